@@ -1,0 +1,25 @@
+"""Catastrophic forgetting, explained by exact interactions between image patches.
+
+Names load on first use, so that `--help` and the terminal UI start without torch.
+docs/library.md lists the public interface.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_MODULES = ("interactions", "forgetting", "penalty", "splits", "learners", "networks", "training")
+_FUNCTIONS = {"extract_interactions": "enumeration", "analyze": "_external"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"cilref.{name}")
+    if name in _FUNCTIONS:
+        return getattr(import_module(f"cilref.{_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module 'cilref' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_MODULES, *_FUNCTIONS]

@@ -1,0 +1,97 @@
+"""Rough costs, for the time left and for `--dry-run`. They never touch a result.
+
+The unit of work is one image trained on once by a plain network of the run's backbone.
+"""
+
+import time
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+
+import torch
+from torch import nn
+
+from cilref._plans import Plan
+from cilref.config import BACKBONES, LARGE_IMAGES, Config
+from cilref.learners import Learner
+
+# Work for each image at step t > 1: a + b·t. A frozen backbone's forward pass counts as a third.
+_LATER = {
+    "finetune": (1, 0),
+    "der": (2 / 3, 1 / 3),
+    "memo": (0.85, 0.2),
+    "foster": (1.7, 0),
+    "tagfex": (2.5, 1 / 3),
+}
+_GROWING = {"der": 1, "tagfex": 1, "memo": 0.75}  # backbones added to the network at each step
+_STORED = {"foster": 2, "tagfex": 2.4}  # backbones written at each step
+
+
+@dataclass(frozen=True)
+class StepCost:
+    images: int  # that `fit` will see
+    training: float
+    measuring: float
+
+
+def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
+    config, costs = plan.config, []
+    counts = [len(plan.source.items(name)[0][: config.per_class]) for name in config.classes]
+    wide = BACKBONES.get(config.backbone, ((), 512))[1] >= 64
+    for t, seen in enumerate(accumulate(config.steps), 1):
+        old = seen - config.steps[t - 1]
+        images = sum(counts[old:seen]) + learner.keeps_exemplars * min(
+            config.memory, sum(counts[:old])
+        )
+        phases = [learner.later, getattr(learner, "compression", None)] if old else [learner.first]
+        images *= sum(config.epochs or s.epochs for s in phases if s and s.epochs)
+        images *= 1 + (learner.augmentation == "two views")
+        fixed, each = _LATER.get(config.learner, (4 / 3, 0)) if old else (1, 0)
+        work = images * (fixed + each * t) * (2 if config.penalty else 1)
+        enumerations = plan.probing.probes * (t + 1) * (1 + (config.learner in _GROWING))
+        each_probe = 2 ** len(plan.probing.patches) / (12 if wide else 150)
+        costs.append(StepCost(images, work, enumerations * each_probe))
+    return costs
+
+
+def work(plan: Plan, learner: type[Learner]) -> float:
+    return sum(cost.training + cost.measuring for cost in step_costs(plan, learner))
+
+
+def seconds_per_image(backbone: nn.Module, x: torch.Tensor) -> float:
+    """Time a few training passes of a backbone on the batch `x`."""
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        backbone(x).sum().backward()
+        next(backbone.parameters()).grad.cpu()  # type: ignore[union-attr]  # waits for a GPU
+        times.append(time.perf_counter() - start)
+    return min(times) / len(x)
+
+
+def disk(plan: Plan) -> float:
+    """Bytes in the finished run folder."""
+    config, steps = plan.config, len(plan.config.steps)
+    weights, width = _size(config.backbone)
+    each_step = weights * _STORED.get(config.learner, _GROWING.get(config.learner, 1))
+    if config.learner == "dsal":
+        each_step = weights / steps + 16 * (16 * width) ** 2  # its two matrices R
+    outputs = (steps + 3) / 2 * 8 * 2 ** len(plan.probing.patches) + 3 * config.size**2
+    return steps * (each_step + plan.probing.probes * outputs)
+
+
+def activations(config: Config) -> int:
+    """Bytes that a backbone keeps for the backward pass of one image."""
+    blocks, width = BACKBONES[config.backbone]
+    pixels = config.size**2 // (16 if config.size >= LARGE_IMAGES else 1)
+    return 4 * width * pixels * int(4 + sum(5 * count / 2**i for i, count in enumerate(blocks)))
+
+
+@cache
+def _size(backbone: str) -> tuple[int, int]:
+    """A backbone's bytes, and its number of features."""
+    blocks, width = BACKBONES.get(backbone, ((1,), 384))
+    widths = [width * 2**i for i in range(len(blocks))]
+    return int(
+        sum(36 * w * w * (2 * n - 0.5) for w, n in zip(widths, blocks, strict=True))
+    ), widths[-1]

@@ -1,0 +1,60 @@
+"""Writing a file whole or not at all, and loading a user's Python file."""
+
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from cilref.config import InputError, digest
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A stream that becomes `path` once it is complete and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as stream:
+        stream.write(json.dumps(value, allow_nan=False, indent=1).encode())
+
+
+def python_file(spec: str) -> tuple[Path, str]:
+    """`my_file.py:name` -> the file, which exists, and the name."""
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(f"{spec!r} is not of the form FILE.py:name")
+    if not (path := Path(file).expanduser()).is_file():
+        raise InputError(f"there is no file {file}")
+    return path, name
+
+
+def load_object(spec: str) -> Any:
+    """Run `my_file.py:name` as Python would. Only a command line may name it, never a run folder."""
+    path, name = python_file(spec)
+    found = importlib.util.spec_from_file_location(f"user_{digest(str(path.resolve()))}", path)
+    assert found and found.loader
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    sys.path.append(str(path.resolve().parent))  # for the modules beside it
+    try:
+        found.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        raise InputError(f"{path} defines no {name}")
+    return getattr(module, name)

@@ -1,0 +1,209 @@
+"""Index tables for activation sharing: which row holds which position under which subset.
+
+A position of a feature map that sees d variables takes 2**d values, whatever n is. So the maps of
+all 2**n masked inputs fit in one table, with a row for each (position, state of what it sees).
+Layouts depend only on the architecture and the variables, never on weights or pixels, so every
+function here is cached. They are built on the CPU and then kept on the device that uses them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CACHED = 256  # entries for each function; a ResNet-34 needs about 30
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`sees[p]` has the bits of the variables in the receptive field of position p (row-major)."""
+
+    height: int
+    width: int
+    sees: tuple[int, ...]
+
+    @cached_property
+    def bits(self) -> Tensor:
+        return torch.tensor(self.sees)
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """The number of rows of each position."""
+        return torch.tensor([2 ** bits.bit_count() for bits in self.sees])
+
+    @cached_property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+    @cached_property
+    def n(self) -> int:
+        """One more than the highest variable seen."""
+        return max(self.sees).bit_length()
+
+    def find(self, position: Tensor, subset: Tensor) -> Tensor:
+        """The row that holds `position` under `subset`. The two broadcast."""
+        bits, state = self.bits[position], torch.zeros_like(position + subset)
+        for i in reversed(range(self.n)):  # collect the bits of the variables seen
+            seen = bits >> i & 1
+            state = state << seen | subset >> i & seen
+        return (self.counts.cumsum(0) - self.counts)[position] + state
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.sees)
+
+
+class Window(NamedTuple):
+    """The geometry of a convolution or a pooling, each as (rows, columns)."""
+
+    kernel: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+
+
+class Bags(NamedTuple):
+    """For each output row, the rows that it combines, as `embedding_bag` takes them."""
+
+    indices: Tensor
+    offsets: Tensor
+
+
+class Phase(NamedTuple):
+    """Taps of a kernel that read the same input rows. Stride 1 has one phase, stride 2 four."""
+
+    taps: Tensor
+    rows: Tensor | None  # None: all of them
+
+
+def of_input(variables: Tensor) -> Layout:
+    """The layout of the masked inputs: a pixel sees its own variable. [H, W]."""
+    return _layout(len(variables), len(variables[0]), variables.flatten().tolist())
+
+
+@lru_cache(_CACHED)
+def slide(layout: Layout, window: Window) -> Layout:
+    """The layout after a window: a position sees all that its taps see."""
+    source, height, width = _sources(layout, window)
+    bits = torch.zeros(height * width, dtype=torch.long)
+    for tap in source.T:
+        bits |= layout.bits[tap] * (tap >= 0)
+    return _layout(height, width, bits.tolist())
+
+
+@lru_cache(_CACHED)
+def union(a: Layout, b: Layout) -> Layout:
+    """The layout of a + b."""
+    return _layout(a.height, a.width, (a.bits | b.bits).tolist())
+
+
+@lru_cache(_CACHED)
+def narrow(layout: Layout, size: int, dense: bool) -> Layout:
+    """The layout for `size` consecutive subsets, in which only the lowest variables change."""
+    free = size - 1
+    return _layout(layout.height, layout.width, (free if dense else s & free for s in layout.sees))
+
+
+@lru_cache(_CACHED)
+def contents(layout: Layout, device: torch.device = _CPU) -> tuple[Tensor, Tensor]:
+    """The position of each row, and the smallest subset that it stands for. -> [rows] twice."""
+    position = torch.repeat_interleave(layout.counts)
+    state = torch.arange(layout.rows) - (layout.counts.cumsum(0) - layout.counts)[position]
+    bits, subset = layout.bits[position], torch.zeros_like(state)
+    for i in range(layout.n):  # deal the bits of `state` out to the variables seen
+        seen = bits >> i & 1
+        subset |= (state & seen) << i
+        state >>= seen
+    return position.to(device), subset.to(device)
+
+
+@lru_cache(_CACHED)
+def rows_for(source: Layout, target: Layout, device: torch.device) -> Tensor:
+    """For each row of `target`, the row of `source` that holds its value."""
+    return source.find(*contents(target)).to(device)
+
+
+@lru_cache(_CACHED)
+def by_subset(pooled: Layout, n: int, device: torch.device) -> Tensor:
+    """The row of each of the 2**n subsets, in a map of one position."""
+    return pooled.find(torch.tensor(0), torch.arange(2**n)).to(device)
+
+
+@lru_cache(_CACHED)
+def shifts(layout: Layout, size: int, device: torch.device) -> Tensor:
+    """How far each position's rows move from the first batch of `size` subsets to each later one.
+
+    -> [batches, positions].
+    """
+    position = torch.arange(len(layout.sees))
+    rows = layout.find(position, torch.arange(0, 2**layout.n, size)[:, None])
+    return (rows - rows[0]).to(device)
+
+
+@lru_cache(_CACHED)
+def pooling(layout: Layout, window: Window, device: torch.device) -> Bags:
+    """The input rows under the window of each output row."""
+    return _bags(_reads(layout, window), device)
+
+
+@lru_cache(_CACHED)
+def convolution(layout: Layout, window: Window, device: torch.device) -> tuple[list[Phase], Bags]:
+    """Which (input row, tap) products to make, and which of them each output row sums.
+
+    Products are numbered phase by phase, then row by row, then tap by tap. One more row after
+    them, for the bias, is in every sum.
+    """
+    reads = _reads(layout, window)
+    (height, width), (down, across) = window.kernel, window.stride
+    taps = torch.arange(height * width).view(height, width)
+    phases, products, made = [], torch.empty_like(reads), 0
+    for y in range(min(down, height)):
+        for x in range(min(across, width)):
+            group = taps[y::down, x::across].flatten()
+            read = reads[:, group].contiguous()
+            rows = torch.arange(layout.rows) if down == across == 1 else read[read >= 0].unique()
+            number = made + torch.searchsorted(rows, read) * len(group) + torch.arange(len(group))
+            products[:, group] = number.where(read >= 0, -1)
+            made += len(rows) * len(group)
+            phases.append(Phase(group.to(device), None if down == across == 1 else rows.to(device)))
+    return phases, _bags(F.pad(products, (0, 1), value=made), device)
+
+
+def _layout(height: int, width: int, sees: Iterable[int]) -> Layout:
+    return _interned(Layout(height, width, tuple(sees)))
+
+
+@lru_cache(4 * _CACHED)
+def _interned(layout: Layout) -> Layout:
+    """Equal layouts become one object, which makes them quick to compare."""
+    return layout
+
+
+def _sources(layout: Layout, window: Window) -> tuple[Tensor, int, int]:
+    """The input position under each (output position, tap), −1 in the padding; the output size."""
+    numbers = torch.arange(1.0, len(layout.sees) + 1, dtype=torch.float64)
+    numbers = numbers.view(1, 1, layout.height, layout.width)
+    source = F.unfold(numbers, window.kernel, window.dilation, window.padding, window.stride)
+    reach = window.dilation[0] * (window.kernel[0] - 1) + 1
+    height = (layout.height + 2 * window.padding[0] - reach) // window.stride[0] + 1
+    return source[0].T.long() - 1, height, source.shape[-1] // height
+
+
+def _reads(layout: Layout, window: Window) -> Tensor:
+    """The input row under each (output row, tap), −1 in the padding."""
+    position, subset = contents(slide(layout, window))
+    taps = _sources(layout, window)[0][position].T
+    return torch.stack([layout.find(tap, subset).where(tap >= 0, -1) for tap in taps], dim=1)
+
+
+def _bags(rows: Tensor, device: torch.device) -> Bags:
+    counts = (rows >= 0).sum(dim=1)
+    return Bags(rows[rows >= 0].int().to(device), (counts.cumsum(0) - counts).int().to(device))

@@ -1,0 +1,169 @@
+"""Enumerate each (network, probe) pair once, and a branch that steps share once for all of them."""
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate, chain, islice, zip_longest
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cilref._checkpoints import digests
+from cilref._probes import Probes, Readings
+from cilref.config import LEARNERS, Config, Probing, RunError, digest
+from cilref.data import _Data, _sample
+from cilref.enumeration import _exact, _outputs
+from cilref.interactions import log_odds
+from cilref.networks import Network, linear
+from cilref.store import _Run
+from cilref.training import _features
+
+
+class Measurer:
+    """Give it each step's network with `add`. It measures at once, so that charts are live.
+
+    But networks that share a frozen branch wait for the last of them, and are then measured probe
+    by probe: a branch's features are too large to keep for all probes until the next step.
+    """
+
+    def __init__(
+        self,
+        run: _Run,
+        config: Config,
+        probing: Probing,
+        data: _Data,
+        on_probe: Callable[[float, bool], None],
+        on_readings: Callable[[], None],
+    ) -> None:
+        self.readings = Readings()
+        self._config, self._probing, self._data = config, probing, data
+        self._on_probe, self._on_readings = on_probe, on_readings
+        self._store = Probes(run.probes(probing), len(probing.patches))
+        self._dtype = getattr(torch, probing.precision)
+        self._variables = data.variables(probing.patches)
+        self._samples = getattr(data, probing.images)
+        self._networks: dict[int, nn.Module] = {}
+        self._branches: dict[str, nn.Module] = {}  # by content
+        self._waiting: list[int] = []
+
+    def add(self, t: int, network: nn.Module) -> None:
+        known = {id(branch) for branch in self._branches.values()}
+        self._networks[t] = network = self._snapshot(network)
+        self._waiting.append(t)
+        shares = any(id(branch) in known for branch in _separable(network))
+        if t == len(self._config.steps) or (t > 1 and not shares):
+            self._store.save(
+                "setup", patches=self._probing.patches, baseline=self._data.baseline.cpu()
+            )
+            for k in range(1, t + 1):
+                self._measure(k)
+            self._networks, self._waiting = {t: network}, []
+            self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
+
+    def _snapshot(self, network: nn.Module) -> nn.Module:
+        """A copy in the measuring precision, whose branches are earlier copies' if unchanged."""
+        memo: dict[int, nn.Module] = {}
+        for branch in _separable(network):
+            content = digest(digests(branch.state_dict()))
+            if content not in self._branches:
+                self._branches[content] = copy.deepcopy(branch)
+            memo[id(branch)] = self._branches[content]
+        snapshot = copy.deepcopy(network, memo).eval()
+        return snapshot.double() if self._dtype == torch.float64 else snapshot
+
+    def _measure(self, k: int) -> None:
+        """The probes of step k, under every waiting network that knows their classes."""
+        steps = [t for t in self._waiting if t >= k]
+        if k in self._waiting and k > 1 and self._can_anticipate(k):
+            steps.append(k - 1)
+        network = cache(lambda t: self._networks[t] if t >= k else self._anticipating(k))
+        indices, total = self._indices(k), len(self._config.steps)
+        share = 1 / (len(indices) * (total * (total + 3) / 2 - 1))
+        for i, x in enumerate(self._samples.load(indices.split(1), "none")):
+            label = int(self._samples.labels[indices[i]])
+            self._store.save(f"step-{k}/{i}", label=label, image=self._data.picture(x[0]))
+            features: dict[nn.Module, Tensor] = {}
+            for t in steps:
+                if fresh := not self._store.has(k, i, t):
+                    self._store.write(k, i, t, self._values(network(t), x[0], label, features))
+                self._on_probe(share, fresh)
+            # Readings start afresh as the normaliser moves. Doubling keeps their cost linear.
+            if i + 1 == len(indices) or (fresh and (i + 1).bit_count() == 1):
+                for t in steps:
+                    self.readings.update(self._store, k, t, i + 1)
+                self._on_readings()
+
+    def _values(
+        self, network: nn.Module, x: Tensor, label: int, features: dict[nn.Module, Tensor]
+    ) -> Tensor:
+        """Eq. 1 on all masked copies of x. `features` has the branches done so far for this x."""
+        x, baseline = self._data.normalise(x).to(self._dtype), self._data.baseline.to(self._dtype)
+        if self._probing.other_cells == "masked":
+            x = x.where(self._variables.to(x.device) != 0, baseline)
+        game = x, baseline, self._variables, self._store.n, self._config.learner in LEARNERS
+        with _exact(network):
+            if branches := _separable(network):
+                assert isinstance(network, Network)
+                features.update({b: _outputs(b, *game) for b in branches if b not in features})
+                parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
+                logits = torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
+            else:
+                logits = _outputs(network, *game)
+        if not (values := log_odds(logits, label)).isfinite().all():
+            raise RunError("a network's outputs on masked images are not finite")
+        return values
+
+    def _indices(self, k: int) -> Tensor:
+        """Step k's probes: its classes take turns, so any first few are balanced too."""
+        each = _sample(
+            self._samples.labels, self._classes(k), self._probing.probes, self._probing.seed
+        )
+        in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in each)))
+        return torch.tensor(
+            list(islice((i for i in in_turn if i is not None), self._probing.probes))
+        )
+
+    def _classes(self, k: int) -> range:
+        return range(*[0, *accumulate(self._config.steps)][k - 1 : k + 1])
+
+    def _can_anticipate(self, k: int) -> bool:
+        previous, current = self._networks[k - 1], self._networks[k]
+        if type(previous) is not Network:
+            return False
+        unchanged = _separable(previous) and _separable(previous) == _separable(current)
+        return type(previous.head) is nn.Linear or bool(unchanged)
+
+    @torch.no_grad()
+    def _anticipating(self, k: int) -> nn.Module:
+        """f_{k−1} with outputs for the classes of step k, which Eq. 21 needs.
+
+        A new row of the head points along its class's mean training feature, with the old rows'
+        mean norm and bias. A closed-form head on unchanged features has its own update: f_k's.
+        """
+        previous, data = self._networks[k - 1], self._data
+        assert isinstance(previous, Network)
+        if not isinstance(old := previous.head, nn.Linear):
+            return self._networks[k]
+        classes, single = self._classes(k), previous
+        if self._dtype == torch.float64:
+            single = copy.deepcopy(previous).float()
+        means = [
+            _features(single, data, images, self._config.batch_size).mean(dim=0)
+            for images in _sample(data.train.labels, classes, self._config.per_class)
+        ]
+        head = linear(old.in_features, classes.stop).to(old.weight)
+        norm = old.weight.norm(dim=1).mean()
+        head.weight.copy_(torch.cat([old.weight, norm * F.normalize(torch.stack(means), dim=1)]))
+        if old.bias is not None:
+            head.bias.copy_(torch.cat([old.bias, old.bias.mean().expand(len(classes))]))
+        extended = Network(previous.branches, head)
+        extended.trunk = previous.trunk
+        return extended
+
+
+def _separable(network: nn.Module) -> list[nn.Module]:
+    """The branches, if each reads the input itself and so can be enumerated alone."""
+    if type(network) is Network and type(network.trunk) is nn.Identity:
+        return list(network.branches)
+    return []

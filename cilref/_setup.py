@@ -1,0 +1,83 @@
+"""What a plan names, made real: the device, the data and the learner. All checks come first."""
+
+import re
+from functools import cache, lru_cache
+
+import torch
+
+from cilref import _ave, _estimates, learners
+from cilref._ave_files import Ave
+from cilref._files import load_object
+from cilref._folders import Folder
+from cilref._plans import Plan
+from cilref._sources import Source
+from cilref.config import BACKBONES, LARGE_IMAGES, LEARNERS, MAX_BATCH, InputError
+from cilref.data import _Data, _resident
+from cilref.learners import Learner
+from cilref.networks import _resnet
+
+
+def device(name: str | None, local_rank: int = 0) -> torch.device:
+    """Each worker of torchrun takes the GPU of its local rank."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name.startswith("mps"):
+        raise InputError("--device mps has no float64, which Eq. 2 needs: use --device cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise InputError(f"--device is cpu, cuda or cuda:N, not {name!r}")
+    count = torch.cuda.device_count()
+    index = int(cuda[1]) if cuda[1] else local_rank % max(count, 1)
+    if index >= count:
+        raise InputError(f"--device {name}: torch finds {count} CUDA devices here")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def check(plan: Plan, on: torch.device) -> None:
+    config = plan.config
+    learner_class(plan)
+    if config.mixed_precision and on.type != "cuda":
+        raise InputError("--mixed-precision needs a GPU")
+    if config.backbone in BACKBONES:
+        room = torch.cuda.mem_get_info(on)[1] if on.type == "cuda" else MAX_BATCH
+        if config.batch_size > (limit := room // _estimates.activations(config)):
+            raise InputError(
+                f"a batch of {config.batch_size} is too large for memory: the limit for "
+                f"{config.backbone} at {config.size} pixels is --batch-size {limit} "
+                f"({room / 2**30:.0f} GiB of activations)"
+            )
+
+
+def data(plan: Plan, on: torch.device) -> _Data:
+    return _load(plan.source, plan.config.classes, plan.config.size, on)
+
+
+def learner_class(plan: Plan) -> type[Learner]:
+    return _learner_class(plan.options.learner, plan.config.source)
+
+
+def learner(plan: Plan, data: _Data) -> Learner:
+    if isinstance(plan.source, Ave):
+        return _ave.learner(plan.config, data)
+    return learner_class(plan)(plan.config, *_resnet(plan.config.backbone, plan.config.size))
+
+
+@lru_cache(1)
+def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> _Data:
+    if isinstance(source, Ave):
+        return _ave.load(source, classes, on)
+    if isinstance(source, Folder) and size >= LARGE_IMAGES:
+        from cilref._streaming import streamed  # torchvision takes seconds to import
+
+        return streamed(source, classes, size, on)
+    return _resident(source, classes, size, on)
+
+
+@cache
+def _learner_class(name: str, version: str | None) -> type[Learner]:
+    with torch.random.fork_rng(devices=[]):
+        found = getattr(learners, LEARNERS[name]) if name in LEARNERS else load_object(name)
+    if not (isinstance(found, type) and issubclass(found, Learner)):
+        raise InputError(f"{name} is not a subclass of cilref.learners.Learner")
+    return found

@@ -1,0 +1,96 @@
+"""Large images, such as ImageNet's, read from their folders by loader workers as they are needed."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms as T
+from torchvision.transforms.functional import pil_to_tensor
+
+from cilref._folders import Folder, cached, open_image
+from cilref._sources import normal
+from cilref.config import InputError, digest
+from cilref.data import _Data, _images, _labels
+
+_WORKERS = 6  # at most; each holds two batches of bytes
+
+
+def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> _Data:
+    """Every image is decoded once here, so that a damaged one is found before training."""
+    items = [source.items(name) for name in classes]
+    total, listing = np.zeros((size, size, 3)), []
+    for train, test in items:
+        total += cached([*train, *test], f"sum-{size}", partial(_sum, train, test, size))
+        files = [
+            [(normal(os.path.basename(p)), os.path.getsize(p)) for p in ps] for ps in (train, test)
+        ]
+        listing.append(digest(files))
+    parts = [
+        _Streamed([path for paths in part for path in paths], _labels(list(map(len, part))), size)
+        for part in zip(*items, strict=True)
+    ]
+    return _images(source, classes, parts, total, digest([listing, total.sum()]), device)
+
+
+def _sum(train: Sequence[str], test: Sequence[str], size: int) -> np.ndarray:
+    files = _Streamed([*train, *test], _labels([len(train), len(test)]), size)
+    batches = torch.arange(len(files.paths)).split(8)
+    total = torch.zeros(3, size, size, dtype=torch.float64)
+    for indices, images in zip(batches, files.load(batches, "none"), strict=True):
+        total += images[indices < len(train)].sum(dim=0)
+    return total.permute(1, 2, 0).numpy()
+
+
+@dataclass
+class _Streamed:
+    paths: list[str]
+    labels: Tensor
+    size: int
+
+    def load(self, batches: Sequence[Tensor], augmentation: str) -> Iterator[Tensor]:
+        # A seed for each batch makes the result the same for any number of workers.
+        seed = 0 if augmentation == "none" else int(torch.randint(2**31, ()))
+        files = [[self.paths[i] for i in indices.tolist()] for indices in batches]
+        loader = DataLoader(
+            _Batches(files, self.size, augmentation, seed),
+            batch_size=None,
+            num_workers=min(os.cpu_count() or 1, _WORKERS) if len(batches) > 1 else 0,
+            generator=torch.Generator(),
+        )
+        for images in loader:
+            if isinstance(images, str):
+                raise InputError(images)
+            yield images
+
+
+@dataclass
+class _Batches(Dataset[Tensor | str]):
+    files: list[list[str]]
+    size: int
+    augmentation: str
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, batch: int) -> Tensor | str:
+        """uint8 [B, 3, size, size], or an error's text: a worker would wrap it in a traceback."""
+        steps = [T.RandomResizedCrop(self.size), T.RandomHorizontalFlip()]
+        if self.augmentation == "none":
+            steps = [T.Resize(self.size * 256 // 224), T.CenterCrop(self.size)]
+        if two_views := self.augmentation == "two views":
+            steps += [T.ColorJitter(brightness=63 / 255), T.AutoAugment()]
+        transform = T.Compose([*steps, pil_to_tensor])
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed + batch)
+            try:
+                images = (open_image(path, self.size) for path in self.files[batch])
+                views = [[transform(image) for _ in range(1 + two_views)] for image in images]
+            except InputError as error:
+                return str(error)
+        return torch.stack([view for same in zip(*views, strict=True) for view in same])

@@ -1,0 +1,197 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import io
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from cilref import _flags
+from cilref.config import InputError, Options, RunError
+
+if TYPE_CHECKING:
+    from cilref._report import Report
+
+_RUNS = Path("runs")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits 0, 1 for a run that failed, 2 for bad input, or 130 when interrupted."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    console = Console(markup=False, highlight=False, emoji=False)
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        arguments = _flags.parser().parse_args(argv)
+        if arguments.command is None:
+            _flags.parser().print_help()
+            return 0
+        return _COMMANDS[arguments.command](arguments, console) or 0
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except (PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError) as error:
+        return _fail(f"error: {error}", 2)
+    except RunError as error:
+        return _fail(f"the run failed: {error}", 1)
+    except OSError as error:
+        return _fail(f"{error}. Finished steps are kept, and the same command resumes.", 1)
+    except KeyboardInterrupt:
+        return _fail("stopped. The same command resumes.", 130)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _train(arguments: Namespace, console: Console) -> None:
+    from cilref import _plans
+
+    def plan(options: Options) -> "_plans.Plan":
+        return _plans.plan(options, _plans.open_source(options), _RUNS, arguments.out)
+
+    options = _flags.options(arguments)
+    plan(options)  # bad input is refused before any download
+    planned = plan(_with_data(options, console))
+    from cilref import _grid, _views, charts
+
+    _grid.run_all([planned], console, alone=True)
+    console.print("", charts._report(_views.run_report(planned.run)))
+    console.print(f"Saved in {planned.run.folder}", soft_wrap=True)
+
+
+def _reproduce(arguments: Namespace, console: Console) -> int:
+    from cilref import _plans, paper
+
+    request, out = _request(arguments), arguments.out or _RUNS
+    plans, notes = paper._grid(request, _plans.open_source(request.options), out)
+    if (
+        not arguments.dry_run
+        and (options := _with_data(request.options, console)) != request.options
+    ):
+        plans, notes = paper._grid(
+            replace(request, options=options), _plans.open_source(options), out
+        )
+    from cilref import _grid, _summaries, charts
+
+    if arguments.dry_run:
+        report = _grid.dry_run(plans, request.name.capitalize())
+        console.print(charts._report(replace(report, notes=notes + report.notes)))
+        return 0
+    _grid.run_all(plans, console)
+    if not _grid.is_first_worker():
+        return 0
+    _show(_summaries.report(request, plans, notes), out, console)
+    return int(any(plan.run.status() != "finished" for plan in plans))
+
+
+def _request(arguments: Namespace) -> Any:
+    from cilref.paper import _Request
+
+    name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
+    narrowed = (tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones"))
+    learners, splits, backbones = narrowed
+    options = _flags.options(arguments)
+    return _Request(name, options, arguments.seeds, learners, splits, backbones, arguments.imagenet)
+
+
+def _explain(arguments: Namespace, console: Console) -> None:
+    from cilref._explaining import Explanation, portrait
+    from cilref.store import _Run
+
+    found = Explanation.of(_Run(arguments.run), arguments.steps, arguments.probe)
+    report = found.report(found.subset(arguments.visible))
+    picture = None if found.image is None else (found.image, found.patches)
+    if picture:
+        console.print(portrait(*picture))
+    _show(report, arguments.out or arguments.run, console, picture)
+
+
+def _analyze(arguments: Namespace, console: Console) -> None:
+    from cilref import _external, _views, charts
+
+    run = _external.from_files(arguments, _RUNS, console)
+    console.print("", charts._report(_views.run_report(run)))
+    console.print(f"Saved in {run.folder}", soft_wrap=True)
+
+
+def _compare(arguments: Namespace, console: Console) -> None:
+    from cilref._views import comparison
+    from cilref.config import digest
+    from cilref.store import _Run
+
+    folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
+    report = comparison([_Run(folder) for folder in folders])
+    report.name += "-" + digest([folder.name for folder in folders])[:6]
+    _show(report, arguments.out or folders[0].parent, console)
+
+
+def _bench(arguments: Namespace, console: Console) -> None:
+    from cilref import _bench, charts
+
+    report = _bench.run(arguments.quick, arguments.only, arguments.device, console)
+    console.print("", charts._report(report))
+    if arguments.out:
+        report.save(arguments.out / report.name)
+
+
+def _download(arguments: Namespace, console: Console) -> None:
+    from cilref import _cifar
+
+    _cifar.download()
+    console.print("CIFAR-100 is ready.")
+
+
+def _tui(arguments: Namespace, console: Console) -> int:
+    from cilref.tui.app import CilrefApp
+
+    app = CilrefApp(arguments.out or _RUNS, _flags.options(arguments))
+    app.run()
+    return app.return_code or 0
+
+
+def _with_data(options: Options, console: Console) -> Options:
+    """Fetch CIFAR-100 if it is wanted. A demo that didn't ask for it by name can do without."""
+    from cilref import _cifar
+
+    if options.data in (None, "cifar100") and not _cifar.on_disk():
+        console.print("Downloading CIFAR-100 (169 MB). --data shapes needs no download.")
+        try:
+            _cifar.download()
+        except InputError as error:
+            if options.data or options.scale != "demo":
+                raise
+            console.print(f"{error}\nRunning on shapes instead.", style="yellow", soft_wrap=True)
+            return replace(options, data="shapes")
+    return options
+
+
+def _show(report: "Report", out: Path, console: Console, picture: Any = None) -> None:
+    from cilref import charts
+    from cilref._plans import slug
+
+    console.print("", charts._report(report))
+    files = report.save(out / "_".join([report.name, slug(report.data), slug(report.scale)]))
+    if find_spec("matplotlib"):
+        from cilref import figures
+
+        files.append(files[0].with_suffix(".png"))
+        figures._save(report, files[-1], picture)
+    else:
+        console.print('For a PNG too, install the plots extra: pip install ".[plots]"')
+    console.print("\n".join(f"Saved {file}" for file in files), soft_wrap=True)
+
+
+def _fail(message: str, code: int) -> int:
+    print(f"cilref: {message}", file=sys.stderr)
+    return code
+
+
+_COMMANDS = {
+    command.__name__[1:]: command
+    for command in (_train, _reproduce, _explain, _analyze, _compare, _bench, _download, _tui)
+}

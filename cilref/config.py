@@ -1,0 +1,235 @@
+"""Typed settings. This module imports nothing heavy, so every list of choices lives here.
+
+`Options` is what a user asks for. With a scale and the data it resolves to a `Config`, the
+training settings that identify a run, and a `Probing`, which says how the run is measured.
+"""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from typing import Any
+
+LEARNERS = {  # name: its class in learners.py
+    "finetune": "Finetune",
+    "lwf": "LwF",
+    "icarl": "ICaRL",
+    "wa": "WA",
+    "der": "DER",
+    "memo": "MEMO",
+    "foster": "FOSTER",
+    "tagfex": "TagFex",
+    "dsal": "DSAL",
+}
+BACKBONES = {  # name: (blocks in each stage, width of the first stage)
+    "resnet8w8": ((1, 1, 1), 8),
+    "resnet8": ((1, 1, 1), 16),
+    "resnet20": ((3, 3, 3), 16),
+    "resnet32": ((5, 5, 5), 16),
+    "resnet18": ((2, 2, 2, 2), 64),
+    "resnet34": ((3, 4, 6, 3), 64),
+}
+# The paper names a penalised model after the orders that it keeps.
+PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
+
+MAX_VARIABLES = 16
+MAX_SIZE = 1024  # pixels along a side
+MAX_RESIDENT = 8 * 2**30  # bytes of images held in memory
+MAX_BATCH = 16 * 2**30  # bytes of activations in a training batch on the CPU
+LARGE_IMAGES = 65  # from this size: the 7×7 stem, ImageNet's augmentation, and folders stream
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause, and the command exits 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, as when its loss is NaN. The command exits 1."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Defaults. None means all of them, or for epochs the paper's schedules."""
+
+    backbones: tuple[str, ...]
+    classes: int | None
+    per_class: int | None
+    epochs: int | None
+    batch_size: int
+    exemplars: int  # the memory is this many for each class of the whole run
+    probes: int
+
+
+SCALES = {
+    "demo": Scale(("resnet8w8",), 20, 150, 8, 32, 10, 10),
+    "small": Scale(("resnet8",), None, None, 10, 64, 20, 40),
+    "paper": Scale(("resnet18", "resnet34"), None, None, None, 128, 20, 100),
+}
+
+
+def _flag(default: Any, help: str, **argparse: Any) -> Any:
+    """A field that is also a flag. `within` is the range of a number; the rest is for argparse."""
+    return field(default=default, metadata={"help": help, **argparse})
+
+
+def _count(help: str, least: int, most: int = 10**6, default: int | None = None) -> Any:
+    return _flag(default, help, type=int, metavar="N", within=(least, most))
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `train`. None leaves the choice to the scale and the data."""
+
+    data: str | None = _flag(None, "cifar100 (default), shapes, a folder of classes or an .npz")
+    scale: str = _flag("demo", "how much to train and measure", choices=tuple(SCALES))
+    device: str | None = _flag(None, "cpu, cuda or cuda:N (default: CUDA if there is one)")
+    learner: str = _flag("finetune", f"{', '.join(LEARNERS)}, or FILE.py:Class")
+    split: str | None = _flag(None, "b0-T, b50-T or sizes such as 6+2+2 (default b0-5)")
+    backbone: str | None = _flag(None, "the ResNet", choices=tuple(BACKBONES))
+    penalty: tuple[float, float] | None = _flag(
+        None, "train with Eq. 10", type=float, nargs=2, metavar=("M1", "M2"), within=(0, 1)
+    )
+    alpha: float = _flag(1.0, "the penalty's weight", type=float, within=(0, 1e30))
+    seed: int = _count("the training seed", 0, 2**32 - 1, default=1)
+    epochs: int | None = _count("epochs of every phase, on a cosine schedule", 1)
+    classes: int | None = _count("use the first N classes of the class order", 2)
+    per_class: int | None = _count("train on at most N images of each class", 1)
+    batch_size: int | None = _count("images in a training batch", 2, 10**9)
+    lr: float | None = _flag(None, "learning rate (default 0.1)", type=float, within=(1e-12, 1e38))
+    memory: int | None = _count("exemplars kept in all, by learners that keep any", 0, 10**7)
+    size: int = _count("the side of the images, in pixels", 8, MAX_SIZE, default=32)
+    class_list: str | None = _flag(None, "a file that names the classes to use", metavar="FILE")
+    class_order: tuple[str, ...] | None = _flag(
+        None, "names or ids in learning order, or `sorted`", nargs="+", metavar="CLASS"
+    )
+    cross_entropy: str = _flag("new", "the logits in finetune's loss", choices=("new", "all"))
+    batchnorm: str = _flag(
+        "keep", "what masked passes do to BatchNorm's statistics", choices=("keep", "update")
+    )
+    mixed_precision: bool = _flag(False, "train in bfloat16 on a GPU", action="store_true")
+    trust_pickle: bool = _flag(False, "read AVE's files, which can run code", action="store_true")
+    probes: int | None = _count("images measured for each step; 0 measures none", 0)
+    probe_seed: int = _count("draws the patches and the probes", 0, 2**32 - 1, default=0)
+    probe_images: str = _flag("test", "where probes come from", choices=("test", "train"))
+    variables: int = _count("n, the number of patches drawn", 1, MAX_VARIABLES, default=12)
+    patches: tuple[int, ...] | None = _flag(
+        None,
+        "cells of the 8×8 grid, not drawn",
+        type=int,
+        nargs="+",
+        metavar="CELL",
+        within=(0, 63),
+    )
+    other_cells: str = _flag("visible", "cells that are no patch", choices=("visible", "masked"))
+    precision: str = _flag("float32", "of the enumeration", choices=("float32", "float64"))
+
+    def __post_init__(self) -> None:
+        _freeze_lists(self)
+        for setting in fields(self):
+            value, rules = getattr(self, setting.name), setting.metadata
+            if value is None:
+                continue
+            if value not in rules.get("choices", [value]):
+                raise InputError(
+                    f"{flag(setting.name)} is one of {rules['choices']}, not {value!r}"
+                )
+            least, most = rules.get("within", (None, None))
+            for number in value if isinstance(value, tuple) else [value]:
+                if least is not None and not least <= number <= most:
+                    raise InputError(
+                        f"{flag(setting.name)} {number} is outside its limits, {least} to {most}"
+                    )
+        if self.learner not in LEARNERS and not re.fullmatch(r".+\.py:\w+", self.learner):
+            raise InputError(
+                f"unknown learner {self.learner!r}: use {', '.join(LEARNERS)}, or FILE.py:Class"
+            )
+        if self.penalty and round(64 * self.penalty[0]) >= round(64 * self.penalty[1]):
+            raise InputError("--penalty needs M1 < M2, by at least one of the 64 cells")
+        if self.patches and not len(set(self.patches)) == len(self.patches) <= MAX_VARIABLES:
+            raise InputError(f"--patches takes distinct cells, and the limit is {MAX_VARIABLES}")
+
+    def flags(self) -> list[str]:
+        """The command line that gives these options."""
+        words = []
+        for name, value in changed(self).items():
+            if isinstance(value, tuple):
+                words += [flag(name), *map(str, value)]
+            elif str(value).startswith("-"):
+                words.append(f"{flag(name)}={value}")
+            else:
+                words += [flag(name)] if value is True else [flag(name), str(value)]
+        return words
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that training depends on. A new field needs a default, which keeps old runs' names."""
+
+    data: str  # its name, without the path
+    classes: tuple[str, ...]  # in learning order
+    steps: tuple[int, ...]
+    learner: str
+    backbone: str
+    batch_size: int
+    epochs: int | None = None
+    lr: float | None = None
+    per_class: int | None = None
+    memory: int = 0
+    size: int = 32
+    seed: int = 1
+    penalty: tuple[float, float] | None = None
+    alpha: float = 1.0
+    cross_entropy: str = "new"
+    batchnorm: str = "keep"
+    mixed_precision: bool = False
+    source: str | None = None  # a digest of the user's own learner, or of their networks
+
+    def __post_init__(self) -> None:
+        _freeze_lists(self)
+
+
+@dataclass(frozen=True)
+class Probing:
+    """How a run's networks are measured. Changing it never retrains them."""
+
+    probes: int
+    patches: tuple[int, ...]
+    seed: int = 0
+    images: str = "test"
+    other_cells: str = "visible"
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        _freeze_lists(self)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def changed(settings: Any) -> dict[str, Any]:
+    """The fields of a dataclass that are not at their defaults."""
+    defaults = {setting.name: setting.default for setting in fields(settings)}
+    return {k: v for k, v in asdict(settings).items() if defaults[k] is MISSING or v != defaults[k]}
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def defined(value: Any) -> Any:
+    """Numbers, or tensors of them, as JSON should hold them: what is undefined is None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        items = [defined(item) for item in value]
+        return items if any(item is not None for item in items) else None
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _freeze_lists(settings: Any) -> None:
+    """argparse and JSON give lists, and settings must be hashable."""
+    for name, value in vars(settings).items():
+        if isinstance(value, list):
+            object.__setattr__(settings, name, tuple(value))

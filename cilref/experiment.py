@@ -1,0 +1,168 @@
+"""One run: for each step learn, score, measure and save. Running it again resumes it."""
+
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+
+from cilref import _checkpoints, _estimates, _setup
+from cilref._files import write_json
+from cilref._journal import Listener, RunJournal
+from cilref._measuring import Measurer
+from cilref._plans import Plan
+from cilref._scores import Scores
+from cilref.config import InputError
+from cilref.data import _Data, _sample
+from cilref.networks import frozen_copy
+from cilref.store import _FORMAT, _Saved
+from cilref.training import Step
+
+# Each step's network, and whether it comes from an earlier attempt at the run.
+_Networks = Callable[[Plan, _Data, RunJournal], Iterator[tuple[nn.Module, bool]]]
+
+
+def _learn(plan: Plan, data: _Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
+    """Train step by step, loading the steps that already have a checkpoint."""
+    config, run = plan.config, plan.run
+    torch.manual_seed(config.seed)
+    learner = _setup.learner(plan, data)
+    states, before = _checkpoints.read(run), dict[str, str]()
+    for t, seen in enumerate(accumulate(config.steps), 1):
+        old, exemplars = seen - config.steps[t - 1], learner.exemplars.cpu()
+        new = _sample(data.train.labels, range(old, seen), config.per_class)
+        images = torch.cat([exemplars[exemplars >= 0], *new])
+        previous = frozen_copy(learner.network) if old else None
+        step = Step(t, old, seen, previous, images, config, data, journal)
+
+        step._seed("grow")
+        learner.grow(seen - old)
+        learner.to(data.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        state = next(states, None)
+        journal.begin(t, finished=state is not None)
+        if state is None:
+            _forget_from(t, plan, journal)
+            learner.learn(step)
+            learner._remember(step)
+            _checkpoints.write(run, t, learner.state_dict(), before)
+            journal.drop_progress()
+        else:
+            learner.load_state_dict(state)
+        before = _checkpoints.digests(learner.state_dict())
+        yield learner.network, state is not None
+
+
+def _run(
+    plan: Plan, data: _Data, listen: Listener, patience: float = 2, networks: _Networks = _learn
+) -> None:
+    """Bring the plan's folder to its end. Waits `patience` seconds for the lock; −1 is for ever."""
+    run = plan.run
+    with run.writing(patience):
+        run.check(plan.config, data.fingerprint)
+        if _is_finished(plan):
+            return
+        earlier = _earlier(plan)
+        if earlier and not plan.probing.probes:  # "measure none" keeps what was measured
+            plan = replace(plan, probing=run.saved().probing)
+        if earlier.get("finished") and networks is _learn and not any(run.folder.glob("step-*.pt")):
+            raise InputError(f"{run.folder} has lost its checkpoints, which other probes need")
+        saved = _Saved(plan.config, plan.probing, plan.options, data.fingerprint)
+        journal = RunJournal(run, _estimates.step_costs(plan, _setup.learner_class(plan)), listen)
+        if (run.folder / "config.json").exists():
+            old = run.saved()
+            if (old.config, old.fingerprint) != (saved.config, saved.fingerprint):
+                journal.drop_progress()  # of a failed run, whose folder this one takes
+        run.save(saved)
+        journal.log("start", device=str(data.device), threads=torch.get_num_threads())
+        try:
+            _steps(plan, data, journal, networks, earlier)
+        except KeyboardInterrupt:
+            journal.log("stopped")
+            raise
+        except Exception as error:
+            with suppress(OSError):
+                journal.log("failed", cause=(str(error) or type(error).__name__)[:2000])
+            raise
+        journal.log("finished")
+
+
+def _steps(
+    plan: Plan, data: _Data, journal: RunJournal, networks: _Networks, earlier: dict[str, Any]
+) -> None:
+    config, scores = plan.config, Scores(plan.config, data, earlier)
+
+    def publish(finished: bool = False) -> None:
+        results = {
+            "format": _FORMAT,
+            "finished": finished,
+            "data": config.data,
+            "scale": plan.options.scale,
+            "learner": config.learner,
+            "classes": data.classes,
+            "steps": config.steps,
+            **scores.results(),
+            "probing": asdict(plan.probing),
+            **measurer.readings.results(),
+        }
+        if finished or not earlier.get("finished"):  # finished results stand until new ones are
+            results["notes"] = [*data.notes, *_notes(results)]
+            write_json(plan.run.folder / "results.json", results)
+
+    measurer = Measurer(plan.run, config, plan.probing, data, journal.measured, publish)
+    for t, (network, earlier_attempt) in enumerate(networks(plan, data, journal), 1):
+        scores.add(t, network, earlier_attempt)
+        publish()
+        journal.log("step", step=t, just_learned=float(scores.accuracy[t - 1, t - 1]))
+        if plan.probing.probes:
+            measurer.add(t, network)
+    publish(finished=True)
+
+
+def _is_finished(plan: Plan) -> bool:
+    results = _earlier(plan)
+    if not results.get("finished") or plan.run.status() != "finished":
+        return False
+    sound = all(map(zipfile.is_zipfile, plan.run.folder.glob("step-*.pt")))
+    return sound and (not plan.probing.probes or plan.run.saved().probing == plan.probing)
+
+
+def _earlier(plan: Plan) -> dict[str, Any]:
+    with suppress(InputError):  # damaged results are made again from the checkpoints
+        return plan.run.results()
+    return {}
+
+
+def _forget_from(step: int, plan: Plan, journal: RunJournal) -> None:
+    """Before a step is learned again, remove what was built on its lost checkpoint."""
+    run, later = plan.run, range(step, len(plan.config.steps) + 1)
+    if _earlier(plan).get("steps_done", 0) < step and not any(
+        run.checkpoint(t).exists() for t in later
+    ):
+        return
+    journal.log(
+        "note", text=f"{run.checkpoint(step)} is damaged or missing, so it is learned again"
+    )
+    for t in reversed(later):
+        for folder in run.folder.glob(f"probes-*/step-{t}"):
+            shutil.rmtree(folder)
+        for file in [*run.folder.glob(f"probes-*/step-*/*-{t}.npy"), run.checkpoint(t)]:
+            file.unlink(missing_ok=True)
+    (run.folder / "results.json").unlink(missing_ok=True)
+
+
+def _notes(results: dict[str, Any]) -> Iterator[str]:
+    t = results["steps_done"]
+    if results["learner"] == "finetune" and t > 1 and results["accuracy"][0][t - 1] < 0.1:
+        yield "Old steps' accuracy falls toward 0 under finetune: this is the expected collapse."
+    if results["learner"] == "dsal":
+        yield "DS-AL gives regression scores and not logits. Eq. 1 takes them as they are."
+    if zero := next((pair for pair in results["pairs"] if pair["normaliser"] == 0), None):
+        yield (
+            f"The normaliser of network {zero['t']} on step {zero['k']}'s probes is zero: masking "
+            "changes nothing, so the normalised interactions are undefined."
+        )

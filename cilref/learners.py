@@ -1,0 +1,326 @@
+"""The learners. Each states only its idea, in three hooks: `grow`, `loss` and `learn`.
+
+At a step there are K old classes and C in all, and λ = K / C. z is the logits, and z′ those of the
+previous network. Schedules are those of PyCIL, with which the paper was trained.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cilref._parts import MergeAttention, RidgeHead, ridge_update
+from cilref.config import Config
+from cilref.memory import herd
+from cilref.networks import Network, _resnet, frozen_copy, linear, trainable_copy
+from cilref.training import Schedule, Step, _features, fit
+
+
+class Learner(nn.Module):
+    """One backbone under a growing head, trained by cross-entropy. Subclass it for your own.
+
+    `network` is the predictor that is scored and measured. Keep everything that must outlive a step
+    in the `state_dict()`, and make it in `__init__` or `grow`: a resumed run replays those two, and
+    then loads the step.
+    """
+
+    first = Schedule(200, (60, 120, 170), weight_decay=5e-4)
+    later = Schedule(170, (80, 120, 150))
+    augmentation = "standard"
+    keeps_exemplars = False  # if True, each step's batches include herded images of old classes
+    exemplars: Tensor
+
+    def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
+        super().__init__()
+        self.config, self.width = config, width  # `width` is the number of features of a branch
+        self.network = Network([backbone], nn.Identity())
+        slots = config.memory if self.keeps_exemplars else 0
+        self.register_buffer("exemplars", torch.full((slots,), -1))  # −1 is an empty slot
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def grow(self, n_new: int) -> None:
+        """Before each step: change shapes, and freeze what must not learn."""
+        network = self.network
+        features = self.width * len(network.branches)
+        network.head = linear(features, network.classes + n_new, old=network.head)
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """The loss of a batch, and its logits."""
+        z = self.network(x)
+        return F.cross_entropy(z, y), z
+
+    def learn(self, step: Step) -> None:
+        """Learn the step. A resumed run calls this again, and each `fit` picks up where it was."""
+        schedule = self.later if step.old else self.first
+        fit(self, self.loss, step.batches(self.augmentation), schedule)
+
+    def _remember(self, step: Step) -> None:
+        """Share the memory equally: an old class keeps its first exemplars, a new one is herded."""
+        quota, labels = len(self.exemplars) // step.seen, step._data.train.labels[step._images]
+        kept = [step._images[labels == label][:quota] for label in range(step.old)]
+        for label in range(step.old, step.seen if quota else 0):
+            images = step._images[labels == label]
+            features = _features(self.network, step._data, images, self.config.batch_size)
+            kept.append(images[herd(features, quota)])
+        chosen = torch.cat([step._images[:0], *kept])
+        self.exemplars.fill_(-1)[: len(chosen)] = chosen
+
+
+def distillation(student: Tensor, teacher: Tensor, weights: Tensor | None = None) -> Tensor:
+    """KD = −Σ_c q_c log σ(student / 2)_c, with q ∝ weights · σ(teacher / 2), and no T² factor."""
+    q = (teacher / 2 if weights is None else teacher / 2 + weights.log()).softmax(dim=1)
+    return F.cross_entropy(student / 2, q)
+
+
+@torch.no_grad()
+def align(head: nn.Module, old: int) -> None:
+    """Scale the new classes' weights to the mean norm of the old classes'. Biases stay."""
+    assert isinstance(head, nn.Linear)
+    if old:
+        norms = head.weight.norm(dim=1)
+        head.weight[old:] *= norms[:old].mean() / norms[old:].mean()
+
+
+class Finetune(Learner):
+    """The paper's baseline: new data, cross-entropy over the new classes, and nothing else."""
+
+    later = Schedule(80, (40, 70))
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        z = self.network(x)
+        first = step.old if self.config.cross_entropy == "new" else 0
+        return F.cross_entropy(z[:, first:], y - first), z
+
+
+class LwF(Learner):
+    """Li & Hoiem 2017: on new images, keep the old classes' outputs as they were."""
+
+    first = Schedule(200, (60, 120, 160), weight_decay=5e-4)
+    later = Schedule(250, (60, 120, 180, 220))
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        z = self.network(x)
+        loss = F.cross_entropy(z[:, step.old :], y - step.old)
+        if step.old:
+            loss = loss + 3 * distillation(z[:, : step.old], step.previous(x))
+        return loss, z
+
+
+class ICaRL(Learner):
+    """Rebuffi et al. 2017: replay exemplars, and distil."""
+
+    later = Schedule(170, (80, 120))
+    keeps_exemplars = True
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        loss, z = super().loss(x, y, step)
+        if step.old:
+            loss = loss + distillation(z[:, : step.old], step.previous(x))
+        return loss, z
+
+
+class WA(Learner):
+    """Zhao et al. 2020: replay and distil, then undo the head's bias toward new classes."""
+
+    later = Schedule(170, (60, 100, 140))
+    keeps_exemplars = True
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        loss, z = super().loss(x, y, step)
+        if step.old:
+            share = step.old / step.seen
+            loss = (1 - share) * loss + share * distillation(z[:, : step.old], step.previous(x))
+        return loss, z
+
+    def learn(self, step: Step) -> None:
+        super().learn(step)
+        align(self.network.head, step.old)
+
+
+class DER(Learner):
+    """Yan et al. 2021: freeze the old backbones and add one, which must tell the new classes apart."""
+
+    keeps_exemplars = True
+
+    def grow(self, n_new: int) -> None:
+        if self.network.classes:
+            branches = self.network.branches.requires_grad_(False)
+            branches.append(trainable_copy(branches[-1]))
+            self.auxiliary = linear(self.width, n_new + 1)
+        super().grow(n_new)
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        features = self.network.features(x)
+        z = self.network.head(features)
+        return F.cross_entropy(z, y) + self._auxiliary_loss(features, y, step), z
+
+    def learn(self, step: Step) -> None:
+        super().learn(step)
+        align(self.network.head, step.old)
+
+    def _auxiliary_loss(self, features: Tensor, y: Tensor, step: Step) -> Tensor | int:
+        """From the newest branch alone: which new class is it, or is it any old one (target 0)?"""
+        if not step.old:
+            return 0
+        target = (y - step.old + 1).clamp(min=0)
+        return F.cross_entropy(self.auxiliary(features[:, -self.width :]), target)
+
+
+class MEMO(DER):
+    """Zhou et al. 2023: DER that copies only the last stage. The shared trunk keeps learning."""
+
+    def __init__(self, config: Config, backbone: nn.Sequential, width: int) -> None:
+        super().__init__(config, backbone[-2:], width)  # the last stage, and the pooling
+        self.network.trunk = backbone[:-2]
+
+
+class FOSTER(Learner):
+    """Wang et al. 2022: boost a frozen base with a second backbone, then compress the two into one.
+
+    The boosted teacher is the predictor. The student is the next step's base.
+    """
+
+    first = Schedule(200, weight_decay=5e-4)
+    later = Schedule(170, weight_decay=5e-4)
+    compression = Schedule(130, weight_decay=0)
+    keeps_exemplars = True
+
+    def grow(self, n_new: int) -> None:
+        if self.network.classes:
+            base = self.student
+            self.base_head = frozen_copy(base.head)
+            branches = frozen_copy(base.branches[0]), trainable_copy(base.branches[0])
+            self.network = Network(branches, base.head)
+            self.auxiliary = linear(self.width, base.classes + n_new)
+            base.head = linear(self.width, base.classes + n_new, old=base.head)
+        super().grow(n_new)
+        if len(self.network.branches) == 1:
+            self.student: Network = self.network
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        if not step.old:
+            return super().loss(x, y, step)
+        features = self.network.features(x)
+        z, (base, new) = self.network.head(features), features.split(self.width, dim=1)
+        loss = F.cross_entropy(z / self._weights(step, 0.96), y)
+        loss = loss + F.cross_entropy(self.auxiliary(new), y)
+        return loss + distillation(z[:, : step.old], self.base_head(base)), z
+
+    def learn(self, step: Step) -> None:
+        super().learn(step)
+        if step.old:
+            fit(self.student, self._compress, step.batches(), self.compression, penalised=False)
+
+    def _compress(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            teacher = self.network(x)
+        z = self.student(x)
+        return distillation(z, teacher, self._weights(step, 0.97)), z
+
+    def _weights(self, step: Step, beta: float) -> Tensor:
+        """w_c ∝ (1 − β) / (1 − β^n_c), with mean 1: larger for a class of few images."""
+        weights = (1 - beta) / (1 - beta ** step.counts.clamp(min=1))
+        return (weights / weights.mean()).to(self.exemplars.device, non_blocking=True)
+
+
+class TagFex(DER):
+    """Zheng et al. 2025: DER, taught by a self-supervised backbone that no task has biased.
+
+    That backbone a, its projector g and predictor p, and the attention serve only in training.
+    """
+
+    augmentation = "two views"
+
+    def __init__(self, config: Config, backbone: nn.Sequential, width: int) -> None:
+        super().__init__(config, backbone, width)
+        self.a: nn.Sequential = _resnet(config.backbone, config.size)[0]
+        self.g = nn.Sequential(linear(width, 4 * width), nn.ReLU(), linear(4 * width, 2 * width))
+        self.p = linear(width, width)
+
+    def grow(self, n_new: int) -> None:
+        super().grow(n_new)
+        if len(self.network.branches) > 1:
+            self.old_a, self.old_g = frozen_copy(self.a), frozen_copy(self.g)
+            self.merge = MergeAttention(self.width, linear(self.width, n_new))
+            newest = self.network.branches[-1]
+            for mine, agnostic in zip(newest.parameters(), self.a.parameters(), strict=True):
+                mine.data.lerp_(agnostic.data, 0.05)
+            for module in newest.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.reset_running_stats()
+
+    def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        *old, newest = self.network.branches
+        assert isinstance(newest, nn.Sequential)
+        task_map, agnostic_map, pool = newest[:-1](x), self.a[:-1](x), newest[-1]
+        features = torch.cat([*(branch(x) for branch in old), pool(task_map)], dim=1)
+        z, a = self.network.head(features), pool(agnostic_map)
+        projected = self.g(a)
+        classify, contrast = F.cross_entropy(z, y), _info_nce(projected, projected)
+        if not step.old:
+            return classify + contrast, z
+
+        share = step.old / step.seen
+        retain = _info_nce(self.old_g(self.p(a)), self.old_g(self.old_a(x)))
+        loss = classify + 2 * self._auxiliary_loss(features, y, step)
+        loss = loss + (1 - share) * contrast + 2 * share * retain
+        if (new := y >= step.old).any():
+            u = self.merge(task_map[new], agnostic_map[new].detach())
+            merged = F.cross_entropy(u, y[new] - step.old)
+            student, teacher = (z[new, step.old :] / 2).log_softmax(1), (u.detach() / 2).softmax(1)
+            transfer = F.kl_div(student, teacher, reduction="batchmean")
+            loss = loss + merged + transfer * (merged < classify)
+        return loss, z
+
+
+def _info_nce(v: Tensor, r: Tensor) -> Tensor:
+    """Among all r_j with j ≠ i, v_i must pick out the other view of its own image."""
+    cosines = F.normalize(v, dim=1) @ F.normalize(r, dim=1).T
+    other_view = torch.arange(len(v), device=v.device).roll(len(v) // 2)
+    return F.cross_entropy((cosines / 0.2).fill_diagonal_(-torch.inf), other_view)
+
+
+class DSAL(Learner):
+    """Zhuang et al. 2024: freeze the first backbone, and solve for the head in closed form.
+
+    A main stream is ridge regression on all data so far. A second one fits what it leaves over.
+    """
+
+    first = Schedule(160, (120, 140), weight_decay=5e-4)
+    later = Schedule(0)
+    R: Tensor
+
+    def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
+        super().__init__(config, backbone, width)
+        self.network.head = RidgeHead(width, 16 * width)  # 8192 for 512 features
+        gamma = 0.1
+        self.register_buffer(
+            "R", torch.eye(16 * width, dtype=torch.float64).repeat(2, 1, 1) / gamma
+        )
+
+    def grow(self, n_new: int) -> None:
+        self.network.branches.requires_grad_(not self.network.classes)
+        self._head.W = F.pad(self._head.W, (0, n_new))
+
+    def learn(self, step: Step) -> None:
+        if not step.old:
+            head = nn.Linear(self.width, step.seen, bias=False, device=self.R.device)
+            network = Network(self.network.branches, head)
+            loss = lambda x, y, _: (F.cross_entropy(z := network(x), y), z)  # noqa: E731
+            fit(network, loss, step.batches(), self.first)
+        with torch.no_grad():
+            encoded = [(self.network.eval().features(x), y) for x, y in step.batches("none")]
+        features, labels = (torch.cat(column).split(4096) for column in zip(*encoded, strict=True))
+        for chunk, y in zip(features, labels, strict=True):
+            (X, X_tilde), W = self._head.streams(chunk), self._head.W
+            Y = F.one_hot(y, step.seen).double()
+            ridge_update(self.R[0], W[0], X, Y)
+            residual = Y - X @ W[0]
+            residual[:, : step.old] = 0  # these images say nothing of the old classes
+            ridge_update(self.R[1], W[1], X_tilde, residual)
+
+    @property
+    def _head(self) -> RidgeHead:
+        assert isinstance(self.network.head, RidgeHead)
+        return self.network.head

@@ -1,0 +1,104 @@
+"""Backbones, and the network that every learner uses: a list of branches under one head."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cilref.config import BACKBONES, LARGE_IMAGES
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+class Network(nn.Module):
+    """logits = head(the features of all branches, side by side).
+
+    Every branch reads the output of `trunk`, which is the input itself for all learners but MEMO.
+    """
+
+    def __init__(self, branches: Iterable[nn.Module], head: nn.Module) -> None:
+        super().__init__()
+        self.trunk: nn.Module = nn.Identity()
+        self.branches = nn.ModuleList(branches)
+        self.head = head
+
+    @property
+    def classes(self) -> int:
+        """The number of logits; 0 before the first step."""
+        return getattr(self.head, "out_features", 0)
+
+    def features(self, x: Tensor) -> Tensor:
+        x = self.trunk(x)
+        return torch.cat([branch(x) for branch in self.branches], dim=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.features(x))
+
+
+def linear(features: int, classes: int, old: nn.Module | None = None) -> nn.Linear:
+    """A linear head: fresh weights uniform in ±√(3 / features), with those of `old` copied in."""
+    head = nn.Linear(features, classes)
+    nn.init.kaiming_uniform_(head.weight, nonlinearity="linear")
+    nn.init.zeros_(head.bias)
+    if isinstance(old, nn.Linear):
+        head.weight.data[: old.out_features, : old.in_features] = old.weight.data
+        head.bias.data[: old.out_features] = old.bias.data
+    return head
+
+
+def frozen_copy(module: _Module) -> _Module:
+    """A copy that no longer learns. `fit` keeps it in eval mode, so BatchNorm is frozen too."""
+    return copy.deepcopy(module).requires_grad_(False).eval()
+
+
+def trainable_copy(module: _Module) -> _Module:
+    """A copy that learns, whether or not `module` does."""
+    return copy.deepcopy(module).requires_grad_(True)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    learns = [parameter.requires_grad for parameter in module.parameters()]
+    return bool(learns) and not any(learns)
+
+
+def _resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
+    """A basic-block ResNet without its head (stem, stage1, …, pool), and its feature count."""
+    blocks, width = BACKBONES[name]
+    if size >= LARGE_IMAGES:
+        stem = [*_conv_bn(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    else:
+        stem = [*_conv_bn(3, width, 3, 1), nn.ReLU(inplace=True)]
+    layers: OrderedDict[str, nn.Module] = OrderedDict(stem=nn.Sequential(*stem))
+    for stage, count in enumerate(blocks):
+        wider = width * 2 if stage else width
+        rest = (_Block(wider, wider) for _ in range(count - 1))
+        layers[f"stage{stage + 1}"] = nn.Sequential(_Block(width, wider), *rest)
+        width = wider
+    layers["pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(layers), width
+
+
+class _Block(nn.Module):
+    """He et al.'s basic block. One that widens also halves the map."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = 1 if inputs == outputs else 2
+        self.residual = nn.Sequential(
+            *_conv_bn(inputs, outputs, 3, stride),
+            nn.ReLU(inplace=True),
+            *_conv_bn(outputs, outputs, 3, 1),
+        )
+        self.shortcut = nn.Sequential(*(_conv_bn(inputs, outputs, 1, 2) if stride == 2 else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.residual(x).add_(self.shortcut(x)).relu_()
+
+
+def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> tuple[nn.Module, nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv, nn.BatchNorm2d(outputs)

@@ -1,0 +1,92 @@
+"""Section 3.3: a loss that keeps a network from using interactions of some orders (Eq. 7–10).
+
+Here the variables are all 64 cells of the grid, and m₁ ≤ m₂ are shares of them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from math import comb
+
+import torch
+from torch import Tensor, nn
+
+from cilref.interactions import GRID, cells
+
+_Model = Callable[[Tensor], Tensor]
+
+
+def output_change(
+    model: _Model, x: Tensor, baseline: Tensor, m1: float, m2: float, logits: Tensor | None = None
+) -> Tensor:
+    """Eq. 7, one draw an image: Δf = f(x_S₂) − f(x_S₁), with S₁ ⊆ S₂ and |S_i| = m_i · 64.
+
+    `logits`, if given, is model(x). x: [B, C, H, W]; baseline: [C, H, W] -> [B, classes].
+    """
+    n = GRID**2
+    rank = torch.rand(len(x), n, device=x.device).argsort(dim=1)  # S_i: the cells of lowest rank
+    rank = rank[:, None, cells(*x.shape[-2:]).to(x.device, non_blocking=True)]
+
+    def f(size: int) -> Tensor:
+        if size == n and logits is not None:
+            return logits
+        if size == 0:  # B equal images have the batch statistics of two; BatchNorm refuses one
+            return model(baseline.expand_as(x)[:2].contiguous())[:1]
+        return model(torch.where(rank < size, x, baseline))
+
+    size1, size2 = _sizes(n, m1, m2)
+    return f(size2) - f(size1)
+
+
+def order_weights(n: int, m1: float, m2: float) -> Tensor:
+    """Eq. 8, Theorem 3: E[Δf] = Σ_m w(m) · E_{|S| = m} I(S), with w(m) = C(m₂n, m) − C(m₁n, m).
+
+    C(a, m) = 0 for m > a, which gives the paper's three cases. -> w(0..n), float64.
+    """
+    size1, size2 = _sizes(n, m1, m2)
+    weights = [float(comb(size2, m) - comb(size1, m)) for m in range(n + 1)]
+    return torch.tensor(weights, dtype=torch.float64)
+
+
+def interaction_loss(
+    model: _Model,
+    x: Tensor,
+    baseline: Tensor,
+    m1: float,
+    m2: float,
+    *,
+    logits: Tensor | None = None,
+    update_batchnorm: bool = False,
+) -> Tensor:
+    """Eq. 9: L_inter = E_x [−Σ_c p_c log p_c], the entropy of p = softmax(Δf). -> scalar.
+
+    Pass `logits` = model(x) if you have them: m₂ = 1 then needs no pass of its own. Masked passes
+    leave BatchNorm's running statistics alone, unless `update_batchnorm`.
+    """
+    with nullcontext() if update_batchnorm else _running_statistics_kept(model):
+        log_p = output_change(model, x, baseline, m1, m2, logits).log_softmax(dim=1)
+    return -(log_p.exp() * log_p).sum(dim=1).mean()
+
+
+def penalised_loss(classification: Tensor, interaction: Tensor, alpha: float) -> Tensor:
+    """Eq. 10: L = L_classification − α · L_inter. Lowering it makes Δf say nothing of the class."""
+    return classification - alpha * interaction
+
+
+def _sizes(n: int, m1: float, m2: float) -> tuple[int, int]:
+    if not 0 <= m1 <= m2 <= 1:
+        raise ValueError(f"the penalty needs 0 ≤ m1 ≤ m2 ≤ 1, not m1 = {m1} and m2 = {m2}")
+    return round(m1 * n), round(m2 * n)
+
+
+@contextmanager
+def _running_statistics_kept(model: _Model) -> Iterator[None]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    batchnorms = (m for m in modules if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    tracking = [m for m in batchnorms if m.training and m.track_running_stats]
+    for module in tracking:
+        module.track_running_stats = False
+    try:
+        yield
+    finally:
+        for module in tracking:
+            module.track_running_stats = True

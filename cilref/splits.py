@@ -1,0 +1,59 @@
+"""What is fixed before a run: the class order and the steps (§3.1), and the patches (App. H)."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def class_order(classes: int, seed: int = 1993) -> list[int]:
+    """The order of iCaRL and PyCIL. For 100 classes it begins 68, 56, 78, 8, 23."""
+    return [int(c) for c in np.random.RandomState(seed).permutation(classes)]
+
+
+def step_sizes(split: str, classes: int) -> tuple[int, ...]:
+    """The number of new classes at each step.
+
+    `b0-T` is T equal steps; `b50-T` is half the classes, then T equal steps. Where they don't
+    divide, earlier steps take one more. `6+2+2` gives the sizes outright, and may use fewer classes.
+    """
+    if named := re.fullmatch(r"b(0|50)-([0-9]{1,6})", split.lower()):
+        first = classes // 2 if named[1] == "50" else 0
+        rest, steps = classes - first, int(named[2])
+        if not 1 <= steps <= rest:
+            raise ValueError(f"split {split} cannot spread {rest} classes over {steps} steps")
+        sizes = [first] * (named[1] == "50") + _spread(rest, steps)
+    elif re.fullmatch(r"[0-9]{1,6}(\+[0-9]{1,6})*", split):
+        sizes = [int(size) for size in split.split("+")]
+        if sum(sizes) > classes:
+            raise ValueError(f"split {split} needs {sum(sizes)} classes, and there are {classes}")
+        if 0 in sizes:
+            raise ValueError(f"split {split} has a step without classes")
+    else:
+        raise ValueError(f"split {split!r} is not b0-T, b50-T or sizes such as 6+2+2")
+    if sizes[0] < 2:
+        raise ValueError(
+            f"split {split} of {classes} classes starts with one class, whose log-odds are "
+            "infinite: the first step needs at least two"
+        )
+    return tuple(sizes)
+
+
+def split_name(sizes: Sequence[int]) -> str:
+    """The inverse of `step_sizes`: (4, 3, 3) is `b0-3`, and (6, 2, 2) is `6+2+2`."""
+    classes, steps = sum(sizes), len(sizes)
+    if list(sizes) == _spread(classes, steps):
+        return f"b0-{steps}"
+    if list(sizes) == [classes // 2, *_spread(classes - classes // 2, steps - 1)]:
+        return f"b50-{steps - 1}"
+    return "+".join(map(str, sizes))
+
+
+def draw_patches(n: int = 12, seed: int = 0) -> tuple[int, ...]:
+    """Appendix H: n of the central 6×6 cells of the 8×8 grid, as sorted row-major ids."""
+    central = [8 * row + column for row in range(1, 7) for column in range(1, 7)]
+    return tuple(sorted(int(cell) for cell in np.random.RandomState(seed).permutation(central)[:n]))
+
+
+def _spread(classes: int, steps: int) -> list[int]:
+    return [classes // steps + (step < classes % steps) for step in range(steps)]

@@ -1,0 +1,188 @@
+"""The only training loop, and the `Step` that learners are given."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cilref._augment import AUGMENTATIONS
+from cilref.config import Config, RunError, digest
+from cilref.data import _Data
+from cilref.networks import _is_frozen
+from cilref.penalty import interaction_loss, penalised_loss
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A recipe at paper scale. A run that sets its epochs trains for those, on a cosine."""
+
+    epochs: int
+    milestones: tuple[int, ...] | None = None  # where the rate falls tenfold; None: a cosine to 0
+    weight_decay: float = 2e-4
+    lr: float = 0.1
+    adam: bool = False  # or else SGD with momentum 0.9
+
+
+class _Journal:
+    """Where `fit` reports, and keeps its progress. This one forgets; a run's writes to its folder."""
+
+    def restore(self, phase: int) -> dict[str, Any] | None:
+        return None
+
+    def batch(self, epoch: int, epochs: int, images: int) -> None:
+        pass
+
+    def epoch(self, phase: int, loss: float, state: dict[str, Any], last: bool) -> None:
+        pass
+
+
+@dataclass
+class Step:
+    """One incremental step. The old classes are 0..old−1, and the new ones old..seen−1."""
+
+    index: int  # t, counted from 1
+    old: int
+    seen: int
+    previous: Any  # the network f_{t−1}, frozen; None at the first step
+    _images: Tensor  # indices into the training set: exemplars, then the new classes in order
+    _config: Config
+    _data: _Data
+    _journal: _Journal = field(default_factory=_Journal)
+    _phases: int = 0
+
+    @property
+    def counts(self) -> Tensor:
+        """How many of this step's images, exemplars included, each class has. -> [seen]."""
+        return self._data.train.labels[self._images].bincount(minlength=self.seen)
+
+    def batches(self, augmentation: str = "standard") -> "_Batches":
+        """This step's images as (x, y), once for each iteration.
+
+        "standard" and "two views" shuffle. "none" keeps them sorted by class.
+        """
+        if augmentation not in AUGMENTATIONS:
+            raise ValueError(f"augmentation is one of {AUGMENTATIONS}, not {augmentation!r}")
+        return _Batches(self, self._images, augmentation)
+
+    def _seed(self, *moment: int | str) -> None:
+        """Randomness depends only on the seed and the moment, so a resumed run draws the same."""
+        torch.manual_seed(int(digest([self._config.seed, self.index, *moment]), 16))
+
+
+@dataclass
+class _Batches:
+    step: Step
+    images: Tensor
+    augmentation: str
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        images, data = self.images, self.step._data
+        if self.augmentation != "none":
+            images = images[torch.randperm(len(images))].repeat(2 if len(images) == 1 else 1)
+        batches = list(images.split(self.step._config.batch_size))
+        if len(batches[-1]) == 1:  # BatchNorm cannot train on one image
+            batches[-2:] = [torch.cat(batches[-2:])]
+        return data.batches(data.train, batches, self.augmentation)
+
+
+def fit(
+    module: nn.Module,
+    loss: Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]],
+    batches: _Batches,
+    schedule: Schedule,
+    *,
+    penalised: bool = True,
+    score: Callable[[], float] | None = None,
+) -> None:
+    """Train `module`, which maps inputs to logits, on `loss(x, y, step)` -> (loss, module(x)).
+
+    The run's penalty (Eq. 10) is added unless `penalised` is False. Frozen parts stay in eval mode.
+    The last epoch is kept or, given a `score` to call after each, the highest-scoring one.
+    """
+    step, config, journal = batches.step, batches.step._config, batches.step._journal
+    step._phases += 1
+    phase, epochs = step._phases, config.epochs or schedule.epochs
+    optimiser = _optimiser(module, schedule)
+    learning = _learning_state(module)
+    progress = journal.restore(phase) or {"epoch": 0, "best": {}, "score": -math.inf}
+    if progress["epoch"]:
+        module.load_state_dict(progress["module"], strict=False)
+        optimiser.load_state_dict(progress["optimiser"])
+
+    for epoch in range(progress["epoch"] + 1, epochs + 1):
+        step._seed(phase, epoch)
+        _train_mode(module)
+        optimiser.param_groups[0]["lr"] = _rate(schedule, config, epoch - 1)
+        losses = []
+        for x, y in batches:
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=config.mixed_precision):
+                value, logits = loss(x, y, step)
+                if penalised and config.penalty:
+                    value = penalised_loss(value, _penalty(module, x, logits, step), config.alpha)
+            optimiser.zero_grad()
+            value.backward()
+            optimiser.step()
+            losses.append(value.detach())
+            journal.batch(epoch, epochs, len(x))
+        if not math.isfinite(mean := float(torch.stack(losses).mean())):
+            raise RunError(f"the loss became NaN or infinite at step {step.index}, epoch {epoch}")
+        module.eval()
+        if score and (scored := score()) > progress["score"]:
+            progress.update(score=scored, best={k: v.clone() for k, v in learning().items()})
+        progress.update(epoch=epoch, module=learning(), optimiser=optimiser.state_dict())
+        journal.epoch(phase, mean, progress, last=epoch == epochs)
+
+    optimiser.zero_grad()
+    module.eval().load_state_dict(progress["best"], strict=False)
+    step._seed(phase, "end")
+
+
+def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor:
+    """Eq. 9. Where masked passes update BatchNorm, the unmasked one is run again and does too."""
+    assert step._config.penalty
+    update, (m1, m2) = step._config.batchnorm == "update", step._config.penalty
+    clean = None if update else logits
+    return interaction_loss(
+        module, x, step._data.baseline, m1, m2, logits=clean, update_batchnorm=update
+    )
+
+
+def _optimiser(module: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if schedule.adam:
+        return torch.optim.Adam(parameters, weight_decay=schedule.weight_decay)
+    return torch.optim.SGD(
+        parameters, momentum=0.9, weight_decay=schedule.weight_decay, foreach=True
+    )
+
+
+def _rate(schedule: Schedule, config: Config, epochs_done: int) -> float:
+    start = config.lr or schedule.lr
+    if config.epochs or schedule.milestones is None:
+        return (
+            start * (1 + math.cos(math.pi * epochs_done / (config.epochs or schedule.epochs))) / 2
+        )
+    return start * 0.1 ** sum(epochs_done >= milestone for milestone in schedule.milestones)
+
+
+def _train_mode(module: nn.Module) -> None:
+    module.train()
+    for part in module.modules():
+        if part.training and _is_frozen(part):
+            part.eval()
+
+
+def _learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
+    """Gives the state that training can change, which leaves out frozen parts."""
+    frozen = tuple(f"{name}." for name, part in module.named_modules() if _is_frozen(part))
+    return lambda: {k: v for k, v in module.state_dict().items() if not k.startswith(frozen)}
+
+
+@torch.no_grad()
+def _features(network: Any, data: _Data, images: Tensor, batch_size: int) -> Tensor:
+    """What the head reads for these training images: unaugmented, in eval mode. -> [N, D]."""
+    batches = data.batches(data.train, images.split(batch_size))
+    return torch.cat([network.eval().features(x) for x, _ in batches])
