@@ -39,7 +39,7 @@ class Arrays(Source):
             raise InputError(f"{path}: the class {odd[0]!r} is in {has[1]} but not in {lacks[1]}")
         self.notes = (HOLD_OUT,) * (len(self._keys) == 1)
 
-    def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         parts = [
             [(part, row) for row in np.flatnonzero(labels == self._values[name])]
             for part, labels in enumerate(self._labels)

@@ -54,7 +54,7 @@ class Ave(Source):
             raise InputError(f"{FILES['clips']} has no {part} clips of class {name}")
         return list(clips)
 
-    def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         return self.clips("train", name), self.clips("test", name)
 
     def title(self, name: str) -> str:

@@ -18,7 +18,9 @@ from cilref._files import replacing
 from cilref.config import digest
 from cilref.store import _Run
 
-UNREADABLE = (OSError, RuntimeError, EOFError, KeyError, ValueError, pickle.UnpicklingError)
+
+class Damaged(Exception):
+    """A file is missing, cut short, or holds more than tensors. One that can't be read is not."""
 
 
 def write(run: _Run, step: int, state: Mapping[str, Tensor], before: dict[str, str]) -> None:
@@ -41,7 +43,7 @@ def read(run: _Run) -> Iterator[dict[str, Tensor]]:
         try:
             stored = {tuple(key.split("=")): t for key, t in load(run.checkpoint(step)).items()}
             state = {key[0]: state[key[1]] if key[1:] else t for key, t in stored.items()}
-        except UNREADABLE:
+        except (Damaged, KeyError):
             return
         yield state
 
@@ -62,4 +64,9 @@ def save(path: Path, value: Any) -> None:
 
 
 def load(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
+    try:
+        return torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
+    except (FileNotFoundError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
+        if "memory" in str(error):
+            raise
+        raise Damaged(path) from error

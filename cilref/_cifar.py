@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from cilref._sources import Source, cache, squares
 from cilref.config import InputError
@@ -26,7 +27,9 @@ def download() -> None:
     patience = socket.getdefaulttimeout()
     socket.setdefaulttimeout(5)
     try:
-        CIFAR100(cache(), train=False, download=True)
+        cache().mkdir(parents=True, exist_ok=True)
+        with FileLock(cache() / "download.lock"):  # workers start together
+            CIFAR100(cache(), train=False, download=True)
     except (OSError, RuntimeError, HTTPException) as error:
         folder = " For the folder here, write ./cifar100." * Path("cifar100").is_dir()
         raise InputError(
@@ -43,7 +46,7 @@ class Cifar100(Source):
     name = "cifar100"
     classes = [str(label) for label in range(100)]  # noqa: RUF012
 
-    def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         if not on_disk():
             return range(500), range(100)  # only a dry run gets here, and it only counts them
         train, test = (

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from cilref._plans import Plan
-from cilref.config import BACKBONES, LARGE_IMAGES, Config
+from cilref.config import ANALYSED, BACKBONES, LARGE_IMAGES, Config
 from cilref.learners import Learner
 
 # Work for each image at step t > 1: a + b·t. A frozen backbone's forward pass counts as a third.
@@ -45,6 +45,7 @@ def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
         )
         phases = [learner.later, getattr(learner, "compression", None)] if old else [learner.first]
         images *= sum(config.epochs or s.epochs for s in phases if s and s.epochs)
+        images *= config.learner != ANALYSED
         images *= 1 + (learner.augmentation == "two views")
         fixed, each = _LATER.get(config.learner, (4 / 3, 0)) if old else (1, 0)
         work = images * (fixed + each * t) * (2 if config.penalty else 1)
@@ -81,10 +82,17 @@ def disk(plan: Plan) -> float:
 
 
 def activations(config: Config) -> int:
-    """Bytes that a backbone keeps for the backward pass of one image."""
+    """Bytes that are kept for the backward pass of one image."""
     blocks, width = BACKBONES[config.backbone]
     pixels = config.size**2 // (16 if config.size >= LARGE_IMAGES else 1)
-    return 4 * width * pixels * int(4 + sum(5 * count / 2**i for i, count in enumerate(blocks)))
+    passes = (4 if config.learner == "tagfex" else 1) * (2 if config.penalty else 1)
+    return (
+        passes
+        * 4
+        * width
+        * pixels
+        * int(4 + sum(5 * count / 2**i for i, count in enumerate(blocks)))
+    )
 
 
 @cache

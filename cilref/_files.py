@@ -3,9 +3,11 @@
 import importlib.util
 import json
 import os
+import re
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +24,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+        for _ in range(40):  # Windows refuses while another process is reading the file
+            with suppress(PermissionError):
+                os.replace(partial, path)
+                return
+            time.sleep(0.05)
         os.replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
@@ -32,6 +39,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as stream:
         stream.write(json.dumps(value, allow_nan=False, indent=1).encode())
+
+
+def slug(text: str) -> str:
+    """Text as part of a file's name, on any system."""
+    return re.sub(r"[^\w+.]+", "-", text).strip("-.")[:40]
 
 
 def python_file(spec: str) -> tuple[Path, str]:
@@ -45,7 +57,7 @@ def python_file(spec: str) -> tuple[Path, str]:
 
 
 def load_object(spec: str) -> Any:
-    """Run `my_file.py:name` as Python would. Only a command line may name it, never a run folder."""
+    """Run `my_file.py:name`. Only a command line may name it, never a run folder."""
     path, name = python_file(spec)
     found = importlib.util.spec_from_file_location(f"user_{digest(str(path.resolve()))}", path)
     assert found and found.loader

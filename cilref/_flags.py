@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from cilref import __version__
 from cilref.config import BACKBONES, InputError, Options, flag
+from cilref.paper import _TARGETS, _Request
 
-TABLES, FIGURES = (1, 2), (2, 3, 4, 5, 6, 7, 8)
-_ANALYZE = (
+ANALYZE = (
     "data device split classes size class_list class_order batch_size probes probe_seed "
     "probe_images variables patches other_cells precision"
 ).split()
@@ -40,8 +40,9 @@ def parser() -> argparse.ArgumentParser:
         "reproduce", "a table or figure of the paper", "holds a folder for each run (default runs/)"
     )
     target = reproduce.add_mutually_exclusive_group(required=True)
-    target.add_argument("--table", type=int, choices=TABLES)
-    target.add_argument("--figure", type=int, choices=FIGURES)
+    for kind in ("table", "figure"):
+        numbers = [int(name.split()[1]) for name in _TARGETS if name.startswith(kind)]
+        target.add_argument(flag(kind), type=int, choices=numbers)
     reproduce.add_argument(
         "--imagenet", action="store_true", help="the ImageNet panels of Figure 2 or 8"
     )
@@ -99,7 +100,12 @@ def parser() -> argparse.ArgumentParser:
         analyze.add_argument(
             flag(name), type=float, nargs="+", metavar="X", help="normalisation of pixels in 0..1"
         )
-    _add_options(analyze, _ANALYZE)
+    analyze.add_argument(
+        "--original-ids",
+        action="store_true",
+        help="output i is the class of id i, not the i-th learned",
+    )
+    _add_options(analyze, ANALYZE)
 
     compare = command(
         "compare", "Eq. 6 and ΔFM between runs", "where to save (default: beside BASE)"
@@ -117,7 +123,16 @@ def parser() -> argparse.ArgumentParser:
 
 
 def options(arguments: argparse.Namespace) -> Options:
-    return Options(**{f.name: getattr(arguments, f.name, f.default) for f in fields(Options)})
+    names = {setting.name for setting in fields(Options)}
+    return Options(**{name: value for name, value in vars(arguments).items() if name in names})
+
+
+def request(arguments: argparse.Namespace) -> _Request:
+    name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
+    narrowed = {key: tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones")}
+    return _Request(
+        name, options(arguments), arguments.seeds, imagenet=arguments.imagenet, **narrowed
+    )
 
 
 def _add_options(command: argparse.ArgumentParser, names: list[str]) -> None:

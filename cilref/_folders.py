@@ -28,7 +28,7 @@ class Folder(Source):
         inside = {name.lower(): path for name, path in _subfolders(root).items()}
         train = next((inside[name] for name in TRAIN if name in inside), root)
         tests = [inside[name] for name in TEST if name in inside]
-        if not tests and train != root and not _subfolders(train):
+        if not _subfolders(train) and inside.keys() - {*TRAIN, *TEST}:
             train = root  # a class that happens to be called "train", as in CIFAR-100
         if train == root and any(_subfolders(test) for test in tests):
             raise InputError(f"{root} has {tests[0].name}/ but no train/ folder beside it")
@@ -42,7 +42,7 @@ class Folder(Source):
         if loose := sum(map(_is_image, os.listdir(train))):
             self.notes += (f"{loose} images in {train.name}/ are in no class folder, and unused.",)
 
-    def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         train = sorted(_images(self._train[name]), key=normal)
         if self._test is None:
             return hold_out(train, f"class folder {self._train[name]}")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from cilref import _ave, _estimates, _setup, experiment
-from cilref._plans import Plan, model_name
+from cilref._plans import Plan, model_name, title
 from cilref._report import Report, Table, duration
 from cilref.config import BACKBONES, RunError
 from cilref.networks import _resnet
@@ -24,7 +24,7 @@ def is_first_worker() -> bool:
 
 
 def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> None:
-    """Run what is missing. A run that fails is marked and the grid goes on, unless it is `alone`."""
+    """Run what is missing. In a grid, a run that fails is marked and the others go on."""
     device = _setup.device(plans[0].options.device, int(os.environ.get("LOCAL_RANK", 0)))
     for plan in plans:
         _setup.check(plan, device)
@@ -32,9 +32,9 @@ def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> Non
     for plan in plans:
         plan.run.check(plan.config, _setup.data(plan, device).fingerprint)
 
-    with _Meter(plans, console) as meter:
+    with Meter(plans, console) as meter:
         pending = list(plans)
-        for patience in [2] if alone else [0.2, -1][: 1 + is_first_worker()]:
+        for patience in [2] if alone else [0.2, -1]:  # take the free runs, then wait for the rest
             for plan in list(pending):
                 meter.begin(plan, pending)
                 try:
@@ -42,16 +42,16 @@ def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> Non
                 except _Busy:
                     if alone:
                         raise
-                    console.print(f"{_title(plan)}: another process has it")
+                    console.print(f"{title(plan.config)}: another process has it")
                     continue
                 except RunError as error:
                     if alone:
                         raise
-                    console.print(f"{_title(plan)}: failed: {error}", style="red")
+                    console.print(f"{title(plan.config)}: failed: {error}", style="red")
                 pending.remove(plan)
 
 
-def dry_run(plans: Sequence[Plan], title: str) -> Report:
+def dry_run(plans: Sequence[Plan], target: str) -> Report:
     device = _setup.device(plans[0].options.device)
 
     @cache
@@ -80,7 +80,7 @@ def dry_run(plans: Sequence[Plan], title: str) -> Report:
     )
     return Report(
         "dry-run",
-        f"{title}: dry run",
+        f"{target}: dry run",
         plans[0].config.data,
         plans[0].options.scale,
         [table],
@@ -88,7 +88,7 @@ def dry_run(plans: Sequence[Plan], title: str) -> Report:
     )
 
 
-class _Meter:
+class Meter:
     """A bar for the whole grid in a terminal, and a line for each finished step anywhere."""
 
     def __init__(self, plans: Sequence[Plan], console: Console) -> None:
@@ -106,9 +106,9 @@ class _Meter:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", total=sum(self._work.values()) or 1, left="")
-        self._began, self._left, self._printed = time.monotonic(), "", time.monotonic()
+        self._pace, self._left, self._printed = 0.0, "", time.monotonic()
 
-    def __enter__(self) -> "_Meter":
+    def __enter__(self) -> "Meter":
         self._bar.start()
         return self
 
@@ -125,12 +125,12 @@ class _Meter:
         step = f"step {event.get('step')}/{len(plan.config.steps)}"
         if kind == "start":
             sizes = "+".join(map(str, plan.config.steps))
-            self._console.print(f"{self._place} {_title(plan)}, steps of {sizes} classes")
+            self._console.print(f"{self._place} {title(plan.config)}, steps of {sizes} classes")
         elif kind == "progress":
             rest = self._work[plan.run] * (1 - event["done"])
             if rest > 0.02 * self._work[plan.run]:
                 self._pace = event["left"] / rest
-            later = self._later * getattr(self, "_pace", 0) / int(os.environ.get("WORLD_SIZE", 1))
+            later = self._later * self._pace / int(os.environ.get("WORLD_SIZE", 1))
             self._left = f"{duration(event['left'] + later)} left"
             doing, done = f"{step}, {event['doing']}", sum(self._work.values()) - rest - self._later
             self._bar.update(
@@ -151,13 +151,6 @@ class _Meter:
 def _work(plan: Plan) -> float:
     finished = experiment._is_finished(plan)
     return 0.0 if finished else _estimates.work(plan, _setup.learner_class(plan))
-
-
-def _title(plan: Plan) -> str:
-    config = plan.config
-    return (
-        f"{model_name(config)}, {config.backbone}, {split_name(config.steps)}, seed {config.seed}"
-    )
 
 
 def _bytes(size: float) -> str:

@@ -33,7 +33,7 @@ class RunJournal(_Journal):
             self._skipped += self._costs[step - 1].training
 
     def restore(self, phase: int) -> dict[str, Any] | None:
-        with suppress(*_checkpoints.UNREADABLE):
+        with suppress(_checkpoints.Damaged):
             progress = _checkpoints.load(self._run.folder / f"progress-{self._step}-{phase}.pt")
             self._skipped += self._work(progress["images"] - self._images)
             self._images = progress["images"]
@@ -56,7 +56,7 @@ class RunJournal(_Journal):
             file.unlink()
 
     def measured(self, share: float, fresh: bool) -> None:
-        """`share` of the run's enumerations is done: just now if `fresh`, else by an earlier run."""
+        """`share` of the run's enumerations is done: just now if `fresh`, else earlier."""
         work = share * sum(cost.measuring for cost in self._costs)
         if fresh:
             self._advance(work, doing="measuring")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from itertools import accumulate, chain, islice, zip_longest
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -116,9 +117,10 @@ class Measurer:
 
     def _indices(self, k: int) -> Tensor:
         """Step k's probes: its classes take turns, so any first few are balanced too."""
-        each = _sample(
-            self._samples.labels, self._classes(k), self._probing.probes, self._probing.seed
-        )
+        trained_on = self._config.per_class if self._probing.images == "train" else None
+        each = _sample(self._samples.labels, self._classes(k), trained_on)
+        if self._probing.seed:
+            each = [m[np.random.RandomState(self._probing.seed).permutation(len(m))] for m in each]
         in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in each)))
         return torch.tensor(
             list(islice((i for i in in_turn if i is not None), self._probing.probes))

@@ -11,7 +11,7 @@ from cilref import splits
 from cilref._arrays import Arrays
 from cilref._ave_files import Ave, is_ave
 from cilref._cifar import Cifar100
-from cilref._files import python_file
+from cilref._files import python_file, slug
 from cilref._folders import Folder
 from cilref._shapes import Shapes
 from cilref._sources import Source, normal
@@ -95,13 +95,13 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     )
     if isinstance(source, Ave):
         config, probing = source.settings(options, config, probing)
-    run = _Run(folder or under / _folder_name(config))
+    run = _Run(folder or under / folder_name(config))
     return Plan(_from_anywhere(options), source, config, probing, run)
 
 
 def chosen_classes(options: Options, source: Source) -> list[str]:
     """The classes in learning order, as many as the options or the scale ask for."""
-    names = _listed(options.class_list, source) if options.class_list else source.classes
+    names = listed_classes(options, source)
     if options.class_order in (None, ("sorted",)):
         keep = options.class_order or isinstance(source, Ave)
         names = names if keep else [names[i] for i in splits.class_order(len(names))]
@@ -111,6 +111,11 @@ def chosen_classes(options: Options, source: Source) -> list[str]:
         raise InputError(f"--classes {options.classes}: {source.name} has only {len(names)} to use")
     explicit = (options.split or "b")[0].isdigit() or isinstance(source, Ave)
     return names[: options.classes or (None if explicit else SCALES[options.scale].classes)]
+
+
+def listed_classes(options: Options, source: Source) -> list[str]:
+    """The classes to choose from, sorted, so that a place in the list is an id."""
+    return _listed(options.class_list, source) if options.class_list else source.classes
 
 
 def default_split(classes: int) -> str:
@@ -125,11 +130,12 @@ def model_name(config: Config) -> str:
     return f"{config.learner} {f'{kept}-order' if kept else config.penalty}"
 
 
-def slug(text: str) -> str:
-    return re.sub(r"[^\w+.]+", "-", text).strip("-.")[:40]
+def title(config: Config) -> str:
+    split = splits.split_name(config.steps)
+    return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}"
 
 
-def _folder_name(config: Config) -> str:
+def folder_name(config: Config) -> str:
     words = [config.data, model_name(config), splits.split_name(config.steps), config.backbone]
     return "_".join([*map(slug, words), f"seed{config.seed}", digest(changed(config))[:6]])
 

@@ -115,7 +115,11 @@ class Readings:
 
 def _views(means: Tensor) -> dict[str, Any]:
     """Forgotten and preserved [2, n] as the mean per subset, as totals and as shares."""
-    views = {"": means, "_total": forgetting.totals(means), "_share": forgetting.shares(*means)}
+    views: dict[str, Any] = {
+        "": means,
+        "_total": forgetting.totals(means),
+        "_share": forgetting.shares(*means),
+    }
     return {
         part + view: defined(values[row])
         for view, values in views.items()

@@ -1,4 +1,4 @@
-"""A report is plain data: tables, charts and notes. The terminal, the UI, PNG and CSV all draw it."""
+"""A report is plain data: tables, charts and notes. The terminal, PNG and CSV all show it."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cilref._files import replacing, write_json
+from cilref._files import replacing, slug, write_json
 
 Values = list[float | None]
 
@@ -26,6 +26,7 @@ class Table:
     columns: list[str]
     rows: list[list[Any]]
     topic: str = ""  # the entry of `_equations.TOPICS` that explains it
+    decimals: int = 2
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Report:
     def context(self) -> str:
         return f"{self.data}, {self.scale} scale"
 
-    def save(self, stem: Path) -> list[Path]:
+    def save(self, folder: Path) -> list[Path]:
         """As JSON, and as CSV with a row for each value."""
         text = io.StringIO()
         writer = csv.writer(text)
@@ -60,7 +61,10 @@ class Report:
         for block in self.blocks:
             for cell in _cells(block):
                 writer.writerow(map(_inert, [self.data, self.scale, block.title, *cell]))
-        files = [stem.with_name(f"{stem.name}.{kind}") for kind in ("json", "csv")]
+        files = [
+            folder / f"{file_stem(self.name, self.data, self.scale)}.{kind}"
+            for kind in ("json", "csv")
+        ]
         write_json(files[0], {"report": 1, **asdict(self)})
         with replacing(files[1]) as stream:
             stream.write(text.getvalue().encode("utf-8-sig"))  # the mark tells Excel it is UTF-8
@@ -71,6 +75,10 @@ class Report:
         raw = json.loads(path.read_bytes())
         blocks = [Chart(**b) if "series" in b else Table(**b) for b in raw["blocks"]]
         return cls(raw["name"], raw["title"], raw["data"], raw["scale"], blocks, raw["notes"])
+
+
+def file_stem(name: str, data: str, scale: str) -> str:
+    return "_".join(map(slug, (name, data, scale)))
 
 
 def duration(seconds: float) -> str:

@@ -27,7 +27,7 @@ class Shapes(Source):
     name = "shapes"
     classes = [" & ".join(" ".join(part) for part in pair) for pair in _PAIRS]  # noqa: RUF012
 
-    def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         first = 600 * self.classes.index(name)
         return range(first, first + 500), range(first + 500, first + 600)
 
@@ -47,6 +47,6 @@ class Shapes(Source):
             distance, radius = uniform(0.19, 0.26), uniform(0.12, 0.17)
             across, down = x - 0.5 - distance * np.cos(turn), y - 0.5 - distance * np.sin(turn)
             inside = _SHAPES[shape](across / radius, down / radius)[..., None]
-            images = np.where(inside, uniform(-0.15, 0.15, 3) + np.float32(colour), images)
+            images = np.where(inside, uniform(-0.15, 0.15, 3) + np.array(colour, "f"), images)
         images += random.randint(-20, 21, images.shape, dtype=np.int8) / np.float32(255)
         return (images.clip(0, 1) * 255).astype(np.uint8)

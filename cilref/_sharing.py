@@ -390,7 +390,7 @@ def _functions(names: str) -> list[Callable[..., Tensor]]:
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__
-    for name in ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda")
+    for name in "shape ndim dtype device is_cpu is_cuda requires_grad".split()
 }
 _ACTIVATIONS = (
     "relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh"
@@ -403,6 +403,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
     torch.mean: _mean,
     Tensor.mean: _mean,
+    Tensor.contiguous: lambda x, **layout: x,  # what goes dense is contiguous already
     F.dropout: _dropout,
     F.dropout2d: _dropout,
     **{func: partial(_pointwise, func) for func in _functions(_ACTIVATIONS)},

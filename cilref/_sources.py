@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ class Source:
     notes: tuple[str, ...] = ()
 
     def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The training items and the test items of a class."""
-        raise NotImplementedError
+        """The training items and the test items of a class, listed once."""
+        if name not in self._listed:
+            self._listed[name] = self._list(name)
+        return self._listed[name]
 
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
         """-> uint8 [items, size, size, 3]."""
@@ -34,6 +37,13 @@ class Source:
     def title(self, name: str) -> str:
         """The class's name for people."""
         return name
+
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+        raise NotImplementedError
+
+    @cached_property
+    def _listed(self) -> dict[str, tuple[Sequence[Any], Sequence[Any]]]:
+        return {}
 
 
 def hold_out(items: Sequence[Any], where: str) -> tuple[list[Any], list[Any]]:

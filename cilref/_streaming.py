@@ -1,4 +1,4 @@
-"""Large images, such as ImageNet's, read from their folders by loader workers as they are needed."""
+"""Large images, such as ImageNet's, read from their folders by loader workers when needed."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from cilref.config import InputError, digest
 from cilref.data import _Data, _images, _labels
 
 _WORKERS = 6  # at most; each holds two batches of bytes
+_FEW = 100  # images, for which starting workers is not worth it
 
 
 def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> _Data:
@@ -59,7 +60,7 @@ class _Streamed:
         loader = DataLoader(
             _Batches(files, self.size, augmentation, seed),
             batch_size=None,
-            num_workers=min(os.cpu_count() or 1, _WORKERS) if len(batches) > 1 else 0,
+            num_workers=min(os.cpu_count() or 1, _WORKERS) if sum(map(len, files)) > _FEW else 0,
             generator=torch.Generator(),
         )
         for images in loader:

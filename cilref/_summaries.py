@@ -64,9 +64,10 @@ def report(request: _Request, plans: Sequence[Plan], notes: list[str]) -> Report
         f"Ours: {len(first.config.classes)} classes of {first.config.data}, {seeds}.",
         *dict.fromkeys(notes),
     ]
-    name = request.name.replace(" ", "-") + "-imagenet" * request.imagenet
     title = f"{request.name.capitalize()}: {target.title}"
-    return Report(name, title, first.config.data, first.options.scale, [*summary(columns)], notes)
+    return Report(
+        request.file_name, title, first.config.data, first.options.scale, [*summary(columns)], notes
+    )
 
 
 def stability(columns: _Columns) -> _Blocks:

@@ -16,7 +16,7 @@ _MIN_BLOCK = 32  # output channels at a time; fewer would starve the matrix prod
 
 
 def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> Tensor:
-    """The table of the masked inputs, one variable a pixel. [C, H, W] twice, [H, W] -> [rows, C]."""
+    """The table of the masked inputs. [C, H, W] twice, [H, W] -> [rows, C]."""
     position, subset = _layouts.contents(layout, x.device)
     absent = variables.flatten()[position] & ~subset != 0
     return torch.where(absent[:, None], baseline.flatten(1).T[position], x.flatten(1).T[position])
@@ -68,7 +68,7 @@ def spread(rows: Tensor, layout: Layout, target: Layout) -> Tensor:
 
 
 def select(rows: Tensor, layout: Layout, target: Layout, size: int, batch: int) -> Tensor:
-    """The table of subsets batch·size … (batch + 1)·size − 1, in a layout from `_layouts.narrow`."""
+    """The table of one batch of `size` subsets, in a layout from `_layouts.narrow`."""
     position, _ = _layouts.contents(target, rows.device)
     shifts = _layouts.shifts(layout, size, rows.device)
     index = _layouts.rows_for(layout, target, rows.device) + shifts[batch % len(shifts)][position]

@@ -4,20 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cilref._plans import model_name
+from cilref._plans import model_name, title
 from cilref._report import ACCURACIES, Chart, Report, Table
-from cilref.config import InputError, defined
-from cilref.splits import split_name
+from cilref.config import InputError, Probing, defined
 from cilref.store import _differences, _Run, _Saved
 
 VIEWS = {"": "mean per subset", "_total": "total over subsets", "_share": "share of the strength"}
-
-
-def title(saved: _Saved) -> str:
-    config = saved.config
-    return (
-        f"{model_name(config)}, {config.backbone}, {split_name(config.steps)}, seed {config.seed}"
-    )
 
 
 def forgetting_chart(reading: dict[str, Any], view: str = "") -> Chart:
@@ -60,7 +52,12 @@ def run_report(run: _Run) -> Report:
         shown = [next(names) for _ in range(size)]
         steps.append(f"Step {t}: {', '.join(shown[:10])}" + f" and {size - 10} more" * (size > 10))
     return Report(
-        "run", title(saved), results["data"], results["scale"], blocks, steps + results["notes"]
+        "run",
+        title(saved.config),
+        results["data"],
+        results["scale"],
+        blocks,
+        steps + results["notes"],
     )
 
 
@@ -70,14 +67,18 @@ def comparison(runs: Sequence[_Run]) -> Report:
     from cilref.forgetting import delta_forget, mean_over_steps
 
     saved, results = [run.saved() for run in runs], [run.results() for run in runs]
-    for run, own, found in zip(runs, saved, results, strict=True):
+    for run, found in zip(runs, results, strict=True):
         if not found:
             raise InputError(f"{run.folder.name} has no results yet")
+    saved = [
+        replace(own, probing=Probing(**r["probing"])) for own, r in zip(saved, results, strict=True)
+    ]
+    for run, own in zip(runs, saved, strict=True):
         if reason := _incomparable(saved[0], own):
             raise InputError(f"{runs[0].folder.name} and {run.folder.name} differ in {reason}")
     names = [model_name(own.config) for own in saved]
     for longer in (
-        map(title, saved),
+        (title(own.config) for own in saved),
         (run.folder.name for run in runs),
         (f"{i}: {r.folder}" for i, r in enumerate(runs)),
     ):

@@ -17,9 +17,8 @@ _SPAN = _TILE + 2  # inputs along each side, and so products
 def transform(weight: Tensor) -> Tensor:
     """[out, in, 3, 3] -> the kernel's values at each pair of points, [6, 6, in, out]."""
     powers = _powers(3)
-    both = torch.kron(powers, powers).to(weight.device)
-    values = both @ weight.double().permute(2, 3, 1, 0).reshape(9, -1)
-    return values.to(weight.dtype).view(_SPAN, _SPAN, weight.shape[1], -1)
+    values = torch.kron(powers, powers).to(weight) @ weight.reshape(-1, 9).T
+    return values.view(_SPAN, _SPAN, *weight.shape[:2]).mT
 
 
 def convolve(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:

@@ -36,12 +36,18 @@ def _table(table: Table) -> RichTable:
         words = any(isinstance(row[i], str) for row in table.rows)
         drawn.add_column(Text(name), justify="left" if words else "right", overflow="fold")
     for row in table.rows:
-        drawn.add_row(*(Text(_cell(value)) for value in row))
+        drawn.add_row(*(Text(_cell(value, table.decimals)) for value in row))
     return drawn
 
 
-def _cell(value: Any) -> str:
-    return "–" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+def _cell(value: Any, decimals: int = 2) -> str:
+    return (
+        "–"
+        if value is None
+        else f"{value:.{decimals}f}"
+        if isinstance(value, float)
+        else str(value)
+    )
 
 
 @dataclass
@@ -61,7 +67,7 @@ class _Bars:
         ranks = sorted({*(2**i for i in range(length.bit_length())), length})
         lines = ranks if chart.axis == "rank" else range(1, length + 1)
         names = list(enumerate(chart.series))
-        rounds = -(-len(names) // max((options.max_width - 5) // (_NARROWEST + 5 * (low < 0)), 1))
+        rounds = -(-len(names) // max((options.max_width - 5) // (_NARROWEST + 6 * (low < 0)), 1))
         abreast = -(-len(names) // rounds)
         width = (options.max_width - 5) // abreast
         for first in range(0, len(names), abreast):
@@ -79,7 +85,8 @@ class _Bars:
 
 def _bar(value: float | None, low: float, high: float, width: int, series: int) -> Text:
     """The number, then a bar that leaves the zero line to the left or to the right."""
-    room = max(width - 10, 2)
+    digits = 7 + (low < 0)
+    room = max(width - digits - 3, 2)
     per_cell = (high - low) / room or 1.0
     left = min(max(round(-low / per_cell), low < 0), room - (high > 0))
     cells = abs(value or 0) / per_cell
@@ -91,7 +98,7 @@ def _bar(value: float | None, low: float, high: float, width: int, series: int) 
         before, after = "", "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
     colour = _colour(series)
     bar = (before.rjust(left), colour), ("│", "dim"), (after.ljust(room - left), colour)
-    return Text.assemble(f" {_number(value):>7} ", *bar)
+    return Text.assemble(f" {_number(value):>{digits}} ", *bar)
 
 
 def _number(value: float | None) -> str:
@@ -99,7 +106,7 @@ def _number(value: float | None) -> str:
         return "–"
     if abs(value) >= 10:
         return f"{value:.1f}" if abs(value) < 1e4 else f"{value:.0e}"
-    return f"{value:.4f}" if abs(value) >= 5e-4 or not value else f"{value:.0e}"
+    return f"{value:.5f}"
 
 
 def _fit(name: str, width: int) -> str:

@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from cilref import _flags
-from cilref.config import InputError, Options, RunError
+from cilref.config import RUNS, InputError, Options, RunError
 
 if TYPE_CHECKING:
     from cilref._report import Report
-
-_RUNS = Path("runs")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,7 +50,7 @@ def _train(arguments: Namespace, console: Console) -> None:
     from cilref import _plans
 
     def plan(options: Options) -> "_plans.Plan":
-        return _plans.plan(options, _plans.open_source(options), _RUNS, arguments.out)
+        return _plans.plan(options, _plans.open_source(options), RUNS, arguments.out)
 
     options = _flags.options(arguments)
     plan(options)  # bad input is refused before any download
@@ -67,7 +65,7 @@ def _train(arguments: Namespace, console: Console) -> None:
 def _reproduce(arguments: Namespace, console: Console) -> int:
     from cilref import _plans, paper
 
-    request, out = _request(arguments), arguments.out or _RUNS
+    request, out = _flags.request(arguments), arguments.out or RUNS
     plans, notes = paper._grid(request, _plans.open_source(request.options), out)
     if (
         not arguments.dry_run
@@ -89,18 +87,9 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     return int(any(plan.run.status() != "finished" for plan in plans))
 
 
-def _request(arguments: Namespace) -> Any:
-    from cilref.paper import _Request
-
-    name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
-    narrowed = (tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones"))
-    learners, splits, backbones = narrowed
-    options = _flags.options(arguments)
-    return _Request(name, options, arguments.seeds, learners, splits, backbones, arguments.imagenet)
-
-
 def _explain(arguments: Namespace, console: Console) -> None:
-    from cilref._explaining import Explanation, portrait
+    from cilref._explaining import Explanation
+    from cilref._portrait import portrait
     from cilref.store import _Run
 
     found = Explanation.of(_Run(arguments.run), arguments.steps, arguments.probe)
@@ -114,7 +103,7 @@ def _explain(arguments: Namespace, console: Console) -> None:
 def _analyze(arguments: Namespace, console: Console) -> None:
     from cilref import _external, _views, charts
 
-    run = _external.from_files(arguments, _RUNS, console)
+    run = _external.from_files(arguments, console)
     console.print("", charts._report(_views.run_report(run)))
     console.print(f"Saved in {run.folder}", soft_wrap=True)
 
@@ -136,7 +125,7 @@ def _bench(arguments: Namespace, console: Console) -> None:
     report = _bench.run(arguments.quick, arguments.only, arguments.device, console)
     console.print("", charts._report(report))
     if arguments.out:
-        report.save(arguments.out / report.name)
+        report.save(arguments.out)
 
 
 def _download(arguments: Namespace, console: Console) -> None:
@@ -147,9 +136,9 @@ def _download(arguments: Namespace, console: Console) -> None:
 
 
 def _tui(arguments: Namespace, console: Console) -> int:
-    from cilref.tui.app import CilrefApp
+    from cilref.tui.app import _App
 
-    app = CilrefApp(arguments.out or _RUNS, _flags.options(arguments))
+    app = _App(arguments.out or RUNS, _flags.options(arguments))
     app.run()
     return app.return_code or 0
 
@@ -172,10 +161,9 @@ def _with_data(options: Options, console: Console) -> Options:
 
 def _show(report: "Report", out: Path, console: Console, picture: Any = None) -> None:
     from cilref import charts
-    from cilref._plans import slug
 
     console.print("", charts._report(report))
-    files = report.save(out / "_".join([report.name, slug(report.data), slug(report.scale)]))
+    files = report.save(out)
     if find_spec("matplotlib"):
         from cilref import figures
 

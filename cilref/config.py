@@ -9,6 +9,7 @@ import json
 import math
 import re
 from dataclasses import MISSING, asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 LEARNERS = {  # name: its class in learners.py
@@ -30,8 +31,11 @@ BACKBONES = {  # name: (blocks in each stage, width of the first stage)
     "resnet18": ((2, 2, 2, 2), 64),
     "resnet34": ((3, 4, 6, 3), 64),
 }
+ANALYSED = "analysed"  # stands for the learner of networks that were trained elsewhere
 # The paper names a penalised model after the orders that it keeps.
 PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
+
+RUNS = Path("runs")  # the default --out
 
 MAX_VARIABLES = 16
 MAX_SIZE = 1024  # pixels along a side
@@ -63,7 +67,7 @@ class Scale:
 
 SCALES = {
     "demo": Scale(("resnet8w8",), 20, 150, 8, 32, 10, 10),
-    "small": Scale(("resnet8",), None, None, 10, 64, 20, 40),
+    "small": Scale(("resnet8",), None, None, 8, 64, 20, 40),
     "paper": Scale(("resnet18", "resnet34"), None, None, None, 128, 20, 100),
 }
 

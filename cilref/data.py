@@ -68,10 +68,10 @@ class _Data:
         return x.permute(1, 2, 0).round().byte().cpu().numpy()
 
 
-def _sample(labels: Tensor, classes: range, each: int | None, seed: int = 0) -> list[Tensor]:
+def _sample(labels: Tensor, classes: range, each: int | None) -> list[Tensor]:
     """For each class, the indices of `each` of its samples (None: all), in a seeded order."""
     members = [torch.where(labels == label)[0] for label in classes]
-    return [m[np.random.RandomState(seed).permutation(len(m))[:each]] for m in members]
+    return [m[np.random.RandomState(0).permutation(len(m))[:each]] for m in members]
 
 
 @dataclass

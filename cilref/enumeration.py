@@ -111,14 +111,16 @@ def _exact(model: nn.Module) -> Iterator[None]:
     backends = [b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn.conv, b.mkldnn.matmul]
     before = [(backend, "fp32_precision", backend.fp32_precision) for backend in backends]
     before += [(module, "training", module.training) for module in model.modules()]
+    was_training = model.training
     try:
         for backend in backends:
             backend.fp32_precision = "ieee"
         model.eval()
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            with torch.autocast("cuda", enabled=False):
-                yield
+        cpu, cuda = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
+        with torch.no_grad(), cpu, cuda:
+            yield
     finally:
+        model.train(was_training)  # an overridden `train` may have more than flags to undo
         for owner, name, value in before:
             setattr(owner, name, value)
 
@@ -158,7 +160,7 @@ def _finite(outputs: Tensor) -> Tensor:
 
 
 def _may_branch(model: nn.Module, one: Tensor) -> bool:
-    """Whether the model reads its input's values in Python, or reduces a whole batch to a number."""
+    """Whether the model reads its input's values in Python, or reduces a batch to a number."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         return True  # its code is out of sight
     watched = one.clone().as_subclass(_Watched)
@@ -173,13 +175,17 @@ class _Watched(Tensor):
     was_read = False
     READS = frozenset(
         "item tolist numpy equal allclose is_nonzero __array__ __bool__ __contains__ __float__ "
-        "__index__ __int__".split()
+        "__index__ __int__ nonzero argwhere masked_select unique".split()
     )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
+            name, last = getattr(func, "__name__", ""), args[-1] if args else None
             scalar = isinstance(result, Tensor) and result.dim() == 0
-        cls.was_read |= scalar or getattr(func, "__name__", "") in cls.READS
+            by_mask = isinstance(last, cls) and last.dtype == torch.bool  # x[m] and where(m)
+        cls.was_read |= (
+            scalar or name in cls.READS or (by_mask and name in ("__getitem__", "where"))
+        )
         return result

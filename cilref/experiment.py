@@ -1,6 +1,7 @@
 """One run: for each step learn, score, measure and save. Running it again resumes it."""
 
 import shutil
+import traceback
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,8 +17,9 @@ from cilref._files import write_json
 from cilref._journal import Listener, RunJournal
 from cilref._measuring import Measurer
 from cilref._plans import Plan
+from cilref._probes import Probes
 from cilref._scores import Scores
-from cilref.config import InputError
+from cilref.config import ANALYSED, InputError, Probing, RunError
 from cilref.data import _Data, _sample
 from cilref.networks import frozen_copy
 from cilref.store import _FORMAT, _Saved
@@ -69,8 +71,10 @@ def _run(
         earlier = _earlier(plan)
         if earlier and not plan.probing.probes:  # "measure none" keeps what was measured
             plan = replace(plan, probing=run.saved().probing)
-        if earlier.get("finished") and networks is _learn and not any(run.folder.glob("step-*.pt")):
-            raise InputError(f"{run.folder} has lost its checkpoints, which other probes need")
+        files = map(run.checkpoint, range(1, len(plan.config.steps) + 1))
+        lost = next((file for file in files if not file.exists()), None)
+        if lost and earlier.get("finished") and networks is _learn:
+            raise InputError(f"{lost} is missing, and measuring this finished run again needs it")
         saved = _Saved(plan.config, plan.probing, plan.options, data.fingerprint)
         journal = RunJournal(run, _estimates.step_costs(plan, _setup.learner_class(plan)), listen)
         if (run.folder / "config.json").exists():
@@ -86,7 +90,12 @@ def _run(
             raise
         except Exception as error:
             with suppress(OSError):
-                journal.log("failed", cause=(str(error) or type(error).__name__)[:2000])
+                cause = (str(error) or type(error).__name__)[:1000]
+                journal.log("failed", cause=cause, trace=traceback.format_exc()[-1500:])
+            if isinstance(error, torch.OutOfMemoryError):
+                raise RunError(
+                    "the device ran out of memory: try a smaller --batch-size"
+                ) from error
             raise
         journal.log("finished")
 
@@ -101,7 +110,7 @@ def _steps(
             "format": _FORMAT,
             "finished": finished,
             "data": config.data,
-            "scale": plan.options.scale,
+            "scale": "external" if config.learner == ANALYSED else plan.options.scale,
             "learner": config.learner,
             "classes": data.classes,
             "steps": config.steps,
@@ -127,8 +136,13 @@ def _is_finished(plan: Plan) -> bool:
     results = _earlier(plan)
     if not results.get("finished") or plan.run.status() != "finished":
         return False
-    sound = all(map(zipfile.is_zipfile, plan.run.folder.glob("step-*.pt")))
-    return sound and (not plan.probing.probes or plan.run.saved().probing == plan.probing)
+    probing = Probing(**results["probing"])
+    probes = Probes(plan.run.probes(probing), len(probing.patches))
+    return (
+        (probing == plan.probing or not plan.probing.probes)
+        and all(map(zipfile.is_zipfile, plan.run.folder.glob("step-*.pt")))
+        and all(probes.has(p["k"], i, p["t"]) for p in results["pairs"] for i in range(p["probes"]))
+    )
 
 
 def _earlier(plan: Plan) -> dict[str, Any]:
@@ -147,18 +161,25 @@ def _forget_from(step: int, plan: Plan, journal: RunJournal) -> None:
     journal.log(
         "note", text=f"{run.checkpoint(step)} is damaged or missing, so it is learned again"
     )
+    (run.folder / "results.json").unlink(missing_ok=True)
     for t in reversed(later):
         for folder in run.folder.glob(f"probes-*/step-{t}"):
             shutil.rmtree(folder)
         for file in [*run.folder.glob(f"probes-*/step-*/*-{t}.npy"), run.checkpoint(t)]:
             file.unlink(missing_ok=True)
-    (run.folder / "results.json").unlink(missing_ok=True)
 
 
 def _notes(results: dict[str, Any]) -> Iterator[str]:
     t = results["steps_done"]
     if results["learner"] == "finetune" and t > 1 and results["accuracy"][0][t - 1] < 0.1:
         yield "Old steps' accuracy falls toward 0 under finetune: this is the expected collapse."
+    if results["learner"] == ANALYSED and (steps := _near_chance(results)):
+        yield (
+            f"Warning: accuracy is near chance on the classes just learned at step {steps}. Likely "
+            "causes: the class order (--class-order), the normalisation (--mean, --std), the input "
+            "size (--size), a head in the data's own order (--original-ids), the --split, or "
+            "checkpoints out of order."
+        )
     if results["learner"] == "dsal":
         yield "DS-AL gives regression scores and not logits. Eq. 1 takes them as they are."
     if zero := next((pair for pair in results["pairs"] if pair["normaliser"] == 0), None):
@@ -166,3 +187,18 @@ def _notes(results: dict[str, Any]) -> Iterator[str]:
             f"The normaliser of network {zero['t']} on step {zero['k']}'s probes is zero: masking "
             "changes nothing, so the normalised interactions are undefined."
         )
+
+
+def _near_chance(results: dict[str, Any]) -> str:
+    """The steps whose own classes are told apart, among all or among themselves, like a guess."""
+
+    def guessing(accuracy: float, classes: int) -> bool:
+        return classes > 1 and accuracy < 1 / classes + min(1 / classes, 0.15)
+
+    steps = list(zip(results["steps"], accumulate(results["steps"]), strict=True))
+    return ", ".join(
+        str(k + 1)
+        for k, (new, seen) in enumerate(steps[: results["steps_done"]])
+        if guessing(results["accuracy"][k][k], seen)
+        or guessing(results["within_step_accuracy"][k][k], new)
+    )

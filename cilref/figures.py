@@ -58,7 +58,10 @@ def _chart(axes: Any, chart: Chart) -> None:
 
 def _table(axes: Any, table: Table) -> None:
     axes.axis("off")
-    cells = [table.columns, *([_cell(value) for value in row] for row in table.rows)]
+    cells = [
+        table.columns,
+        *([_cell(value, table.decimals) for value in row] for row in table.rows),
+    ]
     height = min(0.09 * len(cells), 1)
     drawn = axes.table(cells, cellLoc="center", edges="horizontal", bbox=(0, 1 - height, 1, height))
     drawn.auto_set_font_size(False)

@@ -27,8 +27,8 @@ def forgotten_and_preserved(before: Tensor, after: Tensor) -> tuple[Tensor, Tens
 def mean_by_order(values: Tensor) -> Tensor:
     """E_{S ⊆ N, |S| = m} for each order m = 1..n. [..., 2**n] -> [..., n]."""
     order = orders(values)
-    means = [values[..., order == m].mean(dim=-1) for m in range(1, int(order[-1]) + 1)]
-    return torch.stack(means, dim=-1)
+    of_order = order[:, None] == torch.arange(1, int(order[-1]) + 1, device=order.device)
+    return values @ of_order.to(values.dtype) / of_order.sum(dim=0)
 
 
 def mean_over_steps(pairs: Mapping[tuple[int, int], Tensor]) -> Tensor:

@@ -139,7 +139,7 @@ class WA(Learner):
 
 
 class DER(Learner):
-    """Yan et al. 2021: freeze the old backbones and add one, which must tell the new classes apart."""
+    """Yan et al. 2021: freeze the old backbones, and add one that tells the new classes apart."""
 
     keeps_exemplars = True
 

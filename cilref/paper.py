@@ -25,7 +25,6 @@ class _Target:
     against_baseline: bool = False
     penalised: bool = False  # each learner also as a low-order and a high-order model
     splits: tuple[str, ...] = _CIFAR_SPLITS
-    demo_splits: tuple[str, ...] = ("b0-5", "b50-5")
     data: str = "cifar100"
 
 
@@ -36,7 +35,6 @@ _FIGURE_4 = _Target(
     "less_forgetting",
     _SEVEN,
     against_baseline=True,
-    demo_splits=("b0-5",),
 )
 _TARGETS = {
     "table 1": _Target(
@@ -52,7 +50,6 @@ _TARGETS = {
         ("memo", "lwf", "der", "foster"),
         penalised=True,
         splits=_CIFAR_SPLITS[:4],
-        demo_splits=("b0-5",),
     ),
     "figure 2": _Target(
         "Forgotten and preserved interactions",
@@ -75,7 +72,6 @@ _TARGETS = {
         ("icarl",),
         against_baseline=True,
         splits=("b0-4",),
-        demo_splits=("b0-4",),
         data="ave",
     ),
     "figure 7": _Target(
@@ -84,7 +80,6 @@ _TARGETS = {
         "more_learning",
         ("memo",),
         against_baseline=True,
-        demo_splits=("b0-5",),
     ),
     "figure 8": _Target(
         "Interactions in descending order of strength",
@@ -139,10 +134,14 @@ class _Request:
             raise InputError(f"{self.name.capitalize()} needs {_NEEDS[self.target.data]}")
 
     @property
+    def file_name(self) -> str:
+        return self.name.replace(" ", "-") + "-imagenet" * self.imagenet
+
+    @property
     def target(self) -> _Target:
         target = _TARGETS[self.name]
         if self.imagenet or target.data == "imagenet":
-            return replace(target, splits=_IMAGENET_SPLITS, demo_splits=("b0-5",), data="imagenet")
+            return replace(target, splits=_IMAGENET_SPLITS, data="imagenet")
         return target
 
 
@@ -181,7 +180,7 @@ def _columns(
 ) -> tuple[tuple[str, ...], list[str]]:
     """The target's splits that the scale has time for, and the data has classes for."""
     classes, notes, kept = len(_plans.chosen_classes(options, source)), [], []
-    wanted = target.demo_splits if options.scale == "demo" else target.splits
+    wanted = target.splits[:1] if options.scale == "demo" else target.splits
     if cut := [split for split in target.splits if split not in wanted]:
         notes.append(f"To save time, the demo leaves out {', '.join(cut)}: add any with --split.")
     for split in wanted:

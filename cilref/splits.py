@@ -15,7 +15,7 @@ def step_sizes(split: str, classes: int) -> tuple[int, ...]:
     """The number of new classes at each step.
 
     `b0-T` is T equal steps; `b50-T` is half the classes, then T equal steps. Where they don't
-    divide, earlier steps take one more. `6+2+2` gives the sizes outright, and may use fewer classes.
+    divide, earlier steps take one more. `6+2+2` gives the sizes, and may use fewer classes.
     """
     if named := re.fullmatch(r"b(0|50)-([0-9]{1,6})", split.lower()):
         first = classes // 2 if named[1] == "50" else 0

@@ -81,7 +81,8 @@ class _Run:
                 raise InputError(f"{self.folder} holds results without a config.json")
             return
         saved = self.saved()
-        if self.status() == "failed" and not self.checkpoint(1).exists():
+        learned = self.checkpoint(1).exists() or (self.folder / "results.json").exists()
+        if not learned and self.status() == "failed":
             return  # nothing was learned, so a corrected command may have the folder
         if differences := _differences(replace(saved.config, data=config.data), config):
             raise InputError(
@@ -89,8 +90,8 @@ class _Run:
             )
         if saved.fingerprint != fingerprint:
             raise InputError(
-                f"the data has changed since the run in {self.folder} began on {saved.config.data}: "
-                "restore it, or use another --out"
+                f"the data has changed since the run in {self.folder} began on "
+                f"{saved.config.data}: restore it, or use another --out"
             )
 
     def results(self) -> _Json:

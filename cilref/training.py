@@ -27,7 +27,7 @@ class Schedule:
 
 
 class _Journal:
-    """Where `fit` reports, and keeps its progress. This one forgets; a run's writes to its folder."""
+    """Where `fit` reports, and keeps its progress. This one forgets; a run's writes files."""
 
     def restore(self, phase: int) -> dict[str, Any] | None:
         return None

@@ -1,0 +1,182 @@
+"""One run, live or finished."""
+
+from itertools import accumulate
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical
+from textual.widgets import ProgressBar, Sparkline, Static
+
+from cilref._report import Chart, duration
+from cilref._views import VIEWS, forgetting_chart
+from cilref.charts import _Bars, _cell
+from cilref.store import _Run
+from cilref.tui import _jobs
+from cilref.tui._dialogs import Sheet
+from cilref.tui._following import Follower, State
+from cilref.tui._inspect import Inspect
+from cilref.tui._matrix import Matrix
+from cilref.tui._page import BACK, EQUATION, STATUS_STYLES, Page, Panel
+
+
+class _Loss(Sparkline, can_focus=True):
+    topic = "loss"
+
+
+class Watch(Page):
+    ABOUT = "One run. Tab moves between its charts. Leaving this screen does not stop it."
+    BINDINGS: ClassVar = [
+        Binding("v", "view", "View", tooltip="Mean per subset, totals or shares"),
+        Binding("p", "pair(1)", "Pair", tooltip="All step pairs, then each pair (k, t) in turn"),
+        Binding("P", "pair(-1)", "Previous pair", show=False),
+        Binding("i", "inspect", "Inspect", tooltip="One probe image and its interactions"),
+        EQUATION,
+        Binding("s", "stop", "Stop", tooltip="Stop the run; it can resume"),
+        Binding("r", "resume", "Resume", tooltip="Go on from the last saved point"),
+        Binding(
+            "a", "swap", "Accuracy", show=False, tooltip="In a narrow terminal, swap the panes"
+        ),
+        Binding("l", "log", "Log", show=False, tooltip="The command, its output and its errors"),
+        BACK,
+    ]
+
+    def __init__(self, run: _Run) -> None:
+        super().__init__()
+        self.run, self.state = run, State()
+        self._view, self._pair = "", (0, 0)  # (0, 0) is all pairs
+
+    def body(self) -> ComposeResult:
+        with Horizontal(id="state"):
+            yield Static(id="status")
+            yield ProgressBar(1, show_eta=False)
+        yield Static(id="message")
+        with Horizontal(id="panes"):
+            with Vertical(id="left"):
+                yield Panel("forgetting", "Forgotten and preserved", id="bars")
+                yield Panel("strength", "Strength of each order", id="strength")
+            with Vertical(id="right"):
+                yield Panel("fm", "Accuracy on step k", id="accuracy")
+                yield Panel("fm", "Classes", id="classes")
+                yield _Loss([], id="loss")
+        yield Static(id="scores")
+        yield Static(id="remark")
+
+    def on_mount(self) -> None:
+        self.query_one("#loss").border_title = "Loss"
+        self._follower = Follower(self.run, self.ui.jobs)
+        self.follow(self._follower.read, self._draw, 0.25)
+
+    def _draw(self, state: State) -> None:
+        self.state, results, progress = state, state.results, state.progress
+        self.heading(state.title, state.context)
+        status = Text(state.status, STATUS_STYLES.get(state.status, "bold"))
+        if state.status == "running" and progress:
+            status.append(
+                f" step {progress['step']}/{state.steps}, {progress['doing']}, "
+                f"{duration(progress['left'])} left",
+                "not bold default",
+            )
+        self.show("#status", status)
+        self.query_one(ProgressBar).progress = (
+            1 if state.status == "finished" else progress.get("done", 0)
+        )
+        self.query_one("#message").display = state.status == "failed"
+        self.show("#message", f"{state.cause}\nPress l for the log, or r to try again.")
+        self._draw_bars()
+        if losses := [loss for _, loss in sorted(state.losses.items())]:
+            curve = self.query_one(_Loss)
+            curve.data, curve.border_subtitle = (
+                losses,
+                f"{max(losses):.2f} at most, {losses[-1]:.2f} now",
+            )
+        if results:
+            self.show("#accuracy", Matrix(results))
+            self.show("#classes", _classes(results))
+            self.show(
+                "#scores",
+                f"FM {_cell(results['fm'])}, just learned {_cell(results['just_learned'])}, "
+                f"last {_cell(results['last_accuracy'])}; a shows more",
+            )
+            if results["strength"]:
+                self.show(
+                    "#strength", _Bars(Chart("", {"strength": results["strength"]}, "strength"))
+                )
+        self.show(
+            "#remark",
+            "\n".join([*results.get("notes", []), state.command and f"$ {state.command}"]),
+        )
+        self.refresh_bindings()
+
+    def _draw_bars(self) -> None:
+        pairs, panel = self._pairs(), self.query_one("#bars", Panel)
+        if not pairs:
+            waiting = self.state.status in ("starting", "running")
+            text = (
+                "Bars appear once a second step is learned and measured."
+                if waiting
+                else "Nothing is measured: forgetting needs two steps, and probes."
+            )
+            return self.show("#bars", text)
+        chart = forgetting_chart(pairs.get(self._pair, self.state.results), self._view)
+        panel.border_title = Text(chart.title)
+        panel.update(_Bars(chart))
+
+    def _pairs(self) -> dict[tuple[int, int], dict[str, Any]]:
+        return {(p["k"], p["t"]): p for p in self.state.results.get("pairs", []) if p["k"] < p["t"]}
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action in ("view", "pair", "inspect"):
+            return bool(self._pairs())
+        usable = {"stop": ("starting", "running"), "resume": ("stopped", "failed")}
+        return self.state.status in usable.get(action, [self.state.status])
+
+    def action_view(self) -> None:
+        views = list(VIEWS)
+        self._view = views[(views.index(self._view) + 1) % len(views)]
+        self._draw_bars()
+
+    def action_pair(self, by: int) -> None:
+        pairs = [(0, 0), *self._pairs()]
+        self._pair = (
+            pairs[(pairs.index(self._pair) + by) % len(pairs)] if self._pair in pairs else (0, 0)
+        )
+        self._draw_bars()
+
+    def action_swap(self) -> None:
+        self.toggle_class("swapped")
+        self.query_one("#accuracy" if self.has_class("swapped") else "#bars").focus()
+
+    def action_inspect(self) -> None:
+        pairs = list(self._pairs())
+        first = self._pair if self._pair in pairs else max(pair for pair in pairs if pair[0] == 1)
+        self.app.push_screen(Inspect(self.run, pairs, first))
+
+    def action_stop(self) -> None:
+        if (job := self._follower.job) and job.status == "running":
+            self.app.run_worker(job.stop, thread=True)
+        elif self.state.status == "running":
+            self.run.request_stop()
+
+    def action_resume(self) -> None:
+        def job() -> _jobs.Job:
+            if self._follower.job:  # the user's own command
+                return self._follower.job
+            _jobs.check_resumable(self.run)
+            return _jobs.resumption(self.run)
+
+        self.ui.launch(job, instead_of=self)
+
+    def action_log(self) -> None:
+        log = _jobs.tail(self.run.folder / "log.txt") or f"$ {self.state.command}"
+        self.app.push_screen(Sheet("Log", Text("\n\n".join([log, self.state.trace]).strip())))
+
+
+def _classes(results: dict[str, Any]) -> Text:
+    text, steps = Text(), results["steps"]
+    for k, (size, end) in enumerate(zip(steps, accumulate(steps), strict=True), 1):
+        text.append(f"{k:>2} ", "dim").append(
+            ", ".join(results["classes"][end - size : end]) + "\n"
+        )
+    return text
