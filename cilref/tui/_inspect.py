@@ -50,7 +50,7 @@ class Inspect(Page):
 
     def body(self) -> ComposeResult:
         self.table = _Interactions(cursor_type="row")
-        yield Static("Reading…", id="message", classes="shown")
+        yield Static("Computing the interactions…", id="message", classes="shown")
         with Horizontal(id="probe"):
             yield Static(id="portrait")
             yield self.table
@@ -77,11 +77,11 @@ class Inspect(Page):
         self.query_one("#message").display = False
         self.heading(found.title, f"{found.results['data']}, {found.results['scale']} scale")
         self.table.clear(columns=True).add_columns(
-            "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten", "preserved"
+            "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten"
         )
-        for letters, steps, before, after, *parts in self._rows:
-            numbers = [Text(_cell(value, 3), justify="right") for value in (before, after, *parts)]
-            self.table.add_row(Text(letters), *numbers[:2], Text(steps), *numbers[2:])
+        for letters, steps, before, after, forgotten, _ in self._rows:
+            numbers = [Text(_cell(value, 3), justify="right") for value in (before, after, forgotten)]
+            self.table.add_row(Text(letters), *numbers[:2], Text(steps), numbers[2])
         self._draw()
 
     def _draw(self) -> None:

@@ -29,14 +29,13 @@ class Listing:
         self._known: dict[Path, tuple[Any, Row | None]] = {}
 
     def rows(self, jobs: Sequence[Job]) -> list[Row]:
-        """Jobs that have no run folder or report to stand for them, then reports, then runs."""
+        """What is running, then jobs that left no folder or report, then reports, then runs."""
         runs = self.of(_find_runs(self._out))
         reports = [row for file in sorted(self._out.glob("*.json")) if (row := self._report(file))]
         listed = {row.target for row in runs}
         pending = [job for job in jobs if job.report or not listed.intersection(job.runs)]
-        return (
-            [Row(j, j.status, j.title) for j in pending if j.status != "finished"] + reports + runs
-        )
+        rows = [Row(job, job.status, job.title) for job in pending if job.status != "finished"]
+        return sorted(rows + reports + runs, key=lambda row: row.status != "running")
 
     def of(self, runs: Sequence[_Run]) -> list[Row]:
         rows = []

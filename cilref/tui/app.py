@@ -109,11 +109,11 @@ class _App(App[None]):
 
     def _keys(self, screen: Screen[Any]) -> list[tuple[Any, Binding]]:
         """The keys that a screen and the application declare, and that work now. One an action."""
-        ours = {b.action for owner in (screen, self) for b in Binding.make_bindings(owner.BINDINGS)}
-        active = {
-            b.action: (owner, b) for owner, b, *_ in reversed(screen.active_bindings.values())
-        }
-        return [active[action] for action in reversed(active) if action in ours]
+        declared = (b for owner in (screen, self) for b in Binding.make_bindings(owner.BINDINGS))
+        active, keys = screen.active_bindings, dict[str, tuple[Any, Binding]]()
+        for binding in (b for b in declared if b.key in active):
+            keys.setdefault(binding.action, (active[binding.key].node, binding))
+        return list(keys.values())
 
 
 def _page(target: _Run | Job) -> Page:
