@@ -155,11 +155,13 @@ def pooling(layout: Layout, window: Window, device: torch.device) -> Bags:
 
 
 @lru_cache(_CACHED)
-def convolution(layout: Layout, window: Window, device: torch.device) -> tuple[list[Phase], Bags]:
+def convolution(
+    layout: Layout, window: Window, addend: Layout | None, device: torch.device
+) -> tuple[list[Phase], Bags]:
     """Which (input row, tap) products to make, and which of them each output row sums.
 
-    Products are numbered phase by phase, then row by row, then tap by tap. One more row after
-    them, for the bias, is in every sum.
+    Products are numbered phase by phase, then row by row, then tap by tap. The rows of `addend`,
+    or one row for the bias, come after them, and every sum has one of those.
     """
     reads = _reads(layout, window)
     (height, width), (down, across) = window.kernel, window.stride
@@ -174,7 +176,10 @@ def convolution(layout: Layout, window: Window, device: torch.device) -> tuple[l
             products[:, group] = number.where(read >= 0, -1)
             made += len(rows) * len(group)
             phases.append(Phase(group.to(device), None if down == across == 1 else rows.to(device)))
-    return phases, _bags(F.pad(products, (0, 1), value=made), device)
+    last = torch.full((len(reads),), made)
+    if addend:
+        last += rows_for(addend, slide(layout, window), _CPU)
+    return phases, _bags(torch.cat([products, last[:, None]], dim=1), device)
 
 
 def _layout(height: int, width: int, sees: Iterable[int]) -> Layout:

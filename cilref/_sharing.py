@@ -4,15 +4,16 @@
 in `_RULES` acts on the table. Any other turns it into the ordinary batch, and the model goes on
 densely from there.
 
-Early tables cover all 2**n subsets and are small; late maps would not fit in memory. So the model
-runs once for each batch of subsets. The first pass computes the whole tables, and keeps those from
-which a batch had to be cut. Later passes only keep count until they reach one of those.
+Early tables cover all 2**n subsets and are small, and a narrow network needs no others. Where a map
+would not fit in memory, the model starts again, once for each small batch of subsets. Whole tables
+are still computed once: a later pass only keeps count until it reaches one that was kept for it.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -38,19 +39,22 @@ def outputs(
 
     x, baseline: [C, H, W]; variables: [H, W], on the CPU.
     """
-    layout = _layouts.of_input(variables)
-    run = _Pass(range(min(size, 2**n)), n)
+    layout, run = _layouts.of_input(variables), _Pass(range(min(_POOLED_BATCH, 2**n)), n, size)
+    inputs = partial(_tables.tabulate, x, baseline, variables.to(x.device), layout)
     while run.subsets:
-        table = run.table(
-            layout,
-            len(x),
-            True,
-            lambda: _tables.tabulate(x, baseline, variables.to(x.device), layout),
-        )
-        yield _dense(model(_wrap(table, run, x)))
-        if run.only_pooled:  # nothing large was dense, so the rest goes in few passes
-            size = _POOLED_BATCH
-        run.subsets, run.tables = range(run.subsets.stop, min(run.subsets.stop + size, 2**n)), 0
+        try:
+            logits = _dense(model(_wrap(run.table(layout, len(x), True, inputs), run, x)))
+        except _TooManySubsets:
+            run.subsets = range(size)
+        else:
+            yield logits
+            done = run.subsets.stop
+            run.subsets = range(done, min(done + len(run.subsets), 2**n))
+        run.computed, run.tables = max(run.computed, run.tables), 0
+
+
+class _TooManySubsets(BaseException):
+    """No `Exception`, so that it passes through a model's own handlers."""
 
 
 @dataclass
@@ -65,7 +69,7 @@ class _Table:
 
 @dataclass
 class _Convolution:
-    """One that is not yet computed, so that a BatchNorm after it can fold into its weights."""
+    """One that is not yet computed, so that a BatchNorm and a residual sum can fold into it."""
 
     source: _Table
     window: Window
@@ -78,22 +82,28 @@ class _Convolution:
 class _Pass:
     subsets: range
     n: int
-    tables: int = 0
-    only_pooled: bool = True
-    kept: dict[Any, Any] = field(default_factory=dict)  # from the first pass, by table number
+    size: int  # the most subsets for which a map may be cut from its table
+    tables: int = 0  # made so far in this pass
+    computed: int = 0  # in earlier passes
+    kept: dict[Any, Any] = field(default_factory=dict)  # from earlier passes, by table number
+    alive: WeakValueDictionary[int, _Table] = field(default_factory=WeakValueDictionary)
 
     def table(
         self, layout: Layout, channels: int, whole: bool, compute: Callable[[], Tensor]
     ) -> _Table:
         self.tables += 1
-        skip = whole and self.subsets.start > 0
-        return _Table(layout, channels, whole, self.tables, None if skip else compute())
+        number = self.tables
+        rows = self.kept.get(number) if whole and number <= self.computed else compute()
+        self.alive[number] = table = _Table(layout, channels, whole, number, rows)
+        return table
 
     def cut(self, table: _Table, dense: bool = False) -> _Table:
         """The part of a table that this batch needs; if `dense`, a row for every subset."""
         size, source = len(self.subsets), table.layout
+        if size > self.size:
+            self.kept.update({number: table.rows for number, table in self.alive.items()})
+            raise _TooManySubsets
         target = _layouts.narrow(source, size, dense)
-        self.only_pooled = False
         if not table.whole:
             rows = _tables.spread(table.rows, source, target)
         else:
@@ -113,17 +123,22 @@ class _Pass:
         rows = self.cut(table, dense=True).rows.view(layout.height, layout.width, len(subsets), -1)
         return rows.permute(2, 3, 0, 1).clone(memory_format=torch.contiguous_format)
 
-    def convolve(self, conv: _Convolution) -> _Table:
+    def convolve(self, conv: _Convolution, plus: _Table | None = None) -> _Table:
         source, layout, number = conv.source, conv.source.layout, self.tables + 1
 
         def compute() -> Tensor:
             dense = not source.whole and layout.rows == len(layout.sees) * len(self.subsets)
             winograd = dense and _suits_winograd(layout, conv.window, conv.weight)
-            weight, bias = self.kept.get(("weights", number)) or _fold(conv, winograd)
-            if not source.whole:
+            weight, bias = self.kept.get(("weights", number)) or _fold(conv)
+            if not source.whole and not self.subsets.start:  # every later pass needs them too
+                weight = _winograd.transform(weight) if winograd else _tables.tap_major(weight)
                 self.kept["weights", number] = weight, bias
+            if plus:
+                return _tables.convolve(
+                    source.rows, layout, conv.window, weight, plus.rows + bias, plus.layout
+                )
             if not winograd:
-                return _tables.convolve(source.rows, layout, conv.window, weight, bias)
+                return _tables.convolve(source.rows, layout, conv.window, weight, bias[None])
             x = source.rows.view(layout.height, layout.width, -1, source.channels)
             return _winograd.convolve(x, weight, bias).flatten(0, 2)
 
@@ -132,13 +147,13 @@ class _Pass:
         )
 
 
-def _fold(conv: _Convolution, winograd: bool) -> tuple[Tensor, Tensor]:
+def _fold(conv: _Convolution) -> tuple[Tensor, Tensor]:
     weight = conv.weight
     bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias
     if conv.affine:
         scale, shift = conv.affine()
         weight, bias = weight * scale.view(-1, 1, 1, 1), shift.addcmul(bias, scale)
-    return _winograd.transform(weight) if winograd else weight, bias
+    return weight, bias
 
 
 def _suits_winograd(layout: Layout, window: Window, weight: Tensor) -> bool:
@@ -291,7 +306,14 @@ def _arithmetic(
         return _pointwise(func, x, other, **kwargs)
     if x.shape != other.shape or "out" in kwargs:
         return None
-    a, b = x.table(), other.table()
+    b = other.table()
+    if func in _SUMS and not kwargs and isinstance(conv := x.value, _Convolution):
+        layout = _layouts.slide(conv.source.layout, conv.window)
+        if conv.source.whole and b.whole and _layouts.union(layout, b.layout) == layout:
+            total = x.run.convolve(conv, plus=b)
+            x.value = total if _is_inplace(func) else conv
+            return x if _is_inplace(func) else _wrap(total, x.run, x)
+    a = x.table()
     if a.whole != b.whole:
         x.value, other.value = a, b = x.run.cut(a), x.run.cut(b)
     layout = _layouts.union(a.layout, b.layout)
@@ -392,6 +414,7 @@ _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_fl
     getattr(Tensor, name).__get__
     for name in "shape ndim dtype device is_cpu is_cuda requires_grad".split()
 }
+_SUMS = set(_functions("add"))
 _ACTIVATIONS = (
     "relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh"
 )

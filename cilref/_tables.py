@@ -14,6 +14,10 @@ from cilref._layouts import Layout, Window
 _PRODUCTS = 2**23  # elements of scratch for a convolution: 32 MiB, about a last-level cache
 _MIN_BLOCK = 32  # output channels at a time; fewer would starve the matrix product
 
+# glibc hands freed memory back to the system, and faults it in again for the next image, until it
+# has seen a block this large freed. That cost a third of a narrow ResNet's time.
+torch.empty(31 * 2**20, dtype=torch.uint8)
+
 
 def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> Tensor:
     """The table of the masked inputs. [C, H, W] twice, [H, W] -> [rows, C]."""
@@ -22,28 +26,46 @@ def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> 
     return torch.where(absent[:, None], baseline.flatten(1).T[position], x.flatten(1).T[position])
 
 
-def convolve(rows: Tensor, layout: Layout, window: Window, weight: Tensor, bias: Tensor) -> Tensor:
-    """Multiply each distinct input row by each tap's weights once, then sum gathered products."""
-    phases, bags = _layouts.convolution(layout, window, rows.device)
+def tap_major(weight: Tensor) -> Tensor:
+    """The same weights, laid out as `convolve` reads them. Worth it if they are used again."""
+    return weight.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
+
+
+def convolve(
+    rows: Tensor,
+    layout: Layout,
+    window: Window,
+    weight: Tensor,
+    addend: Tensor,
+    addend_layout: Layout | None = None,
+) -> Tensor:
+    """Multiply each distinct input row by each tap's weights once, then sum gathered products.
+
+    `addend` joins each sum. It is the bias [1, out], or a table that sees no more than the output.
+    """
+    phases, bags = _layouts.convolution(layout, window, addend_layout, rows.device)
     inputs = [rows if phase.rows is None else rows.index_select(0, phase.rows) for phase in phases]
     counts = [len(x) * len(phase.taps) for x, phase in zip(inputs, phases, strict=True)]
-    block = len(weight)
-    while rows.is_cpu and block > _MIN_BLOCK and sum(counts) * block > _PRODUCTS:
+    total, block = sum(counts) + len(addend), len(weight)
+    while rows.is_cpu and block > _MIN_BLOCK and total * block > _PRODUCTS:
         block = (block + 1) // 2
-    scratch = rows.new_empty((sum(counts) + 1) * block)
+    scratch = rows.new_empty(total * block)
+
+    def channels(chosen: slice) -> Tensor:
+        by_tap = weight[chosen].flatten(2).permute(2, 0, 1)  # [taps, out, in]
+        products = scratch[: total * by_tap.shape[1]].view(total, -1)
+        *parts, last = products.split([*counts, len(addend)])
+        last.copy_(addend[:, chosen])
+        for x, phase, part in zip(inputs, phases, parts, strict=True):
+            taps = by_tap.index_select(0, phase.taps).flatten(0, 1)
+            torch.mm(x, taps.T, out=part.view(len(x), len(taps)))
+        return F.embedding_bag(bags.indices, products, bags.offsets, mode="sum")
+
+    if block == len(weight):
+        return channels(slice(None))
     out = rows.new_empty(len(bags.offsets), len(weight))
     for first in range(0, len(weight), block):
-        by_tap = weight[first : first + block].flatten(2).permute(2, 0, 1)  # [taps, out, in]
-        width = by_tap.shape[1]
-        products = scratch[: (sum(counts) + 1) * width].view(-1, width)
-        products[-1] = bias[first : first + block]  # every bag ends with this row
-        for x, phase, part in zip(inputs, phases, products[:-1].split(counts), strict=True):
-            taps = by_tap[phase.taps].flatten(0, 1)
-            torch.mm(x, taps.T, out=part.view(len(x), len(taps)))
-        sums = F.embedding_bag(bags.indices, products, bags.offsets, mode="sum")
-        if block == len(weight):
-            return sums
-        out[:, first : first + block] = sums
+        out[:, first : first + block] = channels(slice(first, first + block))
     return out
 
 

@@ -67,7 +67,7 @@ def _plain(
 ) -> Tensor:
     """model(x_S) for every S, by sending the masked inputs through in batches. -> [2**n, ...]."""
     variables, subsets = variables.to(x.device), torch.arange(2**n, device=x.device)
-    batches = subsets.split(batch or max(_batch_size(x) // 4, 1))
+    batches = subsets.split(batch or max(_batch_size(x) // 2, 1))
     return torch.cat([model(mask(x, baseline, variables, S)) for S in batches])
 
 
@@ -82,7 +82,7 @@ def _outputs(
     """model(x_S) for every S. Call it under `_exact`. `variables` is as in `mask`, on the CPU.
 
     f(x_S) means the model on x_S alone. So unless the model is `ours`, a path that batches must
-    agree with two such passes, and a model that can branch on its input is never batched.
+    agree with one such pass, and a model that can branch on its input is never batched.
     """
 
     def f(batch: Tensor) -> Tensor:
@@ -91,15 +91,15 @@ def _outputs(
     paths = [_shared, _plain] if x.dim() == 3 and variables.shape == x.shape[1:] else [_plain]
     if ours:
         return paths[0](f, x, baseline, variables, n)
-    subsets = torch.tensor([2**n - 1, 2**n // 3], device=x.device)
-    inputs = mask(x, baseline, variables.to(x.device), subsets).split(1)
-    if not _may_branch(model, inputs[0]):
-        alone = torch.cat([f(one.clone()) for one in inputs])
-        for path in paths:
-            with suppress(Exception):  # the last path raises it again if it is the model's own
-                if _agree((found := path(f, x, baseline, variables, n))[subsets], alone):
-                    return _finite(found)
-    if not _agree(_finite(f(inputs[0].clone())), f(inputs[0].clone())):
+    subset = 2**n // 3  # every other variable
+    one = mask(x, baseline, variables.to(x.device), torch.tensor([subset], device=x.device))
+    _Watched.was_read = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+    alone = _finite(f(one.clone().as_subclass(_Watched)).as_subclass(Tensor))[0]
+    for path in () if _Watched.was_read else paths:
+        with suppress(Exception):  # the last resort raises it again if it is the model's own
+            if _agree((found := path(f, x, baseline, variables, n))[subset], alone):
+                return _finite(found)
+    if not _agree(f(one)[0], alone):
         raise InputError("the model gives different outputs for one input, even in eval mode")
     return _finite(_plain(f, x, baseline, variables, n, batch=1))
 
@@ -109,20 +109,23 @@ def _exact(model: nn.Module) -> Iterator[None]:
     """Eval mode and true float32: no autocast and no TF32. Everything is put back afterwards."""
     b: Any = torch.backends
     backends = [b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn.conv, b.mkldnn.matmul]
-    before = [(backend, "fp32_precision", backend.fp32_precision) for backend in backends]
-    before += [(module, "training", module.training) for module in model.modules()]
-    was_training = model.training
+    precisions = [backend.fp32_precision for backend in backends]
+    training = {module for module in model.modules() if module.training}
     try:
         for backend in backends:
             backend.fp32_precision = "ieee"
-        model.eval()
+        if training:
+            model.eval()
         cpu, cuda = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
         with torch.no_grad(), cpu, cuda:
             yield
     finally:
-        model.train(was_training)  # an overridden `train` may have more than flags to undo
-        for owner, name, value in before:
-            setattr(owner, name, value)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+        if training:
+            model.train(model in training)  # an overridden `train` may have more than flags to undo
+            for module in model.modules():
+                module.training = module in training
 
 
 def _batch_size(x: Tensor) -> int:
@@ -132,7 +135,7 @@ def _batch_size(x: Tensor) -> int:
         room = (free - torch.cuda.memory_allocated(x.device)) // (512 * x.element_size())
         size = min(room // x.numel(), 4096)
     else:
-        size = min(2**23 // x.numel(), 256)
+        size = min(2**24 // x.numel(), 128)
     return 2 ** max(size.bit_length() - 1, 1)
 
 
@@ -159,18 +162,11 @@ def _finite(outputs: Tensor) -> Tensor:
     return outputs
 
 
-def _may_branch(model: nn.Module, one: Tensor) -> bool:
-    """Whether the model reads its input's values in Python, or reduces a batch to a number."""
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        return True  # its code is out of sight
-    watched = one.clone().as_subclass(_Watched)
-    _Watched.was_read = False
-    model(watched)
-    return _Watched.was_read
-
-
 class _Watched(Tensor):
-    """Whatever is computed from it is watched too."""
+    """Notes whether a model reads its input's values in Python, or reduces a batch to a number.
+
+    Whatever is computed from it is watched too. TorchScript is out of its sight.
+    """
 
     was_read = False
     READS = frozenset(

@@ -80,7 +80,9 @@ class Inspect(Page):
             "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten"
         )
         for letters, steps, before, after, forgotten, _ in self._rows:
-            numbers = [Text(_cell(value, 3), justify="right") for value in (before, after, forgotten)]
+            numbers = [
+                Text(_cell(value, 3), justify="right") for value in (before, after, forgotten)
+            ]
             self.table.add_row(Text(letters), *numbers[:2], Text(steps), numbers[2])
         self._draw()
 
