@@ -1,0 +1,149 @@
+"""Which factors explain a response? The statistics of Petit et al.'s supplement, by statsmodels.
+
+Ordinary least squares, one row a run, with dummy-coded factors. Formulas only ever hold the names
+y, x0, x1, …, so a column's own name is never code.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from math import comb
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.formula.api import ols
+from statsmodels.stats.anova import anova_lm
+
+from cilref.config import InputError, defined
+
+ALPHA = 0.05
+_MAX_LEVELS = 200
+
+
+class Regression:
+    """The additive model, response ~ factor + factor + …, which is checked to be estimable."""
+
+    def __init__(self, response: Sequence[float], factors: Mapping[str, Sequence[str]]) -> None:
+        self._factors = factors
+        self.levels = {name: sorted(set(column)) for name, column in factors.items()}
+        self._terms = {name: f"x{i}" for i, name in enumerate(factors)}
+        columns = {self._terms[f]: pd.Categorical(factors[f], self.levels[f]) for f in factors}
+        self._frame = pd.DataFrame({"y": response, **columns})
+        self._check()
+        self.fit = self._model(list(factors)).fit()
+
+    def screening(self) -> dict[str, dict[str, Any]]:
+        """Each factor alone, by falling R²."""
+        fits = {name: self._model([name]).fit() for name in self.levels}
+        ranked = sorted(fits.items(), key=lambda item: -item[1].rsquared)
+        return {name: _quality(fit) | {"p": defined(fit.f_pvalue)} for name, fit in ranked}
+
+    def candidates(self) -> list[dict[str, Any]]:
+        """All sums of the four best factors with p < 0.05, then their sum with each product."""
+        best = [name for name, alone in self.screening().items() if alone["p"] < ALPHA][:4]
+        sums = [names for size in range(1, len(best) + 1) for names in combinations(best, size)]
+        found = [{"model": " + ".join(s), **_quality(self._model(s).fit())} for s in sums]
+        for a, b in combinations(best, 2):
+            cells = len(self.levels[a]) * len(self.levels[b])
+            model = self._model(best, (a, b)) if cells < min(len(self._frame), 1000) else None
+            if model is not None and _full_rank(model) and model.df_resid > 0:
+                found.append({"model": f"{' + '.join(best)} + {a} × {b}", **_quality(model.fit())})
+        return found
+
+    def coefficients(self) -> list[dict[str, Any]]:
+        """Each level against its factor's first."""
+        names = [("intercept", "")] + [
+            (f, level) for f, ls in self.levels.items() for level in ls[1:]
+        ]
+        numbers = zip(self.fit.params, self.fit.bse, self.fit.pvalues, strict=True)
+        return [
+            {"factor": factor, "level": level, "value": value, "se": defined(se), "p": defined(p)}
+            for (factor, level), (value, se, p) in zip(names, numbers, strict=True)
+        ]
+
+    def anova(self) -> dict[str, dict[str, Any]]:
+        """Type II sums of squares SS, with η² = SS / TSS and partial η² = SS / (SS + RSS)."""
+        table, terms = anova_lm(self.fit, typ=2), {}
+        for name, term in self._terms.items():
+            ss, df, f, p = table.loc[term, ["sum_sq", "df", "F", "PR(>F)"]]
+            shares = {"eta2": ss / self.fit.centered_tss, "partial_eta2": ss / (ss + self.fit.ssr)}
+            terms[name] = {
+                k: defined(v) for k, v in ({"ss": ss, "df": df, "F": f, "p": p} | shares).items()
+            }
+        return terms
+
+    def gains(self, factor: str) -> list[dict[str, Any]]:
+        """β_level − β_over for each pair of levels, with a t-test and Bonferroni's correction."""
+        levels = self.levels[factor]
+        places = [i for i, c in enumerate(self.coefficients()[1:], 1) if c["factor"] == factor]
+        beta = np.zeros((len(levels), len(self.fit.params)))  # the first level's is 0
+        beta[range(1, len(levels)), places] = 1
+        pairs, found = comb(len(levels), 2), []
+        for i in range(1, len(levels)):
+            test = self.fit.t_test(beta[i] - beta[:i])
+            numbers = map(np.ravel, (test.effect, test.sd, test.pvalue))
+            for over, gain, se, p in zip(levels, *numbers, strict=False):
+                tested = {"gain": gain, "se": se, "p": p, "p_bonferroni": np.minimum(p * pairs, 1)}
+                found.append(
+                    {"level": levels[i], "over": over} | {k: defined(v) for k, v in tested.items()}
+                )
+        return found
+
+    def within(self, factor: str, level: str) -> "Regression":
+        """The model on one level's rows, without the factors that are constant there."""
+        rows = [i for i, name in enumerate(self._factors[factor]) if name == level]
+        columns = {name: [column[i] for i in rows] for name, column in self._factors.items()}
+        varying = {name: column for name, column in columns.items() if len(set(column)) > 1}
+        if not varying:
+            raise InputError("no other factor varies")
+        return Regression(self._frame["y"].to_numpy()[rows].tolist(), varying)
+
+    def diagnostics(self) -> dict[str, np.ndarray]:
+        """For each row. A row that alone fixes a coefficient has no studentised residual: NaN."""
+        influence = self.fit.get_influence()
+        with np.errstate(divide="ignore", invalid="ignore"):
+            studentised, cook = influence.resid_studentized_internal, influence.cooks_distance[0]
+        alone = np.isclose(leverage := influence.hat_matrix_diag, 1)
+        return {
+            "fitted": self.fit.fittedvalues.to_numpy(),
+            "residual": self.fit.resid.to_numpy(),
+            "leverage": leverage,
+            "studentised": np.where(alone, np.nan, studentised),
+            "cook": np.where(alone, np.nan, cook),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        fit = self.fit
+        return {"n": int(fit.nobs), **_quality(fit), "rss": fit.ssr, "df_resid": fit.df_resid}
+
+    def _model(self, factors: Sequence[str], product: Sequence[str] = ()) -> Any:
+        terms = [self._terms[name] for name in factors]
+        terms += [":".join(self._terms[name] for name in product)] if product else []
+        return ols(f"y ~ {' + '.join(terms)}", self._frame)
+
+    def _check(self) -> None:
+        if self._frame["y"].nunique() < 2:
+            raise InputError("the response has the same value in every row")
+        names = list(self.levels)
+        for count, (name, levels) in enumerate(self.levels.items(), 1):
+            if len(levels) == 1:
+                raise InputError(f"the factor {name!r} has a single level, {levels[0]!r}")
+            if len(levels) > _MAX_LEVELS:
+                raise InputError(
+                    f"the factor {name!r} has {len(levels)} levels: the limit is {_MAX_LEVELS}"
+                )
+            if not _full_rank(self._model(names[:count])):
+                earlier = names[: count - 1]
+                twins = [other for other in earlier if not _full_rank(self._model([other, name]))]
+                others = " and ".join(map(repr, twins or earlier))
+                raise InputError(f"the factor {name!r} is collinear with {others}: leave one out")
+        if self._model(names).df_resid < 1:
+            raise InputError(f"{len(self._frame)} rows are too few for these factors' levels")
+
+
+def _full_rank(model: Any) -> bool:
+    return bool(np.linalg.matrix_rank(model.exog) == model.exog.shape[1])
+
+
+def _quality(fit: Any) -> dict[str, Any]:
+    return {"r2": fit.rsquared, "adj_r2": fit.rsquared_adj, "aic": defined(fit.aic)}
