@@ -9,7 +9,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_MODULES = ("interactions", "forgetting", "penalty", "splits", "learners", "networks", "training")
+_MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
 _FUNCTIONS = {"extract_interactions": "enumeration", "analyze": "_external"}
 
 

@@ -3,13 +3,9 @@
 The unit of work is one image trained on once by a plain network of the run's backbone.
 """
 
-import time
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-
-import torch
-from torch import nn
 
 from cilref._plans import Plan
 from cilref.config import ANALYSED, BACKBONES, LARGE_IMAGES, Config
@@ -57,17 +53,6 @@ def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
 
 def work(plan: Plan, learner: type[Learner]) -> float:
     return sum(cost.training + cost.measuring for cost in step_costs(plan, learner))
-
-
-def seconds_per_image(backbone: nn.Module, x: torch.Tensor) -> float:
-    """Time a few training passes of a backbone on the batch `x`."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        backbone(x).sum().backward()
-        next(backbone.parameters()).grad.cpu()  # type: ignore[union-attr]  # waits for a GPU
-        times.append(time.perf_counter() - start)
-    return min(times) / len(x)
 
 
 def disk(plan: Plan) -> float:

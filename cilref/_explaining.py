@@ -14,7 +14,7 @@ from cilref._probes import Probes
 from cilref._report import Chart, Report, Table
 from cilref.config import InputError, Probing, defined
 from cilref.forgetting import forgotten_and_preserved, mean_by_order
-from cilref.store import _Run
+from cilref.store import _measured_pairs, _Run
 
 _PRINTED = 15
 
@@ -36,7 +36,7 @@ class Explanation:
     def of(cls, run: _Run, steps: Sequence[int] | None, probe: int) -> "Explanation":
         run.saved()
         results = run.results()
-        pairs = {(p["k"], p["t"]): p for p in results.get("pairs", []) if p["k"] < p["t"]}
+        pairs = _measured_pairs(results)
         if not pairs:
             raise InputError(
                 f"{run.folder} has no interactions yet: they need two steps and probes"

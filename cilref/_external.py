@@ -13,9 +13,10 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from cilref import _checkpoints, _cifar, _flags, _grid, _plans, _setup, experiment
+from cilref import _checkpoints, _cifar, _flags, _plans, _setup, experiment
 from cilref._files import load_object, python_file
 from cilref._journal import RunJournal
+from cilref._meter import Meter
 from cilref._plans import Plan
 from cilref.config import ANALYSED, RUNS, InputError, Options, digest
 from cilref.data import _Data, _normalisation
@@ -140,7 +141,7 @@ def _measure(
             journal.begin(t, finished=True)
             yield network(t), True
 
-    with _grid.Meter([plan], console) as meter:
+    with Meter([plan], console) as meter:
         meter.begin(plan, [plan])
         experiment._run(plan, data, meter.listen, networks=networks)
     return plan.run

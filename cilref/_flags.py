@@ -113,6 +113,13 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("base", type=Path, metavar="BASE")
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN")
 
+    factors = command("factors", "which factors explain a table of runs", "default: runs/")
+    factors.add_argument("--csv", required=True, type=Path, metavar="FILE", help="a row a run")
+    factors.add_argument("--response", required=True, metavar="COLUMN", help="what to explain")
+    columns: dict[str, Any] = {"nargs": "+", "metavar": "COLUMN"}
+    factors.add_argument("--factors", required=True, help="taken as categorical", **columns)
+    factors.add_argument("--within", default=[], help="refit in each level of these", **columns)
+
     bench = command("bench", "speed, side by side with the baselines", "also save the table here")
     bench.add_argument("--quick", action="store_true", help="the rows that fit in two minutes")
     bench.add_argument("--only", nargs="+", metavar="ROW", default=[], help="rows to run, by name")

@@ -1,6 +1,7 @@
 """Enumerate each (network, probe) pair once, and a branch that steps share once for all of them."""
 
 import copy
+import time
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate, chain, islice, zip_longest
@@ -57,8 +58,9 @@ class Measurer:
             self._store.save(
                 "setup", patches=self._probing.patches, baseline=self._data.baseline.cpu()
             )
-            for k in range(1, t + 1):
-                self._measure(k)
+            with _exact(network):
+                for k in range(1, t + 1):
+                    self._measure(k)
             self._networks, self._waiting = {t: network}, []
             self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
 
@@ -81,6 +83,7 @@ class Measurer:
         network = cache(lambda t: self._networks[t] if t >= k else self._anticipating(k))
         indices, total = self._indices(k), len(self._config.steps)
         share = 1 / (len(indices) * (total * (total + 3) / 2 - 1))
+        began, wait = time.monotonic(), 1.0
         for i, x in enumerate(self._samples.load(indices.split(1), "none")):
             label = int(self._samples.labels[indices[i]])
             self._store.save(f"step-{k}/{i}", label=label, image=self._data.picture(x[0]))
@@ -89,8 +92,9 @@ class Measurer:
                 if fresh := not self._store.has(k, i, t):
                     self._store.write(k, i, t, self._values(network(t), x[0], label, features))
                 self._on_probe(share, fresh)
-            # Readings start afresh as the normaliser moves. Doubling keeps their cost linear.
-            if i + 1 == len(indices) or (fresh and (i + 1).bit_count() == 1):
+            # Readings start afresh as the normaliser moves, so they thin out as probes add up.
+            if i + 1 == len(indices) or time.monotonic() - began > wait:
+                wait = 2 * (time.monotonic() - began)
                 for t in steps:
                     self.readings.update(self._store, k, t, i + 1)
                 self._on_readings()
@@ -103,14 +107,13 @@ class Measurer:
         if self._probing.other_cells == "masked":
             x = x.where(self._variables.to(x.device) != 0, baseline)
         game = x, baseline, self._variables, self._store.n, self._config.learner in LEARNERS
-        with _exact(network):
-            if branches := _separable(network):
-                assert isinstance(network, Network)
-                features.update({b: _outputs(b, *game) for b in branches if b not in features})
-                parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
-                logits = torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
-            else:
-                logits = _outputs(network, *game)
+        if branches := _separable(network):
+            assert isinstance(network, Network)
+            features.update({b: _outputs(b, *game) for b in branches if b not in features})
+            parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
+            logits = torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
+        else:
+            logits = _outputs(network, *game)
         if not (values := log_odds(logits, label)).isfinite().all():
             raise RunError("a network's outputs on masked images are not finite")
         return values

@@ -51,7 +51,7 @@ class Report:
 
     @property
     def context(self) -> str:
-        return f"{self.data}, {self.scale} scale"
+        return f"{self.data}, {self.scale} scale" if self.scale else self.data
 
     def save(self, folder: Path) -> list[Path]:
         """As JSON, and as CSV with a row for each value."""
@@ -78,7 +78,7 @@ class Report:
 
 
 def file_stem(name: str, data: str, scale: str) -> str:
-    return "_".join(map(slug, (name, data, scale)))
+    return "_".join(slug(word) for word in (name, data, scale) if word)
 
 
 def duration(seconds: float) -> str:

@@ -3,24 +3,19 @@
 `_Shared` looks like a batch [B, C, H, W] and holds a table (`_layouts`, `_tables`). Each operation
 in `_RULES` acts on the table. Any other turns it into the ordinary batch, and the model goes on
 densely from there.
-
-Early tables cover all 2**n subsets and are small, and a narrow network needs no others. Where a map
-would not fit in memory, the model starts again, once for each small batch of subsets. Whole tables
-are still computed once: a later pass only keeps count until it reaches one that was kept for it.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cilref import _layouts, _tables, _winograd
+from cilref import _layouts, _tables
 from cilref._layouts import Layout, Window
+from cilref._passes import Convolution, Pass, Table, TooManySubsets, suits_winograd
 
 _TABLE = 2**26  # elements in the largest whole table
 _CROWDED = 0.2  # above this share of the dense rows, a wide 3×3 convolution is faster dense
@@ -39,12 +34,12 @@ def outputs(
 
     x, baseline: [C, H, W]; variables: [H, W], on the CPU.
     """
-    layout, run = _layouts.of_input(variables), _Pass(range(min(_POOLED_BATCH, 2**n)), n, size)
+    layout, run = _layouts.of_input(variables), Pass(range(min(_POOLED_BATCH, 2**n)), n, size)
     inputs = partial(_tables.tabulate, x, baseline, variables.to(x.device), layout)
     while run.subsets:
         try:
             logits = _dense(model(_wrap(run.table(layout, len(x), True, inputs), run, x)))
-        except _TooManySubsets:
+        except TooManySubsets:
             run.subsets = range(size)
         else:
             yield logits
@@ -53,119 +48,11 @@ def outputs(
         run.computed, run.tables = max(run.computed, run.tables), 0
 
 
-class _TooManySubsets(BaseException):
-    """No `Exception`, so that it passes through a model's own handlers."""
-
-
-@dataclass
-class _Table:
-    layout: Layout
-    channels: int
-    whole: bool  # it covers all subsets, and not just this batch
-    number: int  # the same in every pass
-    rows: Any  # [layout.rows, channels]; None if a later pass skipped it
-    read_later: bool = False  # by a `_Convolution`, so it may not be overwritten
-
-
-@dataclass
-class _Convolution:
-    """One that is not yet computed, so that a BatchNorm and a residual sum can fold into it."""
-
-    source: _Table
-    window: Window
-    weight: Tensor
-    bias: Tensor | None
-    affine: Callable[[], tuple[Tensor, Tensor]] | None = None  # gives a scale and a shift
-
-
-@dataclass
-class _Pass:
-    subsets: range
-    n: int
-    size: int  # the most subsets for which a map may be cut from its table
-    tables: int = 0  # made so far in this pass
-    computed: int = 0  # in earlier passes
-    kept: dict[Any, Any] = field(default_factory=dict)  # from earlier passes, by table number
-    alive: WeakValueDictionary[int, _Table] = field(default_factory=WeakValueDictionary)
-
-    def table(
-        self, layout: Layout, channels: int, whole: bool, compute: Callable[[], Tensor]
-    ) -> _Table:
-        self.tables += 1
-        number = self.tables
-        rows = self.kept.get(number) if whole and number <= self.computed else compute()
-        self.alive[number] = table = _Table(layout, channels, whole, number, rows)
-        return table
-
-    def cut(self, table: _Table, dense: bool = False) -> _Table:
-        """The part of a table that this batch needs; if `dense`, a row for every subset."""
-        size, source = len(self.subsets), table.layout
-        if size > self.size:
-            self.kept.update({number: table.rows for number, table in self.alive.items()})
-            raise _TooManySubsets
-        target = _layouts.narrow(source, size, dense)
-        if not table.whole:
-            rows = _tables.spread(table.rows, source, target)
-        else:
-            whole = self.kept.setdefault(table.number, table.rows)
-            rows = _tables.select(whole, source, target, size, self.subsets.start // size)
-        return (
-            table if rows is table.rows else self.table(target, table.channels, False, lambda: rows)
-        )
-
-    def expand(self, table: _Table) -> Tensor:
-        """The ordinary batch. -> [B, C, H, W]."""
-        layout, subsets = table.layout, self.subsets
-        if table.whole and len(layout.sees) == 1:
-            rows = self.kept.setdefault(table.number, table.rows)
-            index = _layouts.by_subset(layout, self.n, rows.device)[subsets.start : subsets.stop]
-            return rows.index_select(0, index)[:, :, None, None]
-        rows = self.cut(table, dense=True).rows.view(layout.height, layout.width, len(subsets), -1)
-        return rows.permute(2, 3, 0, 1).clone(memory_format=torch.contiguous_format)
-
-    def convolve(self, conv: _Convolution, plus: _Table | None = None) -> _Table:
-        source, layout, number = conv.source, conv.source.layout, self.tables + 1
-
-        def compute() -> Tensor:
-            dense = not source.whole and layout.rows == len(layout.sees) * len(self.subsets)
-            winograd = dense and _suits_winograd(layout, conv.window, conv.weight)
-            weight, bias = self.kept.get(("weights", number)) or _fold(conv)
-            if not source.whole and not self.subsets.start:  # every later pass needs them too
-                weight = _winograd.transform(weight) if winograd else _tables.tap_major(weight)
-                self.kept["weights", number] = weight, bias
-            if plus:
-                return _tables.convolve(
-                    source.rows, layout, conv.window, weight, plus.rows + bias, plus.layout
-                )
-            if not winograd:
-                return _tables.convolve(source.rows, layout, conv.window, weight, bias[None])
-            x = source.rows.view(layout.height, layout.width, -1, source.channels)
-            return _winograd.convolve(x, weight, bias).flatten(0, 2)
-
-        return self.table(
-            _layouts.slide(layout, conv.window), len(conv.weight), source.whole, compute
-        )
-
-
-def _fold(conv: _Convolution) -> tuple[Tensor, Tensor]:
-    weight = conv.weight
-    bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias
-    if conv.affine:
-        scale, shift = conv.affine()
-        weight, bias = weight * scale.view(-1, 1, 1, 1), shift.addcmul(bias, scale)
-    return weight, bias
-
-
-def _suits_winograd(layout: Layout, window: Window, weight: Tensor) -> bool:
-    wide = min(weight.shape[:2]) >= 128 and 4 <= layout.height <= 16 and 4 <= layout.width <= 16
-    return wide and window == Window((3, 3), padding=(1, 1))
-
-
 class _Shared(Tensor):
     """Its own storage is one NaN, so that code which bypasses `__torch_function__` is noticed."""
 
-    run: _Pass
-    value: _Table | _Convolution | Tensor  # a Tensor once it has gone dense
+    run: Pass
+    value: Table | Convolution | Tensor  # a Tensor once it has gone dense
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -178,10 +65,10 @@ class _Shared(Tensor):
                     return result
             return func(*_dense(args), **_dense(kwargs))
 
-    def table(self) -> _Table:
-        if isinstance(self.value, _Convolution):
+    def table(self) -> Table:
+        if isinstance(self.value, Convolution):
             self.value = self.run.convolve(self.value)
-        assert isinstance(self.value, _Table)
+        assert isinstance(self.value, Table)
         return self.value
 
     def derive(
@@ -199,8 +86,8 @@ class _Shared(Tensor):
         return self if inplace else _wrap(result, self.run, self)
 
 
-def _wrap(value: _Table | _Convolution, run: _Pass, like: Tensor) -> _Shared:
-    if isinstance(value, _Table):
+def _wrap(value: Table | Convolution, run: Pass, like: Tensor) -> _Shared:
+    if isinstance(value, Table):
         layout, channels = value.layout, value.channels
     else:
         layout, channels = _layouts.slide(value.source.layout, value.window), len(value.weight)
@@ -246,12 +133,12 @@ def _conv2d(
         table = run.cut(table)
     subsets = 2**run.n if table.whole else len(run.subsets)
     crowded = table.layout.rows > _CROWDED * len(layout.sees) * subsets
-    if crowded and _suits_winograd(layout, window, weight):
+    if crowded and suits_winograd(layout, window, weight):
         if not x.is_cpu:
             return None  # cuDNN's dense kernels take over
         table = run.cut(table, dense=True)
     x.value, table.read_later = table, True
-    return _wrap(_Convolution(table, window, weight, bias), run, x)
+    return _wrap(Convolution(table, window, weight.detach(), bias), run, x)
 
 
 def _batch_norm(
@@ -271,9 +158,9 @@ def _batch_norm(
         scale = (1 if weight is None else weight) / (running_var + eps).sqrt()
         return scale, (0 if bias is None else bias) - running_mean * scale
 
-    if isinstance(conv := x.value, _Convolution) and not conv.affine:
+    if isinstance(conv := x.value, Convolution) and not conv.affine:
         return _wrap(
-            _Convolution(conv.source, conv.window, conv.weight, conv.bias, affine), x.run, x
+            Convolution(conv.source, conv.window, conv.weight, conv.bias, affine), x.run, x
         )
     statistics = running_mean, running_var, weight, bias
     return x.derive(x.table().layout, lambda rows: F.batch_norm(rows, *statistics, eps=eps))
@@ -307,7 +194,7 @@ def _arithmetic(
     if x.shape != other.shape or "out" in kwargs:
         return None
     b = other.table()
-    if func in _SUMS and not kwargs and isinstance(conv := x.value, _Convolution):
+    if func in _SUMS and not kwargs and isinstance(conv := x.value, Convolution):
         layout = _layouts.slide(conv.source.layout, conv.window)
         if conv.source.whole and b.whole and _layouts.union(layout, b.layout) == layout:
             total = x.run.convolve(conv, plus=b)
@@ -426,7 +313,9 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
     torch.mean: _mean,
     Tensor.mean: _mean,
-    Tensor.contiguous: lambda x, **layout: x,  # what goes dense is contiguous already
+    Tensor.contiguous: lambda x, **other: (
+        None if other else x
+    ),  # what goes dense is contiguous already
     F.dropout: _dropout,
     F.dropout2d: _dropout,
     **{func: partial(_pointwise, func) for func in _functions(_ACTIVATIONS)},

@@ -57,20 +57,15 @@ def enumeration(
         with FlopCounterMode(display=False) as plain_count:
             model(images[:1])
         subsets = torch.arange(4096, device=device)
-        sizes = (
-            [256, 1024]
-            if device.type == "cuda"
-            else [16, 32, 64, 128, 256]
-            if size == 32
-            else [2, 4, 8, 16]
-        )
+        sizes = [16, 32, 64, 128] if size == 32 else [2, 4, 8, 16]
+        sizes = [8 * batch for batch in sizes] if device.type == "cuda" else sizes
         trials = {b: partial(plain, subsets[: sizes[-1]], b) for b in sizes}
         batch = min(sizes, key=lambda b: min(_seconds(trials[b], device) for _ in range(2)))
         logits: list[Tensor] = []
         effects: list[Tensor] = []
-        for part in subsets.chunk(4):
+        for part in subsets.chunk(3):
             seconds = _seconds(lambda part=part: logits.append(plain(part, batch)), device)  # type: ignore[misc]
-            timing.baseline.append(4 * seconds)
+            timing.baseline.append(seconds * 4096 / len(part))
             seconds = _seconds(lambda: effects.extend(ours(model, x) for x in images), device)
             timing.ours.append(seconds / probes)
         exact = ours(model.double(), images[0].double())
@@ -122,7 +117,7 @@ def growing_network(device: torch.device, quick: bool) -> list[Timing]:
             partial(measure, Ours),
             partial(measure, Afresh),
             device,
-            2 if quick else 3,
+            2,
         )
     ]
 

@@ -74,11 +74,10 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
         plans, notes = paper._grid(
             replace(request, options=options), _plans.open_source(options), out
         )
-    from cilref import _grid, _summaries, charts
+    from cilref import _dry_run, _grid, _summaries, charts
 
     if arguments.dry_run:
-        report = _grid.dry_run(plans, request.name.capitalize())
-        console.print(charts._report(replace(report, notes=notes + report.notes)))
+        console.print(charts._report(_dry_run.report(plans, request.name.capitalize(), notes)))
         return 0
     _grid.run_all(plans, console)
     if not _grid.is_first_worker():
@@ -109,7 +108,7 @@ def _analyze(arguments: Namespace, console: Console) -> None:
 
 
 def _compare(arguments: Namespace, console: Console) -> None:
-    from cilref._views import comparison
+    from cilref._comparing import comparison
     from cilref.config import digest
     from cilref.store import _Run
 
@@ -117,6 +116,32 @@ def _compare(arguments: Namespace, console: Console) -> None:
     report = comparison([_Run(folder) for folder in folders])
     report.name += "-" + digest([folder.name for folder in folders])[:6]
     _show(report, arguments.out or folders[0].parent, console)
+
+
+def _factors(arguments: Namespace, console: Console) -> None:
+    from cilref import _spreadsheet
+    from cilref._files import write_json
+
+    if not find_spec("statsmodels"):
+        raise InputError('this needs the factors extra: pip install ".[factors]"')
+    if unknown := set(arguments.within) - set(arguments.factors):
+        raise InputError(f"--within {min(unknown)} is not one of the --factors")
+    table = _spreadsheet.read(arguments.csv, arguments.response, arguments.factors)
+    from cilref._factors import analysis, report
+    from cilref._regression import Regression
+
+    model, out = Regression(*table), arguments.out or RUNS
+    found = analysis(model, arguments.response, arguments.within)
+    _show(summary := report(found, arguments.csv.name), out, console)
+    write_json(out / "factors.json", found)
+    console.print(f"Saved {out / 'factors.json'}", soft_wrap=True)
+    if _can_plot():
+        from cilref._factor_figures import save_diagnostics
+
+        save_diagnostics(
+            model.diagnostics(), f"{summary.title} ({summary.context})", out / "diagnostics.png"
+        )
+        console.print(f"Saved {out / 'diagnostics.png'}", soft_wrap=True)
 
 
 def _bench(arguments: Namespace, console: Console) -> None:
@@ -164,7 +189,7 @@ def _show(report: "Report", out: Path, console: Console, picture: Any = None) ->
 
     console.print("", charts._report(report))
     files = report.save(out)
-    if find_spec("matplotlib"):
+    if _can_plot():
         from cilref import figures
 
         files.append(files[0].with_suffix(".png"))
@@ -174,6 +199,10 @@ def _show(report: "Report", out: Path, console: Console, picture: Any = None) ->
     console.print("\n".join(f"Saved {file}" for file in files), soft_wrap=True)
 
 
+def _can_plot() -> bool:
+    return bool(find_spec("matplotlib"))
+
+
 def _fail(message: str, code: int) -> int:
     print(f"cilref: {message}", file=sys.stderr)
     return code
@@ -181,5 +210,15 @@ def _fail(message: str, code: int) -> int:
 
 _COMMANDS = {
     command.__name__[1:]: command
-    for command in (_train, _reproduce, _explain, _analyze, _compare, _bench, _download, _tui)
+    for command in (
+        _train,
+        _reproduce,
+        _explain,
+        _analyze,
+        _compare,
+        _factors,
+        _bench,
+        _download,
+        _tui,
+    )
 }

@@ -23,6 +23,7 @@ _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
     "normaliser": "for each network, on each step's probes",
     "class_order_seed": 1993,
 }
+_RESULTS = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "probing", "pairs"}
 _Json = dict[str, Any]
 
 
@@ -96,7 +97,12 @@ class _Run:
 
     def results(self) -> _Json:
         """results.json, or nothing if the run has not got that far."""
-        return self._read("results.json") if (self.folder / "results.json").exists() else {}
+        if not (file := self.folder / "results.json").exists():
+            return {}
+        results = self._read(file.name)
+        if missing := _RESULTS - results.keys():
+            raise InputError(f"{file} is damaged: it lacks {min(missing)!r}")
+        return results
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / f"step-{step}.pt"
@@ -186,6 +192,11 @@ def _find_runs(out: Path) -> list[_Run]:
     marks = ("config.json", "events.jsonl")
     files = (f for depth in range(3) for mark in marks for f in out.glob("*/" * depth + mark))
     return [_Run(folder) for folder in sorted({file.parent for file in files})]
+
+
+def _measured_pairs(results: _Json) -> dict[tuple[int, int], _Json]:
+    """The records of Eq. 4 in results.json, by (k, t)."""
+    return {(p["k"], p["t"]): p for p in results.get("pairs", []) if p["k"] < p["t"]}
 
 
 def _differences(first: Any, second: Any) -> str:

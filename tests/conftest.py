@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
 from PIL import Image
 
 from cilref import _setup
@@ -15,9 +14,6 @@ from cilref.cli import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "--device", "cpu"]
-
-settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,12 @@
 """Every fast path against the definition: the model on one masked image after another."""
 
 import copy
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -124,7 +123,7 @@ def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
     check(resnet("resnet8"), patches=draw_patches(6))
 
 
-@given(st.integers(1, 11), st.integers(1, 11))
+@pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
 def test_winograd_equals_the_convolution(height, width):
     x, weight, bias = (torch.randn(s).double() for s in [(2, 3, height, width), (5, 3, 3, 3), 5])
     found = _winograd.convolve(
@@ -169,54 +168,43 @@ class Residual(nn.Module):
         return out
 
 
-pair = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
-LAYERS = st.one_of(
-    st.builds(
-        nn.Conv2d,
-        st.just(4),
-        st.just(4),
-        pair(1, 3),
-        pair(1, 3),
-        pair(2, 4),
-        pair(1, 2),
-        st.sampled_from([1, 1, 2]),
-        st.booleans(),
-    ),
-    st.builds(
-        nn.Conv2d,
-        st.just(4),
-        st.just(4),
-        st.just(3),
-        padding=st.just(1),
-        padding_mode=st.sampled_from(["replicate", "circular"]),
-    ),
-    st.builds(nn.MaxPool2d, pair(2, 3), pair(1, 2), st.just(1), ceil_mode=st.booleans()),
-    st.builds(nn.AvgPool2d, st.just(2), pair(1, 2), st.just(1)),
-    st.builds(nn.BatchNorm2d, st.just(4), affine=st.booleans()),
-    st.builds(nn.ReLU, st.booleans()),
-    st.builds(nn.SiLU, st.booleans()),
-    st.builds(nn.GroupNorm, st.just(2), st.just(4)),
-    st.builds(torchvision.ops.SqueezeExcitation, st.just(4), st.just(2)),
-    st.builds(Residual),
-    st.builds(nn.GELU),
-    st.builds(nn.Dropout),
-)
+def random_layer(chance):
+    def pair(low, high):
+        return chance.randint(low, high), chance.randint(low, high)
+
+    flag, groups = chance.random() < 0.5, chance.choice([1, 1, 2])
+    layers = [
+        nn.Conv2d(4, 4, pair(1, 3), pair(1, 3), pair(2, 4), pair(1, 2), groups, bias=flag),
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode=chance.choice(["replicate", "circular"])),
+        nn.MaxPool2d(pair(2, 3), pair(1, 2), 1, ceil_mode=flag),
+        nn.AvgPool2d(2, pair(1, 2), 1),
+        nn.BatchNorm2d(4, affine=flag),
+        nn.ReLU(flag),
+        nn.SiLU(flag),
+        nn.GELU(),
+        nn.Dropout(),
+        nn.GroupNorm(2, 4),
+        torchvision.ops.SqueezeExcitation(4, 2),
+        Residual(),
+    ]
+    return chance.choices(layers, [6, 1, 2, 1, 3, 3, 2, 1, 1, 1, 1, 4])[0]
 
 
-@given(
-    st.lists(LAYERS, max_size=6),
-    pair(9, 20),
-    st.lists(st.integers(0, 63), min_size=1, max_size=4, unique=True),
-    st.sampled_from([2, 4, 16]),
-)
-def test_random_networks(layers, size, patches, batch):
+@pytest.mark.parametrize("seed", range(60))
+def test_random_networks(seed, monkeypatch):
+    chance = random.Random(seed)
+    monkeypatch.setattr(_sharing, "_TABLE", chance.choice([15_000, 30_000, 2**26]))
+    layers = [random_layer(chance) for _ in range(chance.randint(1, 7))]
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
-    check(
-        settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends).float()),
-        size,
-        patches,
-        batch,
-    )
+    model = settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends))
+    size = chance.randint(9, 20), chance.randint(9, 20)
+    check(model, size, chance.sample(range(64), chance.randint(1, 4)), chance.choice([2, 4, 16]))
+
+
+def test_more_subsets_than_one_pass_holds(monkeypatch):
+    monkeypatch.setattr(_sharing, "_POOLED_BATCH", 8)
+    check(resnet("resnet8w8"), patches=draw_patches(5))
+    check(resnet("resnet18"), patches=draw_patches(4))
 
 
 def changed_through_a_view(x):

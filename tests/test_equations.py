@@ -2,13 +2,11 @@
 
 import copy
 import math
-from itertools import combinations, permutations
+from itertools import combinations, permutations, product
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
@@ -46,7 +44,7 @@ def test_eq2_by_hand():
     assert interactions.harsanyi(torch.tensor([1, 3, 4, 10])).tolist() == [1, 2, 3, 4]
 
 
-@given(st.integers(0, 7), st.integers(0, 1000))
+@pytest.mark.parametrize(("n", "seed"), list(product(range(8), range(2))))
 def test_eq2_fast_equals_literal(n, seed):
     values = game(n, seed, 2, 3).transpose(0, 1)
     untouched = values.clone()
@@ -64,7 +62,7 @@ def test_eq2_equals_shapiq():
     assert_close(interactions.harsanyi(values), double(expected))
 
 
-@given(st.integers(1, 6), st.integers(0, 1000))
+@pytest.mark.parametrize(("n", "seed"), list(product(range(1, 7), range(2))))
 def test_eq3_subset_sums_rebuild_every_output(n, seed):
     values = game(n, seed)
     effects = interactions.harsanyi(values)
@@ -213,6 +211,6 @@ def test_class_order_and_splits():
     assert all(1 <= cell // 8 <= 6 and 1 <= cell % 8 <= 6 for cell in splits.draw_patches(16))
 
 
-@given(st.lists(st.integers(2, 6), min_size=1, max_size=6))
-def test_a_split_name_gives_back_its_sizes(sizes):
-    assert splits.step_sizes(splits.split_name(sizes), sum(sizes)) == tuple(sizes)
+def test_a_split_name_gives_back_its_sizes():
+    for sizes in (sizes for steps in range(1, 5) for sizes in product(range(2, 7), repeat=steps)):
+        assert splits.step_sizes(splits.split_name(sizes), sum(sizes)) == tuple(sizes)

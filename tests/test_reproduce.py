@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,8 @@ def test_table_1_and_its_figures_share_runs(reproduce):
     assert sum(curve) == pytest.approx(np.dot(base["strength"], [4, 6, 4, 1]))
     with next(Path("runs").glob("figure-2*.csv")).open(encoding="utf-8-sig") as file:
         assert float(next(csv.DictReader(file))["value"]) == base["forget"][0]
-    assert Image.open(next(Path("runs").glob("figure-8*.png"))).width > 500
+    if find_spec("matplotlib"):
+        assert Image.open(next(Path("runs").glob("figure-8*.png"))).width > 500
 
 
 def test_figures_4_and_7_and_table_2(reproduce):

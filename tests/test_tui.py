@@ -48,7 +48,7 @@ class Driver:
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
 
     async def until(self, condition):
-        deadline = time.monotonic() + float(__import__("os").environ.get("W", 60))
+        deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline, self.text
             await self.pilot.pause(0.03)
@@ -63,6 +63,7 @@ class Driver:
 @asynccontextmanager
 async def ui(out, size=(80, 24), **options):
     app = _App(Path(out), Options(**options))
+    app.animation_level = "none"
     try:
         async with app.run_test(size=size, notifications=True) as pilot:
             yield Driver(pilot)
@@ -247,16 +248,22 @@ async def test_many_runs_a_damaged_one_and_one_that_names_code(out, launched):
     config["options"]["learner"] = "theirs.py:Learner"
     (out / "a/config.json").write_text(json.dumps(config))
     _Run(out / "a").log("stopped")
+    (out / "c/results.json").write_text(json.dumps(results(out / "c") | {"accuracy": 7}))
+    (out / "zz/events.jsonl").mkdir(parents=True)
     async with ui(out) as d:
         await d.sees("! damaged")
-        assert d.app.screen.table.row_count == 303
+        assert d.app.screen.table.row_count == 304
         await d.press("j", "enter")
         await d.sees("config.json is damaged")
-        await d.press("escape", "k", "enter")
+        await d.press("escape", "j", "enter")
+        await d.sees("This is damaged")
+        await d.press("escape", "k", "k", "enter")
         await d.sees("stopped", "Resume")
         await d.press("r")
         await d.sees("This run loads code")
         assert not launched
+        await d.press("q")
+        await d.until(lambda: d.app.return_code == 0)
 
 
 @in_a_loop

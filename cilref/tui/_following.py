@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cilref._plans import title
-from cilref.store import _Run
+from cilref.store import _measured_pairs, _Run
 from cilref.tui import _jobs
 
 
@@ -20,6 +20,7 @@ class State:
     progress: dict[str, Any] = field(default_factory=dict)  # the latest such event
     losses: dict[tuple[int, int, int], float] = field(default_factory=dict)  # by step, phase, epoch
     results: dict[str, Any] = field(default_factory=dict)
+    pairs: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
 
 
 class Follower:
@@ -50,7 +51,12 @@ class Follower:
             state = replace(
                 state, status=status, title=title(saved.config), context=context, command=command
             )
-            state = replace(state, results=results, steps=len(saved.config.steps))
+            state = replace(
+                state,
+                results=results,
+                pairs=_measured_pairs(results),
+                steps=len(saved.config.steps),
+            )
         events, self._offset = run.events(self._offset)
         losses = {
             (e["step"], e["phase"], e["epoch"]): e["loss"] for e in events if e["event"] == "epoch"
@@ -63,6 +69,6 @@ class Follower:
         self._state = state = replace(state, losses=state.losses | losses)
         if alive == "running" and state.status in ("stopped", "failed"):
             return replace(state, status="starting")
-        if job and alive == "failed" and state.status == "stopped":
-            return replace(state, status="failed", cause=_jobs.tail(job.log, 1))
+        if job and alive == "failed" and state.status != "running":
+            return replace(state, status="failed", cause=job.cause)
         return state

@@ -86,7 +86,9 @@ class Form(Page):
     def _check(self) -> None:
         values = self._values()
         self.query_one("#penalty").disabled = values["what"] != "run"
-        self.follow(lambda: _jobs.prepare(_words(values), self.ui.out), self._accept, None)
+        self.follow(
+            lambda: _jobs.prepare(_words(values), self.ui.out), self._accept, None, after=0.2
+        )
 
     def _accept(self, job: _jobs.Job) -> None:
         runs = f"{len(job.runs)} runs" if job.report else job.title

@@ -9,7 +9,6 @@ from textual.binding import Binding
 from textual.widgets import Static
 
 from cilref._report import Report
-from cilref._views import comparison
 from cilref.store import _Run
 from cilref.tui import _jobs
 from cilref.tui._form import Form
@@ -91,4 +90,10 @@ class Home(Page):
         if len(self.table.marked) < 2:
             self.notify("Mark two or more runs with space, the baseline first.")
         else:
-            self.app.push_screen(Reading(partial(comparison, list(self.table.marked))))
+            self.app.push_screen(Reading(partial(_compare, list(self.table.marked))))
+
+
+def _compare(runs: list[_Run]) -> Report:
+    from cilref._comparing import comparison  # this loads torch, so not on the UI's thread
+
+    return comparison(runs)

@@ -1,6 +1,5 @@
 """One probe image: its salient interactions, and Theorem 2 by hand."""
 
-from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rich.text import Text
@@ -74,7 +73,6 @@ class Inspect(Page):
     def _fill(self, loaded: tuple["Explanation", list[list[Any]]]) -> None:
         found, self._rows = loaded
         self.found = found
-        self.query_one("#message").display = False
         self.heading(found.title, f"{found.results['data']}, {found.results['scale']} scale")
         self.table.clear(columns=True).add_columns(
             "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten"
@@ -124,7 +122,7 @@ class Inspect(Page):
             self._draw()
 
     def action_reset(self) -> None:
-        self.masked = set() if self.masked else set(ascii_uppercase)
+        self.masked = set() if self.masked or not self.found else set(self.found.patches)
         self._draw()
 
     def action_probe(self, by: int) -> None:

@@ -63,6 +63,15 @@ class Job:
             return "running"
         return "finished" if code == 0 else "stopped" if self.stopped or code == 130 else "failed"
 
+    @property
+    def cause(self) -> str:
+        """Why it failed."""
+        if self._process and (self._process.returncode or 0) < 0:
+            return (
+                f"It was killed by signal {-self._process.returncode}, perhaps for want of memory."
+            )
+        return tail(self.log, 1)
+
 
 def command(words: Sequence[str]) -> str:
     """As the user would type it."""

@@ -51,7 +51,8 @@ class Listing:
         return rows
 
     def _report(self, file: Path) -> Row | None:
-        if self._known.get(file, (None,))[0] != (stamp := _stamp(file)):
+        stamp = _stamp(file)
+        if file not in self._known or self._known[file][0] != stamp:
             try:
                 report = Report.load(file)
                 self._known[file] = (

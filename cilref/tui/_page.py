@@ -47,32 +47,48 @@ class Page(Screen[None]):
     def heading(self, title: str, context: str = "") -> None:
         self.show("#heading", Text.assemble((title, "bold"), f"  {context}"))
 
-    def show(self, selector: str, content: RenderableType) -> None:
+    def show(self, target: str | Static, content: RenderableType) -> None:
         """A string is shown as it is, never as markup."""
-        self.query_one(selector, Static).update(
-            Text(content) if isinstance(content, str) else content
-        )
+        if isinstance(content, str):
+            content = Text(content)
+        else:
+            self.app.console.render_lines(content)  # damaged data must fail here, not when painted
+        (self.query_one(target, Static) if isinstance(target, str) else target).update(content)
 
     def follow(
-        self, read: Callable[[], _T], draw: Callable[[_T], Any], every: float | None
+        self,
+        read: Callable[[], _T],
+        draw: Callable[[_T], Any],
+        every: float | None,
+        after: float = 0,
     ) -> None:
-        """Read in a thread, and draw what changed: once, or `every` so many seconds."""
+        """Read in a thread, and draw what changed: once, or `every` so many seconds.
+
+        It rests while another screen is on top, and a later call replaces it.
+        """
 
         async def loop() -> None:
-            last: Any = self
+            drawn: Any = self  # nothing yet
+            await asyncio.sleep(after)
             while True:
-                if self.is_current:
-                    try:
-                        if (found := await asyncio.to_thread(read)) != last and self.is_attached:
-                            draw(last := found)
-                    except Exception as error:
-                        last = self
-                        self.failed(error)
-                    if every is None:
-                        return
+                if self.is_active:
+                    found = await asyncio.to_thread(_attempt, read)
+                    if self.is_active:
+                        drawn = self._present(found, draw) if found != drawn else drawn
+                        if every is None:
+                            return
                 await asyncio.sleep(every or 0.1)
 
         self.run_worker(cast(Any, loop), group="follow", exclusive=True)
+
+    def _present(self, found: Any, draw: Callable[[Any], Any]) -> Any:
+        if not isinstance(found, Exception):
+            self.query("#message").set(display=False)
+            if not isinstance(outcome := _attempt(lambda: draw(found)), Exception):
+                return found
+            found = outcome
+        self.failed(found)
+        return found
 
     def failed(self, error: Exception) -> None:
         """Reading or drawing failed: the screen stays up, and says why."""
@@ -87,6 +103,13 @@ class Panel(Static, can_focus=True):
     def __init__(self, topic: str, title: str = "", id: str | None = None) -> None:
         super().__init__(id=id, markup=False)
         self.topic, self.border_title = topic, Text(title)
+
+
+def _attempt(work: Callable[[], _T]) -> _T | Exception:
+    try:
+        return work()
+    except Exception as error:
+        return error
 
 
 def explain(error: Exception) -> str:

@@ -37,7 +37,6 @@ class Reading(Page):
 
     def _draw(self, report: Report) -> None:
         self.heading(report.title, report.context)
-        self.query_one("#message").display = False
         if len(panels := list(self.query(Panel))) != len(report.blocks):
             self.query(Panel).remove()
             panels = [Panel(block.topic) for block in report.blocks]
@@ -45,5 +44,5 @@ class Reading(Page):
             self.call_after_refresh(self.focus_next)
         for panel, block in zip(panels, report.blocks, strict=True):
             panel.border_title = Text(block.title)
-            panel.update(_Bars(block) if isinstance(block, Chart) else _table(block))
+            self.show(panel, _Bars(block) if isinstance(block, Chart) else _table(block))
         self.show("#notes", "\n".join(report.notes))

@@ -1,16 +1,15 @@
 """One run, live or finished."""
 
-from itertools import accumulate
 from typing import Any, ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Horizontal, Vertical
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
 from cilref._report import Chart, duration
-from cilref._views import VIEWS, forgetting_chart
+from cilref._views import VIEWS, classes_by_step, forgetting_chart
 from cilref.charts import _Bars, _cell
 from cilref.store import _Run
 from cilref.tui import _jobs
@@ -56,7 +55,7 @@ class Watch(Page):
             with Vertical(id="left"):
                 yield Panel("forgetting", "Forgotten and preserved", id="bars")
                 yield Panel("strength", "Strength of each order", id="strength")
-            with Vertical(id="right"):
+            with VerticalScroll(id="right", can_focus=False):
                 yield Panel("fm", "Accuracy on step k", id="accuracy")
                 yield Panel("fm", "Classes", id="classes")
                 yield _Loss([], id="loss")
@@ -69,48 +68,41 @@ class Watch(Page):
         self.follow(self._follower.read, self._draw, 0.25)
 
     def _draw(self, state: State) -> None:
-        self.state, results, progress = state, state.results, state.progress
+        self.state = state
         self.heading(state.title, state.context)
-        status = Text(state.status, STATUS_STYLES.get(state.status, "bold"))
-        if state.status == "running" and progress:
-            status.append(
-                f" step {progress['step']}/{state.steps}, {progress['doing']}, "
-                f"{duration(progress['left'])} left",
-                "not bold default",
-            )
-        self.show("#status", status)
-        self.query_one(ProgressBar).progress = (
-            1 if state.status == "finished" else progress.get("done", 0)
-        )
-        self.query_one("#message").display = state.status == "failed"
-        self.show("#message", f"{state.cause}\nPress l for the log, or r to try again.")
+        self._draw_status(state)
         self._draw_bars()
+        if state.results:
+            self._draw_scores(state.results)
         if losses := [loss for _, loss in sorted(state.losses.items())]:
             curve = self.query_one(_Loss)
-            curve.data, curve.border_subtitle = (
-                losses,
-                f"{max(losses):.2f} at most, {losses[-1]:.2f} now",
-            )
-        if results:
-            self.show("#accuracy", Matrix(results))
-            self.show("#classes", _classes(results))
-            self.show(
-                "#scores",
-                f"FM {_cell(results['fm'])}, just learned {_cell(results['just_learned'])}, "
-                f"last {_cell(results['last_accuracy'])}; a shows more",
-            )
-            if results["strength"]:
-                self.show(
-                    "#strength", _Bars(Chart("", {"strength": results["strength"]}, "strength"))
-                )
-        self.show(
-            "#remark",
-            "\n".join([*results.get("notes", []), state.command and f"$ {state.command}"]),
-        )
+            curve.data = losses
+            curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
+        command = [f"$ {state.command}"] if state.command else []
+        self.show("#remark", "\n".join(state.results.get("notes", []) + command))
         self.refresh_bindings()
 
+    def _draw_status(self, state: State) -> None:
+        status = Text.assemble((state.status, STATUS_STYLES.get(state.status, "bold")))
+        if state.status == "running" and (now := state.progress):
+            left = duration(now["left"])
+            status.append(f" step {now['step']}/{state.steps}, {now['doing']}, {left} left")
+        self.show("#status", status)
+        done = 1 if state.status == "finished" else state.progress.get("done", 0)
+        self.query_one(ProgressBar).progress = done
+        self.query_one("#message").display = state.status == "failed"
+        self.show("#message", f"{state.cause}\nPress l for the log, or r to try again.")
+
+    def _draw_scores(self, results: dict[str, Any]) -> None:
+        self.show("#accuracy", Matrix(results))
+        self.show("#classes", _classes(results))
+        fm, new, last = (_cell(results[key]) for key in ("fm", "just_learned", "last_accuracy"))
+        self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
+        if strength := results["strength"]:
+            self.show("#strength", _Bars(Chart("", {"strength": strength}, "strength")))
+
     def _draw_bars(self) -> None:
-        pairs, panel = self._pairs(), self.query_one("#bars", Panel)
+        pairs, panel = self.state.pairs, self.query_one("#bars", Panel)
         if not pairs:
             waiting = self.state.status in ("starting", "running")
             text = (
@@ -121,14 +113,11 @@ class Watch(Page):
             return self.show("#bars", text)
         chart = forgetting_chart(pairs.get(self._pair, self.state.results), self._view)
         panel.border_title = Text(chart.title)
-        panel.update(_Bars(chart))
-
-    def _pairs(self) -> dict[tuple[int, int], dict[str, Any]]:
-        return {(p["k"], p["t"]): p for p in self.state.results.get("pairs", []) if p["k"] < p["t"]}
+        self.show(panel, _Bars(chart))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action in ("view", "pair", "inspect"):
-            return bool(self._pairs())
+            return bool(self.state.pairs)
         usable = {"stop": ("starting", "running"), "resume": ("stopped", "failed")}
         return self.state.status in usable.get(action, [self.state.status])
 
@@ -138,7 +127,7 @@ class Watch(Page):
         self._draw_bars()
 
     def action_pair(self, by: int) -> None:
-        pairs = [(0, 0), *self._pairs()]
+        pairs = [(0, 0), *self.state.pairs]
         self._pair = (
             pairs[(pairs.index(self._pair) + by) % len(pairs)] if self._pair in pairs else (0, 0)
         )
@@ -149,7 +138,7 @@ class Watch(Page):
         self.query_one("#accuracy" if self.has_class("swapped") else "#bars").focus()
 
     def action_inspect(self) -> None:
-        pairs = list(self._pairs())
+        pairs = list(self.state.pairs)
         first = self._pair if self._pair in pairs else max(pair for pair in pairs if pair[0] == 1)
         self.app.push_screen(Inspect(self.run, pairs, first))
 
@@ -157,7 +146,10 @@ class Watch(Page):
         if (job := self._follower.job) and job.status == "running":
             self.app.run_worker(job.stop, thread=True)
         elif self.state.status == "running":
-            self.run.request_stop()
+            try:
+                self.run.request_stop()
+            except OSError as error:
+                self.notify(str(error), severity="error", markup=False)
 
     def action_resume(self) -> None:
         def job() -> _jobs.Job:
@@ -174,9 +166,7 @@ class Watch(Page):
 
 
 def _classes(results: dict[str, Any]) -> Text:
-    text, steps = Text(), results["steps"]
-    for k, (size, end) in enumerate(zip(steps, accumulate(steps), strict=True), 1):
-        text.append(f"{k:>2} ", "dim").append(
-            ", ".join(results["classes"][end - size : end]) + "\n"
-        )
+    text = Text()
+    for k, names in enumerate(classes_by_step(results), 1):
+        text.append(f"{k:>2} ", "dim").append(", ".join(names) + "\n")
     return text

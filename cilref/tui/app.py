@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from textual.binding import Binding
 from textual.screen import Screen
 
 from cilref._equations import TOPICS, Topic
-from cilref.config import Options
+from cilref.config import InputError, Options
 from cilref.store import _find_runs, _Run
 from cilref.tui._dialogs import Quitting, equation_sheet, help_sheet
 from cilref.tui._home import Home
@@ -62,6 +63,8 @@ class _App(App[None]):
     def _start(self, prepare: Callable[[], Job]) -> Job:
         job = prepare()
         if same := next((j for j in self.jobs if j.log == job.log and j.status == "running"), None):
+            if job.report and same.words != job.words:
+                raise InputError(f"{job.title} is already running on this data, with other flags.")
             return same
         if job.report or not any(run.status() == "running" for run in job.runs):
             job.start()
@@ -81,12 +84,17 @@ class _App(App[None]):
                 return
             if stop:
                 await asyncio.gather(*(asyncio.to_thread(job.stop) for job in self.jobs))
-                for run in self._live_runs():
-                    run.request_stop()
+                for run in live:
+                    with suppress(OSError):  # someone else's
+                        run.request_stop()
         self.exit()
 
     def _live_runs(self) -> list[_Run]:
-        return [run for run in _find_runs(self.out) if run.status() == "running"]
+        live = []
+        for run in _find_runs(self.out):
+            with suppress(OSError):
+                live += [run] * (run.status() == "running")
+        return live
 
     def action_help(self) -> None:
         keys = [(self.get_key_display(binding), binding) for _, binding in self._keys(self.screen)]
