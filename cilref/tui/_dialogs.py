@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 from rich.console import Group, RenderableType
-from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
@@ -62,6 +61,8 @@ def help_sheet(about: str, topic: Topic | None, keys: list[tuple[str, Binding]])
 
 
 def equation_sheet(topic: Topic, dark: bool) -> Sheet:
+    from rich.syntax import Syntax  # Pygments would delay the first paint
+
     theme = "monokai" if dark else "friendly"
     source = Syntax(topic.source(), "python", theme=theme, word_wrap=True)
     return Sheet(
