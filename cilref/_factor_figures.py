@@ -31,6 +31,7 @@ def save_diagnostics(rows: dict[str, np.ndarray], title: str, path: Path) -> Non
             panel.set(title=heading, xlabel=across, ylabel=up)
         axes[0].axhline(0, color="black", linewidth=0.6)
         axes[1].axline((0, 0), slope=1, color="black", linewidth=0.6)
+        axes[3].locator_params(axis="x", nbins=5)
         figure.colorbar(dots, label="Cook's distance")
         with replacing(path) as stream:
             figure.savefig(stream, format="png", dpi=110)

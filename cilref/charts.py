@@ -13,7 +13,7 @@ from rich.text import Text
 from cilref._report import Chart, Report, Table
 
 # Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.
-_COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226")
+_COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226", "#888888")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _NARROWEST = 19  # cells for one series
 
