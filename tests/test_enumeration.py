@@ -133,13 +133,22 @@ def test_winograd_equals_the_convolution(height, width):
 
 
 FAMILIES = {
-    "alexnet": {}, "convnext_tiny": {}, "densenet121": {}, "efficientnet_b0": {},
+    "efficientnet_b0": {},
     "googlenet": {"init_weights": False, "aux_logits": False, "transform_input": True},
     "mnasnet0_5": {}, "mobilenet_v2": {"width_mult": 0.25}, "mobilenet_v3_small": {},
-    "regnet_y_400mf": {}, "resnet18": {}, "resnext50_32x4d": {}, "shufflenet_v2_x0_5": {},
+    "regnet_y_400mf": {}, "resnet18": {}, "shufflenet_v2_x0_5": {},
     "squeezenet1_1": {},
 }  # fmt: skip
-LARGE = ["vgg11_bn", "swin_t", "wide_resnet50_2", "efficientnet_v2_s"]
+LARGE = [
+    "alexnet",
+    "convnext_tiny",
+    "densenet121",
+    "resnext50_32x4d",
+    "vgg11_bn",
+    "swin_t",
+    "wide_resnet50_2",
+    "efficientnet_v2_s",
+]
 
 
 @pytest.mark.parametrize(

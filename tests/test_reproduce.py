@@ -161,6 +161,7 @@ def test_figure_6_on_generated_features(cli):
     assert variables[1:, 5].tolist() == [time for time in range(8) for _ in range(3)]
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_workers_table_even_after_a_kill(npz):
     words = [
         "reproduce",
@@ -228,6 +229,7 @@ def test_help_and_the_ui_import_no_torch():
     )
 
 
+@pytest.mark.slow
 def test_bench_runs_a_named_row(cli):
     assert "no row 'nope'" in cli("bench", "--only", "nope", code=2)
     cli("bench", "--only", "resnet8-n8", "--out", ".")
