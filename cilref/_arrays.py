@@ -55,6 +55,9 @@ class Arrays(Source):
             chosen = (chosen.astype(np.float32) * scale).round().astype(np.uint8)
         return squares(chosen, size)
 
+    def width(self, item: Any) -> int:
+        return int(self._images[item[0]][0].shape[2])
+
     @cached_property
     def _images(self) -> list[tuple[np.ndarray, int]]:
         """Each part as [N, H, W] or [N, H, W, C], with the factor that takes it to 0..255."""

@@ -1,5 +1,7 @@
 """Augmentation of resident images, a whole batch at a time. Pixels are [B, H, W, 3] in 0..255."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,10 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 AUGMENTATIONS = ("none", "standard", "two views")
+Augmentation = str | Sequence[Callable[[Image.Image], Image.Image]]  # a name, or one for each view
 
 
-def batch(images: Tensor, augmentation: str) -> Tensor:
+def batch(images: Tensor, augmentation: Augmentation) -> Tensor:
     """uint8 -> float. "two views" doubles the batch: all first views, then all second ones."""
+    if not isinstance(augmentation, str):
+        return torch.cat([_one_by_one(view, images) for view in augmentation]).float()
     if augmentation == "none":
         return images.float()
     if augmentation == "standard":
@@ -38,8 +43,11 @@ def _brighten(images: Tensor) -> Tensor:
 def _auto_augment(images: Tensor) -> Tensor:
     from torchvision.transforms import AutoAugment, AutoAugmentPolicy
 
-    policy = AutoAugment(AutoAugmentPolicy.CIFAR10)
-    changed = [np.asarray(policy(Image.fromarray(x))) for x in images.byte().cpu().numpy()]
+    return _one_by_one(AutoAugment(AutoAugmentPolicy.CIFAR10), images)
+
+
+def _one_by_one(change: Callable[[Image.Image], Image.Image], images: Tensor) -> Tensor:
+    changed = [np.asarray(change(Image.fromarray(x))) for x in images.byte().cpu().numpy()]
     return torch.from_numpy(np.stack(changed)).to(images)
 
 

@@ -41,7 +41,7 @@ class AudioVisual(nn.Module):
 class _Baseline(Finetune):
     """Adam at a constant rate, keeping the epoch that is best on the validation clips."""
 
-    first = later = Schedule(150, (), weight_decay=1e-4, lr=1e-3, adam=True)
+    first = later = Schedule(150, (), weight_decay=1e-4, lr=1e-3, optimiser=torch.optim.Adam)
 
     def learn(self, step: Step) -> None:
         data = step._data
@@ -81,7 +81,7 @@ class _Clips:
     features: list[tuple[np.ndarray, np.ndarray]]  # (audio, video), as they were loaded
     labels: Tensor
 
-    def load(self, batches: Sequence[Tensor], augmentation: str) -> Iterator[Tensor]:
+    def load(self, batches: Sequence[Tensor], augmentation: object) -> Iterator[Tensor]:
         for indices in batches:
             clips = [np.vstack(self.features[i]) for i in indices.tolist()]
             yield torch.from_numpy(np.stack(clips)).float()

@@ -58,6 +58,9 @@ class Cifar100(Source):
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
         return squares(np.stack([self._parts[part].data[row] for part, row in items]), size)
 
+    def width(self, item: Any) -> int:
+        return 32
+
     def title(self, name: str) -> str:
         return str(self._parts[0].classes[int(name)])
 

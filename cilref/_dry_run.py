@@ -11,7 +11,7 @@ from cilref import _ave, _estimates, _setup
 from cilref._meter import work_left
 from cilref._plans import Plan, model_name
 from cilref._report import Report, Table, duration
-from cilref.config import BACKBONES
+from cilref.config import LARGE_IMAGES
 from cilref.networks import _resnet
 from cilref.splits import split_name
 
@@ -19,7 +19,7 @@ from cilref.splits import split_name
 def report(plans: Sequence[Plan], target: str, notes: list[str]) -> Report:
     device, rows, seconds, space = _setup.device(plans[0].options.device), [], 0.0, 0.0
     for number, plan in enumerate(plans, 1):
-        _setup.check(plan, device)
+        _setup.check(plan, device, download=False)
         config, size, takes = plan.config, _estimates.disk(plan), "done"
         if work := work_left(plan):
             needed = work * _pace(config.backbone, config.size, config.batch_size, device)
@@ -40,10 +40,12 @@ def report(plans: Sequence[Plan], target: str, notes: list[str]) -> Report:
 def _pace(backbone: str, size: int, batch: int, device: torch.device) -> float:
     """Seconds to train on one image."""
     model: nn.Module
-    if backbone in BACKBONES:
+    if backbone != "audiovisual":
         batch = batch if device.type == "cuda" else min(batch, max(2**15 // size**2, 2))
         x = torch.randn(batch, size, size, 3, device=device).permute(0, 3, 1, 2)
-        model = _resnet(backbone, size)[0].to(device)
+        # Pretrained networks are taken to cost what a ResNet-50 with ImageNet's stem does.
+        like = ("resnet50", LARGE_IMAGES) if backbone == "pretrained" else (backbone, size)
+        model = _resnet(*like)[0].to(device)
     else:
         x, model = torch.randn(8, 1569, 768, device=device), _ave.AudioVisual(768).to(device)
     for _ in range(2):  # the first pass is a warm-up

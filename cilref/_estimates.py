@@ -5,11 +5,11 @@ The unit of work is one image trained on once by a plain network of the run's ba
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 
 from cilref._plans import Plan
-from cilref.config import ANALYSED, BACKBONES, LARGE_IMAGES, Config
+from cilref.config import ANALYSED, BACKBONES, EXEMPLAR_FREE, LARGE_IMAGES, Config
 from cilref.learners import Learner
+from cilref.splits import step_classes
 
 # Work for each image at step t > 1: a + b·t. A frozen backbone's forward pass counts as a third.
 _LATER = {
@@ -34,13 +34,15 @@ def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
     config, costs = plan.config, []
     counts = [len(plan.source.items(name)[0][: config.per_class]) for name in config.classes]
     wide = BACKBONES.get(config.backbone, ((), 512))[1] >= 64
-    for t, seen in enumerate(accumulate(config.steps), 1):
-        old = seen - config.steps[t - 1]
+    for t, new in enumerate(step_classes(config.steps), 1):
+        old, seen = new.start, new.stop
         images = sum(counts[old:seen]) + learner.keeps_exemplars * min(
             config.memory, sum(counts[:old])
         )
         phases = [learner.later, getattr(learner, "compression", None)] if old else [learner.first]
         images *= sum(config.epochs or s.epochs for s in phases if s and s.epochs)
+        if not old and config.learner in EXEMPLAR_FREE:
+            images = sum(counts[:seen]) * _initial_passes(config, learner)
         images *= config.learner != ANALYSED
         images *= 1 + (learner.augmentation == "two views")
         fixed, each = _LATER.get(config.learner, (4 / 3, 0)) if old else (1, 0)
@@ -49,6 +51,15 @@ def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
         each_probe = 2 ** len(plan.probing.patches) / (12 if wide else 150)
         costs.append(StepCost(images, work, enumerations * each_probe))
     return costs
+
+
+def _initial_passes(config: Config, learner: type[Learner]) -> int:
+    """Over the first step's images. MoCo's two views count as two."""
+    tuning = config.epochs or learner.first.epochs
+    if config.init == "scratch":
+        return config.init_epochs or tuning
+    moco = 2 * (config.init_epochs or config.epochs or 100) * config.init.startswith("moco:")
+    return moco + (1 if config.init.endswith(":frozen") else tuning)
 
 
 def work(plan: Plan, learner: type[Learner]) -> float:
@@ -61,7 +72,9 @@ def disk(plan: Plan) -> float:
     weights, width = _size(config.backbone)
     each_step = weights * _STORED.get(config.learner, _GROWING.get(config.learner, 1))
     if config.learner == "dsal":
-        each_step = weights / steps + 16 * (16 * width) ** 2  # its two matrices R
+        each_step = weights / steps + 16 * min(16 * width, 8192) ** 2  # its two matrices R
+    if config.learner in ("dslda", "fetril"):
+        each_step = weights / steps + 8 * width**2 * (config.learner == "dslda")
     outputs = (steps + 3) / 2 * 8 * 2 ** len(plan.probing.patches) + 3 * config.size**2
     return steps * (each_step + plan.probing.probes * outputs)
 
@@ -83,6 +96,8 @@ def activations(config: Config) -> int:
 @cache
 def _size(backbone: str) -> tuple[int, int]:
     """A backbone's bytes, and its number of features."""
+    if backbone in ("resnet50", "pretrained"):  # a ViT-S is as large
+        return 94 * 10**6, 2048
     blocks, width = BACKBONES.get(backbone, ((1,), 384))
     widths = [width * 2**i for i in range(len(blocks))]
     return int(

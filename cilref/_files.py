@@ -1,12 +1,14 @@
-"""Writing a file whole or not at all, and loading a user's Python file."""
+"""Writing a file whole or not at all, and loading code that may not be there."""
 
+import csv
 import importlib.util
+import io
 import json
 import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -41,9 +43,25 @@ def write_json(path: Path, value: Any) -> None:
         stream.write(json.dumps(value, allow_nan=False, indent=1).encode())
 
 
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    def inert(value: Any) -> Any:  # a spreadsheet would run text that begins like a formula
+        formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
+        return f"'{value}" if formula else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(inert, row) for row in rows)
+    with replacing(path) as stream:
+        stream.write(text.getvalue().encode("utf-8-sig"))  # the mark tells Excel it is UTF-8
+
+
 def slug(text: str) -> str:
     """Text as part of a file's name, on any system."""
     return re.sub(r"[^\w+.]+", "-", text).strip("-.")[:40]
+
+
+def require(module: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise InputError(f'this needs {module}, from the factors extra: pip install ".[factors]"')
 
 
 def python_file(spec: str) -> tuple[Path, str]:

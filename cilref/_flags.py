@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from cilref import __version__
-from cilref.config import BACKBONES, InputError, Options, flag
+from cilref.config import BACKBONES, EXEMPLAR_FREE, InputError, Options, flag
 from cilref.paper import _TARGETS, _Request
 
 ANALYZE = (
@@ -46,19 +46,11 @@ def parser() -> argparse.ArgumentParser:
     reproduce.add_argument(
         "--imagenet", action="store_true", help="the ImageNet panels of Figure 2 or 8"
     )
-    reproduce.add_argument(
-        "--seeds", type=int, default=1, metavar="N", help="average N seeds, from --seed up"
-    )
-    reproduce.add_argument(
-        "--dry-run", action="store_true", help="list the runs, with time and disk"
-    )
+    _grid_flags(reproduce)
     for name in ("learner", "split", "backbone"):
         choices = tuple(BACKBONES) if name == "backbone" else None
-        reproduce.add_argument(
-            flag(name), dest=f"{name}s", nargs="+", action="extend", default=[], choices=choices,
-            metavar=name.upper(), help="use these in place of the target's own",
-        )  # fmt: skip
-    narrowed = ("learner", "split", "backbone", "penalty")
+        _several(reproduce, name, "use these in place of the target's own", choices)
+    narrowed = ("learner", "split", "backbone", "penalty", "init", "init_epochs")
     _add_options(reproduce, [f.name for f in fields(Options) if f.name not in narrowed])
 
     train = command("train", "one run", "the run's folder (default: one under runs/)")
@@ -113,12 +105,7 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("base", type=Path, metavar="BASE")
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN")
 
-    factors = command("factors", "which factors explain a table of runs", "default: runs/")
-    factors.add_argument("--csv", required=True, type=Path, metavar="FILE", help="a row a run")
-    factors.add_argument("--response", required=True, metavar="COLUMN", help="what to explain")
-    columns: dict[str, Any] = {"nargs": "+", "metavar": "COLUMN"}
-    factors.add_argument("--factors", required=True, help="taken as categorical", **columns)
-    factors.add_argument("--within", default=[], help="refit in each level of these", **columns)
+    _factors(command("factors", "the second study, or its analysis of any table", "default: runs/"))
 
     bench = command("bench", "speed, side by side with the baselines", "also save the table here")
     bench.add_argument("--quick", action="store_true", help="the rows that fit in two minutes")
@@ -138,11 +125,55 @@ def request(arguments: argparse.Namespace) -> _Request:
     name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
     narrowed = {key: tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones")}
     return _Request(
-        name, options(arguments), arguments.seeds, imagenet=arguments.imagenet, **narrowed
+        name, options(arguments), arguments.seeds or 1, imagenet=arguments.imagenet, **narrowed
     )
 
 
-def _add_options(command: argparse.ArgumentParser, names: list[str]) -> None:
+def _factors(command: argparse.ArgumentParser) -> None:
+    study = command.add_argument_group("the study; --scale sets the defaults")
+    _several(study, "data", "the data sets, as for train")
+    _several(
+        study, "init", "scratch, or moco, a hub name or a file, with :partial or :full to tune"
+    )
+    _several(study, "learner", "default: all three", tuple(EXEMPLAR_FREE))
+    study.add_argument("--byol", metavar="FILE", help="add BYOL's three strategies")
+    study.add_argument(
+        "--subsets", type=_few, metavar="N", help="cut each data set into N, by class"
+    )
+    study.add_argument("--size", type=int, metavar="N", help="the side of the images, in pixels")
+    _grid_flags(study)
+    shared = (
+        "scale device backbone seed epochs init_epochs classes per_class test_per_class batch_size "
+        "lr class_list mixed_precision pseudo_count donor probes"
+    )
+    _add_options(study, shared.split())
+
+    table = command.add_argument_group("or any table of runs")
+    table.add_argument("--csv", type=Path, metavar="FILE", help="a row a run")
+    table.add_argument("--response", metavar="COLUMN", help="what to explain")
+    columns: dict[str, Any] = {"nargs": "+", "metavar": "COLUMN", "default": []}
+    table.add_argument("--factors", help="taken as categorical", **columns)
+    table.add_argument("--within", help="refit in each level of these", **columns)
+
+
+def _grid_flags(command: Any) -> None:
+    command.add_argument("--seeds", type=_few, metavar="N", help="run N seeds, from --seed up")
+    command.add_argument("--dry-run", action="store_true", help="list the runs, with time and disk")
+
+
+def _few(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 1000):
+        raise argparse.ArgumentTypeError(f"{text} is outside its limits, 1 to 1000")
+    return int(text)
+
+
+def _several(command: Any, name: str, help: str, choices: tuple[str, ...] | None = None) -> None:
+    """A flag that takes several values, and may be repeated."""
+    rules = {"nargs": "+", "action": "extend", "default": [], "metavar": name.upper()}
+    command.add_argument(flag(name), dest=f"{name}s", choices=choices, help=help, **rules)
+
+
+def _add_options(command: Any, names: list[str]) -> None:
     for setting in fields(Options):
         if setting.name in names:
             rules = {key: value for key, value in setting.metadata.items() if key != "within"}

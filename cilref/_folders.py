@@ -3,15 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from cilref._files import replacing
-from cilref._sources import HOLD_OUT, TEST, TRAIN, Source, as_rgb, cache, hold_out, normal, square
+from cilref._sources import HOLD_OUT, TEST, TRAIN, Source, as_rgb, cached, hold_out, normal, square
 from cilref.config import InputError, digest
 
 # The last few need a Pillow plug-in. They are listed so that they fail by name, and are not lost.
@@ -48,12 +46,16 @@ class Folder(Source):
             return hold_out(train, f"class folder {self._train[name]}")
         return train, sorted(_images(self._test[name]), key=normal)
 
+    def width(self, item: str) -> int:
+        with Image.open(item) as image:
+            return image.width
+
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
         def decode() -> np.ndarray:
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
                 return np.stack(list(pool.map(lambda p: square(open_image(p, size), size), items)))
 
-        return cached(items, f"pixels-{size}", decode)
+        return cached_for(items, f"pixels-{size}", decode)
 
 
 def open_image(path: str, size: int) -> Image.Image:
@@ -66,16 +68,10 @@ def open_image(path: str, size: int) -> Image.Image:
         raise InputError(f"cannot read the image {path}: {error}") from error
 
 
-def cached(paths: Sequence[str], what: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+def cached_for(paths: Sequence[str], what: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     """`compute()`, kept on disk until one of the files changes."""
     stamps = [(os.path.abspath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in paths]
-    file = cache() / "decoded" / f"{what}-{digest(stamps)}.npy"
-    with suppress(OSError, ValueError, EOFError):
-        return np.asarray(np.load(file))
-    array = compute()
-    with suppress(OSError), replacing(file) as stream:  # a full cache only costs time
-        np.save(stream, array)
-    return array
+    return cached(f"decoded/{what}-{digest(stamps)}", compute)
 
 
 def _classes(folder: Path, like: dict[str, Path] | None = None) -> dict[str, Path]:

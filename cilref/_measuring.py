@@ -4,7 +4,8 @@ import copy
 import time
 from collections.abc import Callable
 from functools import cache
-from itertools import accumulate, chain, islice, zip_longest
+from itertools import chain, islice, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from cilref.data import _Data, _sample
 from cilref.enumeration import _exact, _outputs
 from cilref.interactions import log_odds
 from cilref.networks import Network, linear
+from cilref.splits import step_classes
 from cilref.store import _Run
 from cilref.training import _features
 
@@ -106,7 +108,8 @@ class Measurer:
         x, baseline = self._data.normalise(x).to(self._dtype), self._data.baseline.to(self._dtype)
         if self._probing.other_cells == "masked":
             x = x.where(self._variables.to(x.device) != 0, baseline)
-        game = x, baseline, self._variables, self._store.n, self._config.learner in LEARNERS
+        ours = self._config.learner in LEARNERS and self._config.backbone != "pretrained"
+        game = x, baseline, self._variables, self._store.n, ours
         if branches := _separable(network):
             assert isinstance(network, Network)
             features.update({b: _outputs(b, *game) for b in branches if b not in features})
@@ -130,14 +133,14 @@ class Measurer:
         )
 
     def _classes(self, k: int) -> range:
-        return range(*[0, *accumulate(self._config.steps)][k - 1 : k + 1])
+        return step_classes(self._config.steps)[k - 1]
 
     def _can_anticipate(self, k: int) -> bool:
         previous, current = self._networks[k - 1], self._networks[k]
         if type(previous) is not Network:
             return False
         unchanged = _separable(previous) and _separable(previous) == _separable(current)
-        return type(previous.head) is nn.Linear or bool(unchanged)
+        return _extends(previous.head) or bool(unchanged)
 
     @torch.no_grad()
     def _anticipating(self, k: int) -> nn.Module:
@@ -148,23 +151,29 @@ class Measurer:
         """
         previous, data = self._networks[k - 1], self._data
         assert isinstance(previous, Network)
-        if not isinstance(old := previous.head, nn.Linear):
+        if not _extends(previous.head):
             return self._networks[k]
-        classes, single = self._classes(k), previous
-        if self._dtype == torch.float64:
-            single = copy.deepcopy(previous).float()
-        means = [
-            _features(single, data, images, self._config.batch_size).mean(dim=0)
-            for images in _sample(data.train.labels, classes, self._config.per_class)
+        single = copy.deepcopy(previous).float() if self._dtype == torch.float64 else previous
+        features = [
+            _features(single, data, images, self._config.batch_size)
+            for images in _sample(data.train.labels, self._classes(k), self._config.per_class)
         ]
-        head = linear(old.in_features, classes.stop).to(old.weight)
-        norm = old.weight.norm(dim=1).mean()
-        head.weight.copy_(torch.cat([old.weight, norm * F.normalize(torch.stack(means), dim=1)]))
-        if old.bias is not None:
-            head.bias.copy_(torch.cat([old.bias, old.bias.mean().expand(len(classes))]))
+        if isinstance(old := previous.head, nn.Linear):
+            head: Any = linear(old.in_features, old.out_features + len(features)).to(old.weight)
+            means = F.normalize(torch.stack([z.mean(dim=0) for z in features]), dim=1)
+            head.weight.copy_(torch.cat([old.weight, old.weight.norm(dim=1).mean() * means]))
+            if old.bias is not None:
+                head.bias.copy_(torch.cat([old.bias, old.bias.mean().expand(len(features))]))
+        else:
+            (head := copy.deepcopy(old))._extend(features)
         extended = Network(previous.branches, head)
         extended.trunk = previous.trunk
         return extended
+
+
+def _extends(head: nn.Module) -> bool:
+    """Can it be given outputs for new classes from their features alone?"""
+    return type(head) is nn.Linear or hasattr(head, "_extend")
 
 
 def _separable(network: nn.Module) -> list[nn.Module]:

@@ -11,6 +11,7 @@ from cilref import splits
 from cilref._arrays import Arrays
 from cilref._ave_files import Ave, is_ave
 from cilref._cifar import Cifar100
+from cilref._factors import settings
 from cilref._files import python_file, slug
 from cilref._folders import Folder
 from cilref._shapes import Shapes
@@ -71,6 +72,7 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         lr=options.lr,
         per_class=options.per_class or scale.per_class,
         memory=scale.exemplars * sum(steps) if options.memory is None else options.memory,
+        test_per_class=options.test_per_class,
         size=options.size,
         seed=options.seed,
         mixed_precision=options.mixed_precision,
@@ -85,6 +87,7 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         file, name = python_file(options.learner)
         text = file.read_bytes().splitlines()
         config = replace(config, learner=f"{file.name}:{name}", source=digest(repr(text)))
+    options, config = settings.apply(options, config)
     probing = Probing(
         probes=scale.probes if options.probes is None else options.probes,
         patches=options.patches or splits.draw_patches(options.variables, options.probe_seed),
@@ -123,11 +126,12 @@ def default_split(classes: int) -> str:
 
 
 def model_name(config: Config) -> str:
-    """Such as "lwf", "finetune high-order" or "der (0.2, 0.5)"."""
+    """Such as "lwf", "finetune high-order", "der (0.2, 0.5)" or "dslda moco:full"."""
+    name = config.learner + f" {config.init.rpartition('/')[2]}" * (config.init != "scratch")
     if not config.penalty:
-        return config.learner
-    kept = next((name for name, pair in PENALTIES.items() if pair == config.penalty), None)
-    return f"{config.learner} {f'{kept}-order' if kept else config.penalty}"
+        return name
+    kept = next((kept for kept, pair in PENALTIES.items() if pair == config.penalty), None)
+    return f"{name} {f'{kept}-order' if kept else config.penalty}"
 
 
 def title(config: Config) -> str:

@@ -1,13 +1,11 @@
 """A report is plain data: tables, charts and notes. The terminal, PNG and CSV all show it."""
 
-import csv
-import io
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cilref._files import replacing, slug, write_json
+from cilref._files import slug, write_csv, write_json
 
 Values = list[float | None]
 
@@ -55,19 +53,11 @@ class Report:
 
     def save(self, folder: Path) -> list[Path]:
         """As JSON, and as CSV with a row for each value."""
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(["data", "scale", "block", "row", "column", "value"])
-        for block in self.blocks:
-            for cell in _cells(block):
-                writer.writerow(map(_inert, [self.data, self.scale, block.title, *cell]))
-        files = [
-            folder / f"{file_stem(self.name, self.data, self.scale)}.{kind}"
-            for kind in ("json", "csv")
-        ]
+        stem = file_stem(self.name, self.data, self.scale)
+        files = [folder / f"{stem}.json", folder / f"{stem}.csv"]
         write_json(files[0], {"report": 1, **asdict(self)})
-        with replacing(files[1]) as stream:
-            stream.write(text.getvalue().encode("utf-8-sig"))  # the mark tells Excel it is UTF-8
+        rows = [[self.data, self.scale, b.title, *cell] for b in self.blocks for cell in _cells(b)]
+        write_csv(files[1], [["data", "scale", "block", "row", "column", "value"], *rows])
         return files
 
     @classmethod
@@ -100,12 +90,3 @@ def _cells(block: Table | Chart) -> list[tuple[Any, str, Any]]:
         name = ", ".join(map(str, row[:labels]))
         cells += [(name, *cell) for cell in zip(block.columns[labels:], row[labels:], strict=True)]
     return cells
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
-        else value
-    )

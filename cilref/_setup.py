@@ -4,14 +4,18 @@ import re
 from functools import cache, lru_cache
 
 import torch
+from torch import nn
 
 from cilref import _ave, _estimates, learners
 from cilref._ave_files import Ave
-from cilref._files import load_object
+from cilref._factors import learners as exemplar_free
+from cilref._factors import pretrained
+from cilref._factors.settings import Init
+from cilref._files import load_object, require
 from cilref._folders import Folder
 from cilref._plans import Plan
 from cilref._sources import Source
-from cilref.config import BACKBONES, LARGE_IMAGES, LEARNERS, MAX_BATCH, InputError
+from cilref.config import BACKBONES, EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, MAX_BATCH, InputError
 from cilref.data import _Data, _resident
 from cilref.learners import Learner
 from cilref.networks import _resnet
@@ -34,9 +38,13 @@ def device(name: str | None, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
-def check(plan: Plan, on: torch.device) -> None:
+def check(plan: Plan, on: torch.device, download: bool = True) -> None:
     config = plan.config
     learner_class(plan)
+    if config.learner in ("dslda", "fetril"):
+        require("sklearn")
+    if download and config.backbone == "pretrained":
+        _backbone(plan)
     if config.mixed_precision and on.type != "cuda":
         raise InputError("--mixed-precision needs a GPU")
     if config.backbone in BACKBONES:
@@ -60,7 +68,13 @@ def learner_class(plan: Plan) -> type[Learner]:
 def learner(plan: Plan, data: _Data) -> Learner:
     if isinstance(plan.source, Ave):
         return _ave.learner(plan.config, data)
-    return learner_class(plan)(plan.config, *_resnet(plan.config.backbone, plan.config.size))
+    return learner_class(plan)(plan.config, *_backbone(plan))
+
+
+def _backbone(plan: Plan) -> tuple[nn.Sequential, int]:
+    if plan.config.backbone == "pretrained":
+        return pretrained.backbone(Init.parse(plan.options.init).source, plan.config.size)
+    return _resnet(plan.config.backbone, plan.config.size)
 
 
 @lru_cache(1)
@@ -77,7 +91,8 @@ def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device)
 @cache
 def _learner_class(name: str, version: str | None) -> type[Learner]:
     with torch.random.fork_rng(devices=[]):
-        found = getattr(learners, LEARNERS[name]) if name in LEARNERS else load_object(name)
+        module = exemplar_free if name in EXEMPLAR_FREE else learners
+        found = getattr(module, LEARNERS[name]) if name in LEARNERS else load_object(name)
     if not (isinstance(found, type) and issubclass(found, Learner)):
         raise InputError(f"{name} is not a subclass of cilref.learners.Learner")
     return found

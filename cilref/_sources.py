@@ -2,7 +2,8 @@
 
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from platformdirs import user_cache_path
 
+from cilref._files import replacing
 from cilref.config import InputError
 
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
@@ -33,6 +35,10 @@ class Source:
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
         """-> uint8 [items, size, size, 3]."""
         raise NotImplementedError
+
+    def width(self, item: Any) -> int | None:
+        """An image's own width in pixels, or None if it is drawn at any size."""
+        return None
 
     def title(self, name: str) -> str:
         """The class's name for people."""
@@ -84,5 +90,16 @@ def normal(name: str) -> str:
 
 
 def cache() -> Path:
-    """Where downloads and decoded images are kept. All of it can be deleted."""
+    """Where downloads and what is slow to compute are kept. All of it can be deleted."""
     return Path(os.environ.get("CILREF_CACHE") or user_cache_path("cilref"))
+
+
+def cached(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """`compute()`, kept on disk under a name that says all it depends on."""
+    file = cache() / f"{name}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return np.asarray(np.load(file))
+    array = compute()
+    with suppress(OSError), replacing(file) as stream:  # a full cache only costs time
+        np.save(stream, array)
+    return array

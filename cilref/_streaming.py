@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 from torchvision.transforms.functional import pil_to_tensor
 
-from cilref._folders import Folder, cached, open_image
+from cilref._augment import Augmentation
+from cilref._folders import Folder, cached_for, open_image
 from cilref._sources import normal
 from cilref.config import InputError, digest
 from cilref.data import _Data, _images, _labels
@@ -26,7 +28,7 @@ def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.de
     items = [source.items(name) for name in classes]
     total, listing = np.zeros((size, size, 3)), []
     for train, test in items:
-        total += cached([*train, *test], f"sum-{size}", partial(_sum, train, test, size))
+        total += cached_for([*train, *test], f"sum-{size}", partial(_sum, train, test, size))
         files = [
             [(normal(os.path.basename(p)), os.path.getsize(p)) for p in ps] for ps in (train, test)
         ]
@@ -53,7 +55,7 @@ class _Streamed:
     labels: Tensor
     size: int
 
-    def load(self, batches: Sequence[Tensor], augmentation: str) -> Iterator[Tensor]:
+    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
         # A seed for each batch makes the result the same for any number of workers.
         seed = 0 if augmentation == "none" else int(torch.randint(2**31, ()))
         files = [[self.paths[i] for i in indices.tolist()] for indices in batches]
@@ -73,7 +75,7 @@ class _Streamed:
 class _Batches(Dataset[Tensor | str]):
     files: list[list[str]]
     size: int
-    augmentation: str
+    augmentation: Augmentation
     seed: int
 
     def __len__(self) -> int:
@@ -86,12 +88,13 @@ class _Batches(Dataset[Tensor | str]):
             steps = [T.Resize(self.size * 256 // 224), T.CenterCrop(self.size)]
         if two_views := self.augmentation == "two views":
             steps += [T.ColorJitter(brightness=63 / 255), T.AutoAugment()]
-        transform = T.Compose([*steps, pil_to_tensor])
+        named = isinstance(self.augmentation, str)
+        changes: Any = [T.Compose(steps)] * (1 + two_views) if named else self.augmentation
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed + batch)
             try:
                 images = (open_image(path, self.size) for path in self.files[batch])
-                views = [[transform(image) for _ in range(1 + two_views)] for image in images]
+                views = [[pil_to_tensor(change(image)) for change in changes] for image in images]
             except InputError as error:
                 return str(error)
         return torch.stack([view for same in zip(*views, strict=True) for view in same])

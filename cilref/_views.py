@@ -1,10 +1,10 @@
 """The tables and charts of one run, for the command line and the terminal UI."""
 
-from itertools import accumulate, pairwise
 from typing import Any
 
 from cilref._plans import model_name, title
 from cilref._report import ACCURACIES, Chart, Report, Table
+from cilref.splits import step_classes
 from cilref.store import _Run
 
 VIEWS = {"": "mean per subset", "_total": "total over subsets", "_share": "share of the strength"}
@@ -49,4 +49,4 @@ def run_report(run: _Run) -> Report:
 
 
 def classes_by_step(results: dict[str, Any]) -> list[list[str]]:
-    return [results["classes"][a:b] for a, b in pairwise([0, *accumulate(results["steps"])])]
+    return [results["classes"][new.start : new.stop] for new in step_classes(results["steps"])]

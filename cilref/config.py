@@ -12,6 +12,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+EXEMPLAR_FREE = {"bsil": "BSIL", "dslda": "DSLDA", "fetril": "FeTrIL"}  # in _factors/learners.py
 LEARNERS = {  # name: its class in learners.py
     "finetune": "Finetune",
     "lwf": "LwF",
@@ -22,6 +23,7 @@ LEARNERS = {  # name: its class in learners.py
     "foster": "FOSTER",
     "tagfex": "TagFex",
     "dsal": "DSAL",
+    **EXEMPLAR_FREE,
 }
 BACKBONES = {  # name: (blocks in each stage, width of the first stage)
     "resnet8w8": ((1, 1, 1), 8),
@@ -30,6 +32,7 @@ BACKBONES = {  # name: (blocks in each stage, width of the first stage)
     "resnet32": ((5, 5, 5), 16),
     "resnet18": ((2, 2, 2, 2), 64),
     "resnet34": ((3, 4, 6, 3), 64),
+    "resnet50": ((3, 4, 6, 3), 256),  # of bottleneck blocks
 }
 ANALYSED = "analysed"  # stands for the learner of networks that were trained elsewhere
 # The paper names a penalised model after the orders that it keeps.
@@ -99,6 +102,7 @@ class Options:
     epochs: int | None = _count("epochs of every phase, on a cosine schedule", 1)
     classes: int | None = _count("use the first N classes of the class order", 2)
     per_class: int | None = _count("train on at most N images of each class", 1)
+    test_per_class: int | None = _count("score at most N test images of each class", 1)
     batch_size: int | None = _count("images in a training batch", 2, 10**9)
     lr: float | None = _flag(None, "learning rate (default 0.1)", type=float, within=(1e-12, 1e38))
     memory: int | None = _count("exemplars kept in all, by learners that keep any", 0, 10**7)
@@ -113,6 +117,12 @@ class Options:
     )
     mixed_precision: bool = _flag(False, "train in bfloat16 on a GPU", action="store_true")
     trust_pickle: bool = _flag(False, "read AVE's files, which can run code", action="store_true")
+    init: str = _flag("scratch", "where bsil, dslda and fetril start: see docs/factors.md")
+    init_epochs: int | None = _count("their first step's epochs, from scratch or by moco", 1)
+    pseudo_count: float = _flag(
+        1.0, "bsil's count for old classes", type=float, within=(1e-30, 1e9)
+    )
+    donor: str = _flag("euclidean", "fetril's nearest class", choices=("euclidean", "cosine"))
     probes: int | None = _count("images measured for each step; 0 measures none", 0)
     probe_seed: int = _count("draws the patches and the probes", 0, 2**32 - 1, default=0)
     probe_images: str = _flag("test", "where probes come from", choices=("test", "train"))
@@ -187,7 +197,12 @@ class Config:
     cross_entropy: str = "new"
     batchnorm: str = "keep"
     mixed_precision: bool = False
-    source: str | None = None  # a digest of the user's own learner, or of their networks
+    source: str | None = None  # a digest of the user's own learner, weights or networks
+    test_per_class: int | None = None
+    init: str = "scratch"
+    init_epochs: int | None = None
+    pseudo_count: float = 1.0
+    donor: str = "euclidean"
 
     def __post_init__(self) -> None:
         _freeze_lists(self)

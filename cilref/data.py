@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cilref import _augment
+from cilref._augment import Augmentation
 from cilref._sources import Source
 from cilref.config import LARGE_IMAGES, MAX_RESIDENT, InputError
 from cilref.interactions import patch_variables
@@ -23,7 +24,7 @@ class _Samples(Protocol):
 
     labels: Tensor  # on the CPU
 
-    def load(self, batches: Sequence[Tensor], augmentation: str) -> Iterator[Tensor]:
+    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
         """For each tensor of indices, its samples before normalisation."""
 
 
@@ -51,7 +52,7 @@ class _Data:
         return (x.to(self.device, non_blocking=True) - self.mean) / self.std
 
     def batches(
-        self, samples: _Samples, batches: Sequence[Tensor], augmentation: str = "none"
+        self, samples: _Samples, batches: Sequence[Tensor], augmentation: Augmentation = "none"
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """(inputs, labels) on the device, for each tensor of indices."""
         for indices, x in zip(batches, samples.load(batches, augmentation), strict=True):
@@ -81,7 +82,7 @@ class _Resident:
     pixels: Tensor  # uint8 [N, H, W, 3]
     labels: Tensor
 
-    def load(self, batches: Sequence[Tensor], augmentation: str) -> Iterator[Tensor]:
+    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
         for indices in batches:
             images = self.pixels[indices.to(self.pixels.device, non_blocking=True)]
             yield _augment.batch(images, augmentation).permute(0, 3, 1, 2)
@@ -122,9 +123,14 @@ def _images(
 ) -> _Data:
     """Image data, given its two parts and the sum of the training images [H, W, 3]."""
     average = torch.from_numpy(total / len(parts[0].labels)).permute(2, 0, 1).float().to(device)
-    mean, std = _normalisation(*(_IMAGENET if len(total) >= LARGE_IMAGES else _CIFAR), device)
+    mean, std = _normalisation(*_statistics(len(total)), device)
     names = [source.title(name) for name in classes]
     return _Data(names, parts[0], parts[1], average, mean, std, fingerprint, source.notes)
+
+
+def _statistics(size: int) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and standard deviation by which images of this size are normalised."""
+    return _IMAGENET if size >= LARGE_IMAGES else _CIFAR
 
 
 def _normalisation(mean: Sequence[float], std: Sequence[float], device: torch.device) -> Tensor:

@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,12 +15,14 @@ from cilref import _checkpoints, _estimates, _setup
 from cilref._files import write_json
 from cilref._journal import Listener, RunJournal
 from cilref._measuring import Measurer
+from cilref._notes import notes
 from cilref._plans import Plan
 from cilref._probes import Probes
 from cilref._scores import Scores
 from cilref.config import ANALYSED, InputError, Probing, RunError
 from cilref.data import _Data, _sample
 from cilref.networks import frozen_copy
+from cilref.splits import step_classes
 from cilref.store import _FORMAT, _Saved
 from cilref.training import Step
 
@@ -35,9 +36,9 @@ def _learn(plan: Plan, data: _Data, journal: RunJournal) -> Iterator[tuple[nn.Mo
     torch.manual_seed(config.seed)
     learner = _setup.learner(plan, data)
     states, before = _checkpoints.read(run), dict[str, str]()
-    for t, seen in enumerate(accumulate(config.steps), 1):
-        old, exemplars = seen - config.steps[t - 1], learner.exemplars.cpu()
-        new = _sample(data.train.labels, range(old, seen), config.per_class)
+    for t, classes in enumerate(step_classes(config.steps), 1):
+        old, seen, exemplars = classes.start, classes.stop, learner.exemplars.cpu()
+        new = _sample(data.train.labels, classes, config.per_class)
         images = torch.cat([exemplars[exemplars >= 0], *new])
         previous = frozen_copy(learner.network) if old else None
         step = Step(t, old, seen, previous, images, config, data, journal)
@@ -119,7 +120,7 @@ def _steps(
             **measurer.readings.results(),
         }
         if finished or not earlier.get("finished"):  # finished results stand until new ones are
-            results["notes"] = [*data.notes, *_notes(results)]
+            results["notes"] = [*data.notes, *notes(results)]
             write_json(plan.run.folder / "results.json", results)
 
     measurer = Measurer(plan.run, config, plan.probing, data, journal.measured, publish)
@@ -167,38 +168,3 @@ def _forget_from(step: int, plan: Plan, journal: RunJournal) -> None:
             shutil.rmtree(folder)
         for file in [*run.folder.glob(f"probes-*/step-*/*-{t}.npy"), run.checkpoint(t)]:
             file.unlink(missing_ok=True)
-
-
-def _notes(results: dict[str, Any]) -> Iterator[str]:
-    t = results["steps_done"]
-    if results["learner"] == "finetune" and t > 1 and results["accuracy"][0][t - 1] < 0.1:
-        yield "Old steps' accuracy falls toward 0 under finetune: this is the expected collapse."
-    if results["learner"] == ANALYSED and (steps := _near_chance(results)):
-        yield (
-            f"Warning: accuracy is near chance on the classes just learned at step {steps}. Likely "
-            "causes: the class order (--class-order), the normalisation (--mean, --std), the input "
-            "size (--size), a head in the data's own order (--original-ids), the --split, or "
-            "checkpoints out of order."
-        )
-    if results["learner"] == "dsal":
-        yield "DS-AL gives regression scores and not logits. Eq. 1 takes them as they are."
-    if zero := next((pair for pair in results["pairs"] if pair["normaliser"] == 0), None):
-        yield (
-            f"The normaliser of network {zero['t']} on step {zero['k']}'s probes is zero: masking "
-            "changes nothing, so the normalised interactions are undefined."
-        )
-
-
-def _near_chance(results: dict[str, Any]) -> str:
-    """The steps whose own classes are told apart, among all or among themselves, like a guess."""
-
-    def guessing(accuracy: float, classes: int) -> bool:
-        return classes > 1 and accuracy < 1 / classes + min(1 / classes, 0.15)
-
-    steps = list(zip(results["steps"], accumulate(results["steps"]), strict=True))
-    return ", ".join(
-        str(k + 1)
-        for k, (new, seen) in enumerate(steps[: results["steps_done"]])
-        if guessing(results["accuracy"][k][k], seen)
-        or guessing(results["within_step_accuracy"][k][k], new)
-    )

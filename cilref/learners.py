@@ -293,11 +293,9 @@ class DSAL(Learner):
 
     def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
         super().__init__(config, backbone, width)
-        self.network.head = RidgeHead(width, 16 * width)  # 8192 for 512 features
-        gamma = 0.1
-        self.register_buffer(
-            "R", torch.eye(16 * width, dtype=torch.float64).repeat(2, 1, 1) / gamma
-        )
+        hidden, gamma = min(16 * width, 8192), 0.1
+        self.network.head = RidgeHead(width, hidden)
+        self.register_buffer("R", torch.eye(hidden, dtype=torch.float64).repeat(2, 1, 1) / gamma)
 
     def grow(self, n_new: int) -> None:
         self.network.branches.requires_grad_(not self.network.classes)

@@ -65,37 +65,45 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
-    """A basic-block ResNet without its head (stem, stage1, …, pool), and its feature count."""
+    """A ResNet without its head (stem, stage1, …, pool), and its feature count."""
     blocks, width = BACKBONES[name]
+    bottleneck, inputs = name == "resnet50", min(width, 64)
     if size >= LARGE_IMAGES:
-        stem = [*_conv_bn(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+        stem = [*_conv_bn(3, inputs, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     else:
-        stem = [*_conv_bn(3, width, 3, 1), nn.ReLU(inplace=True)]
+        stem = [*_conv_bn(3, inputs, 3, 1), nn.ReLU(inplace=True)]
     layers: OrderedDict[str, nn.Module] = OrderedDict(stem=nn.Sequential(*stem))
     for stage, count in enumerate(blocks):
-        wider = width * 2 if stage else width
-        rest = (_Block(wider, wider) for _ in range(count - 1))
-        layers[f"stage{stage + 1}"] = nn.Sequential(_Block(width, wider), *rest)
-        width = wider
+        outputs = width * 2**stage
+        first = _Block(inputs, outputs, 2 if stage else 1, bottleneck)
+        rest = (_Block(outputs, outputs, 1, bottleneck) for _ in range(count - 1))
+        layers[f"stage{stage + 1}"], inputs = nn.Sequential(first, *rest), outputs
     layers["pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return nn.Sequential(layers), width
+    return nn.Sequential(layers), inputs
+
+
+def _drop_last_relu(resnet: nn.Module) -> None:
+    """Its features can then be negative too."""
+    [part for part in resnet.modules() if isinstance(part, _Block)][-1].rectified = False
 
 
 class _Block(nn.Module):
-    """He et al.'s basic block. One that widens also halves the map."""
+    """He et al.'s basic block, or their bottleneck block."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
-        stride = 1 if inputs == outputs else 2
-        self.residual = nn.Sequential(
-            *_conv_bn(inputs, outputs, 3, stride),
-            nn.ReLU(inplace=True),
-            *_conv_bn(outputs, outputs, 3, 1),
-        )
-        self.shortcut = nn.Sequential(*(_conv_bn(inputs, outputs, 1, 2) if stride == 2 else ()))
+        convolutions = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
+        if bottleneck:
+            thin = outputs // 4
+            convolutions = [(inputs, thin, 1, 1), (thin, thin, 3, stride), (thin, outputs, 1, 1)]
+        layers = [part for c in convolutions for part in (*_conv_bn(*c), nn.ReLU(inplace=True))]
+        self.residual, self.rectified = nn.Sequential(*layers[:-1]), True
+        projection = _conv_bn(inputs, outputs, 1, stride) if inputs != outputs else ()
+        self.shortcut = nn.Sequential(*projection)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.residual(x).add_(self.shortcut(x)).relu_()
+        total = self.residual(x).add_(self.shortcut(x))
+        return total.relu_() if self.rectified else total
 
 
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> tuple[nn.Module, nn.Module]:

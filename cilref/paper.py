@@ -126,8 +126,6 @@ class _Request:
     def __post_init__(self) -> None:
         if self.imagenet and self.name not in ("figure 2", "figure 3", "figure 8"):
             raise InputError("--imagenet goes with --figure 2 or --figure 8")
-        if not 1 <= self.seeds <= 1000:
-            raise InputError(f"--seeds {self.seeds} is outside its limits, 1 to 1000")
         if self.options.probes == 0 and self.name.startswith("figure"):
             raise InputError("a figure needs interactions, so --probes cannot be 0")
         if self.target.data in _NEEDS and self.options.data in (None, "cifar100", "shapes"):

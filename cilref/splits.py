@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -37,6 +38,11 @@ def step_sizes(split: str, classes: int) -> tuple[int, ...]:
             "infinite: the first step needs at least two"
         )
     return tuple(sizes)
+
+
+def step_classes(sizes: Sequence[int]) -> list[range]:
+    """The labels that each step adds: (4, 3) gives 0..3 and 4..6."""
+    return [range(old, seen) for old, seen in pairwise([0, *accumulate(sizes)])]
 
 
 def split_name(sizes: Sequence[int]) -> str:

@@ -201,7 +201,7 @@ def _measured_pairs(results: _Json) -> dict[tuple[int, int], _Json]:
 
 def _differences(first: Any, second: Any) -> str:
     """How two dataclasses of one type differ, in words."""
-    words = {"source": "the learner's file or the checkpoints", "classes": "classes or their order"}
+    words = {"source": "the learner's file or the weights", "classes": "classes or their order"}
     pairs = ((name, value, getattr(second, name)) for name, value in vars(first).items())
     return "; ".join(
         words.get(name, f"{name.replace('_', ' ')}: {a} against {b}")

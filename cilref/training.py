@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cilref._augment import AUGMENTATIONS
+from cilref._augment import AUGMENTATIONS, Augmentation
 from cilref.config import Config, RunError, digest
 from cilref.data import _Data
 from cilref.networks import _is_frozen
@@ -23,7 +23,8 @@ class Schedule:
     milestones: tuple[int, ...] | None = None  # where the rate falls tenfold; None: a cosine to 0
     weight_decay: float = 2e-4
     lr: float = 0.1
-    adam: bool = False  # or else SGD with momentum 0.9
+    optimiser: Callable[..., torch.optim.Optimizer] | None = None  # None: SGD with momentum 0.9
+    warm_up: float = 0  # the share of the epochs over which the rate first rises
 
 
 class _Journal:
@@ -76,7 +77,7 @@ class Step:
 class _Batches:
     step: Step
     images: Tensor
-    augmentation: str
+    augmentation: Augmentation
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         images, data = self.images, self.step._data
@@ -152,19 +153,19 @@ def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor
 
 def _optimiser(module: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if schedule.adam:
-        return torch.optim.Adam(parameters, weight_decay=schedule.weight_decay)
+    if schedule.optimiser:
+        return schedule.optimiser(parameters, weight_decay=schedule.weight_decay)
     return torch.optim.SGD(
         parameters, momentum=0.9, weight_decay=schedule.weight_decay, foreach=True
     )
 
 
 def _rate(schedule: Schedule, config: Config, epochs_done: int) -> float:
-    start = config.lr or schedule.lr
+    start, epochs = config.lr or schedule.lr, config.epochs or schedule.epochs
+    if epochs_done < (rising := int(schedule.warm_up * epochs)):
+        return start * (epochs_done + 1) / rising
     if config.epochs or schedule.milestones is None:
-        return (
-            start * (1 + math.cos(math.pi * epochs_done / (config.epochs or schedule.epochs))) / 2
-        )
+        return start * (1 + math.cos(math.pi * (epochs_done - rising) / (epochs - rising))) / 2
     return start * 0.1 ** sum(epochs_done >= milestone for milestone in schedule.milestones)
 
 

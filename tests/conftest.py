@@ -78,6 +78,11 @@ def train(cli, npz):
     return run
 
 
+def needs(learner):
+    if learner in ("dslda", "fetril"):
+        pytest.importorskip("sklearn")
+
+
 def results(folder):
     return json.loads((Path(folder) / "results.json").read_text())
 

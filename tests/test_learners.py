@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, results
+from conftest import ROOT, needs, results
 from torch import nn
 from torch.testing import assert_close
 
@@ -28,6 +28,7 @@ class Bench:
     """A learner that has learned 5 classes, and has grown for 2 more."""
 
     def __init__(self, name, npz, **options):
+        needs(name)
         options = Options(str(npz), learner=name, split="5+2+1", size=16, epochs=1, **options)
         self.plan = _plans.plan(options, _plans.open_source(options), Path())
         self.data = _setup.data(self.plan, CPU)
@@ -263,8 +264,10 @@ def test_schedules_and_the_best_epoch(npz):
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypatch):
+    needs(name)
     flags = "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16
     train("whole", *flags)
+    monkeypatch.setenv("CILREF_CACHE", "another cache")  # so that no training is shared
     epoch, epochs = _journal.RunJournal.epoch, []
 
     def interrupted(self, *args, **kwargs):

@@ -6,7 +6,7 @@ y, x0, x1, …, so a column's own name is never code.
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from math import comb
+from math import comb, prod
 from typing import Any
 
 import numpy as np
@@ -21,34 +21,52 @@ _MAX_LEVELS = 200
 
 
 class Regression:
-    """The additive model, response ~ factor + factor + …, which is checked to be estimable."""
+    """The additive model, response ~ factor + factor + …, which is checked to be estimable.
 
-    def __init__(self, response: Sequence[float], factors: Mapping[str, Sequence[str]]) -> None:
-        self._factors = factors
-        self.levels = {name: sorted(set(column)) for name, column in factors.items()}
-        self._terms = {name: f"x{i}" for i, name in enumerate(factors)}
-        columns = {self._terms[f]: pd.Categorical(factors[f], self.levels[f]) for f in factors}
+    `others` are variables outside that model, of words or of numbers, which are screened too.
+    """
+
+    def __init__(
+        self,
+        response: Sequence[float],
+        factors: Mapping[str, Sequence[str]],
+        others: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        self._columns: dict[str, Sequence[Any]] = {**factors, **(others or {})}
+        self.levels = {name: self.levels_of(name) for name in factors}
+        self._terms = {name: f"x{i}" for i, name in enumerate(self._columns)}
+        columns = {self._terms[name]: column for name, column in self._columns.items()}
         self._frame = pd.DataFrame({"y": response, **columns})
         self._check()
         self.fit = self._model(list(factors)).fit()
 
+    def levels_of(self, name: str) -> list[str]:
+        return sorted(set(self._columns[name]))
+
     def screening(self) -> dict[str, dict[str, Any]]:
-        """Each factor alone, by falling R²."""
-        fits = {name: self._model([name]).fit() for name in self.levels}
+        """Each variable alone, by falling R²."""
+        fits = {name: self._model([name]).fit() for name in self._columns}
         ranked = sorted(fits.items(), key=lambda item: -item[1].rsquared)
         return {name: _quality(fit) | {"p": defined(fit.f_pvalue)} for name, fit in ranked}
 
     def candidates(self) -> list[dict[str, Any]]:
-        """All sums of the four best factors with p < 0.05, then their sum with each product."""
+        """All sums of the four best variables with p < 0.05, then their sum with each product.
+
+        A model that cannot be estimated is left out.
+        """
         best = [name for name, alone in self.screening().items() if alone["p"] < ALPHA][:4]
         sums = [names for size in range(1, len(best) + 1) for names in combinations(best, size)]
-        found = [{"model": " + ".join(s), **_quality(self._model(s).fit())} for s in sums]
+        models = {" + ".join(names): self._model(names) for names in sums}
         for a, b in combinations(best, 2):
-            cells = len(self.levels[a]) * len(self.levels[b])
-            model = self._model(best, (a, b)) if cells < min(len(self._frame), 1000) else None
-            if model is not None and _full_rank(model) and model.df_resid > 0:
-                found.append({"model": f"{' + '.join(best)} + {a} × {b}", **_quality(model.fit())})
-        return found
+            if prod(len(self.levels[name]) for name in {a, b} & self.levels.keys()) < min(
+                len(self._frame), 1000
+            ):
+                models[f"{' + '.join(best)} + {a} × {b}"] = self._model(best, (a, b))
+        return [
+            {"model": name, **_quality(model.fit())}
+            for name, model in models.items()
+            if _full_rank(model) and model.df_resid > 0
+        ]
 
     def coefficients(self) -> list[dict[str, Any]]:
         """Each level against its factor's first."""
@@ -64,8 +82,8 @@ class Regression:
     def anova(self) -> dict[str, dict[str, Any]]:
         """Type II sums of squares SS, with η² = SS / TSS and partial η² = SS / (SS + RSS)."""
         table, terms = anova_lm(self.fit, typ=2), {}
-        for name, term in self._terms.items():
-            ss, df, f, p = table.loc[term, ["sum_sq", "df", "F", "PR(>F)"]]
+        for name in self.levels:
+            ss, df, f, p = table.loc[self._terms[name], ["sum_sq", "df", "F", "PR(>F)"]]
             shares = {"eta2": ss / self.fit.centered_tss, "partial_eta2": ss / (ss + self.fit.ssr)}
             terms[name] = {
                 k: defined(v) for k, v in ({"ss": ss, "df": df, "F": f, "p": p} | shares).items()
@@ -91,11 +109,9 @@ class Regression:
 
     def within(self, factor: str, level: str) -> "Regression":
         """The model on one level's rows, without the factors that are constant there."""
-        rows = [i for i, name in enumerate(self._factors[factor]) if name == level]
-        columns = {name: [column[i] for i in rows] for name, column in self._factors.items()}
+        rows = [i for i, name in enumerate(self._columns[factor]) if name == level]
+        columns = {name: [self._columns[name][i] for i in rows] for name in self.levels}
         varying = {name: column for name, column in columns.items() if len(set(column)) > 1}
-        if not varying:
-            raise InputError("no other factor varies")
         return Regression(self._frame["y"].to_numpy()[rows].tolist(), varying)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
@@ -122,6 +138,8 @@ class Regression:
         return ols(f"y ~ {' + '.join(terms)}", self._frame)
 
     def _check(self) -> None:
+        if not self.levels:
+            raise InputError("no factor varies")
         if self._frame["y"].nunique() < 2:
             raise InputError("the response has the same value in every row")
         names = list(self.levels)

@@ -1,11 +1,11 @@
-"""`factors`: the regression analysis of a table of runs, as factors.json and as a report."""
+"""The regression analysis of a table of runs, as factors.json and as a report."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from cilref._regression import ALPHA, Regression
+from cilref._factors.regression import ALPHA, Regression
 from cilref._report import Chart, Report, Table
 from cilref.config import InputError, defined
 
@@ -24,7 +24,7 @@ def analysis(model: Regression, response: str, within: Sequence[str]) -> dict[st
         "terms": model.anova(),
         "gains": {factor: model.gains(factor) for factor in model.levels},
         "within": {
-            f: {level: _inside(model, f, level) for level in model.levels[f]} for f in within
+            f: {level: _inside(model, f, level) for level in model.levels_of(f)} for f in within
         },
         "diagnostics": {
             "max_leverage": rows["leverage"].max(),
@@ -34,7 +34,7 @@ def analysis(model: Regression, response: str, within: Sequence[str]) -> dict[st
     }
 
 
-def report(found: dict[str, Any], data: str) -> Report:
+def report(found: dict[str, Any], data: str, scale: str) -> Report:
     screening = [[f, s["r2"], s["adj_r2"], _p(s["p"])] for f, s in found["screening"].items()]
     candidates = [
         [c["model"], c["r2"], c["adj_r2"], c["aic"] and round(c["aic"])]
@@ -48,7 +48,7 @@ def report(found: dict[str, Any], data: str) -> Report:
         for f, t in found["terms"].items()
     ]
     blocks: list[Table | Chart] = [
-        Table("Each factor alone", ["factor", "R²", "adjusted R²", "p"], screening, decimals=3),
+        Table("Each variable alone", ["variable", "R²", "adjusted R²", "p"], screening, decimals=3),
         Table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], candidates, decimals=3),
         Table(
             "The additive model",
@@ -70,7 +70,7 @@ def report(found: dict[str, Any], data: str) -> Report:
             blocks += _matrices(inside.get("gains", {}), f" where {factor} is {level}")
             if "error" in inside:
                 notes.append(f"There is no fit where {factor} is {level}: {inside['error']}.")
-    return Report("regression", f"What explains {found['response']}", data, "", blocks, notes)
+    return Report("regression", f"What explains {found['response']}", data, scale, blocks, notes)
 
 
 def _inside(model: Regression, factor: str, level: str) -> dict[str, Any]:
@@ -90,6 +90,9 @@ def _matrices(gains: dict[str, list[dict[str, Any]]], where: str) -> Iterator[Ta
             cells[pair["over"], pair["level"]] = f"{-pair['gain']:.3g}{star}"
         if len(levels := sorted({level for level, _ in cells})) <= _WIDEST:
             rows = [[a, *(cells.get((a, b)) for b in levels)] for a in levels]
+            if sum(map(len, levels)) > 40:  # too wide for headings, so the levels are numbered
+                rows = [[f"({i}) {row[0]}", *row[1:]] for i, row in enumerate(rows, 1)]
+                levels = [f"({i})" for i in range(1, len(levels) + 1)]
             yield Table(f"Gains by {factor}{where}", [factor, *levels], rows)
 
 

@@ -31,7 +31,7 @@ def factors(cli, monkeypatch):
     def run(*more, code=0, plots=False):
         with monkeypatch.context() as patch:
             if not plots:
-                patch.setattr("cilref.cli._can_plot", lambda: False)
+                patch.setattr("cilref._showing.can_plot", lambda: False)
             flags = "--csv", "t.csv", "--response", NAMES[0], "--factors", *NAMES[1:], "--out", "o"
             printed = cli("factors", *flags, *more, code=code)
         return printed if code else json.loads(Path("o/factors.json").read_text())

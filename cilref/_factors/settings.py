@@ -1,0 +1,73 @@
+"""What `--init` names, and the settings that only this study's learners have. No torch here."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from cilref.config import EXEMPLAR_FREE, Config, InputError, Options, digest
+
+_TUNINGS = ("frozen", "partial", "full")
+_WEIGHTS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Init:
+    kind: str  # scratch, moco, hub or path
+    source: str  # a path is absolute
+    tuning: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Init":
+        """SOURCE or SOURCE:TUNING. A path that exists goes before a hub name."""
+        source, _, tuning = text.rpartition(":")
+        if not source or tuning not in _TUNINGS:
+            source, tuning = text, "full" if text == "scratch" else "frozen"
+        if source == "scratch" and tuning != "full":
+            raise InputError(f"--init {text}: from scratch, the whole backbone is trained")
+        if source in ("scratch", "moco"):
+            return cls(source, source, tuning)
+        if source and (path := Path(source).expanduser()).exists():
+            return cls("path", str(path.absolute()), tuning)
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(_WEIGHTS):
+            return cls("hub", source, tuning)
+        raise InputError(
+            f"--init {text} is not scratch, moco, a hub name such as facebook/dinov2-small, or a "
+            f"file or folder that exists. It may end in :{', :'.join(_TUNINGS)}"
+        )
+
+    def __str__(self) -> str:
+        return "scratch" if self.kind == "scratch" else f"{self.source}:{self.tuning}"
+
+
+def apply(options: Options, config: Config) -> tuple[Options, Config]:
+    """As everywhere, a setting that can have no effect stays at its default."""
+    init = Init.parse(options.init)
+    if options.learner not in EXEMPLAR_FREE:
+        if init.kind != "scratch":
+            raise InputError(f"--init is for {', '.join(EXEMPLAR_FREE)}, not {options.learner}")
+        return options, config
+    config = replace(config, init=str(init), memory=0)
+    if options.learner == "bsil":
+        config = replace(config, pseudo_count=options.pseudo_count)
+    if options.learner == "fetril":
+        config = replace(config, donor=options.donor)
+    if init.kind in ("scratch", "moco"):
+        config = replace(config, init_epochs=options.init_epochs)
+    else:
+        config = replace(config, backbone="pretrained")
+    if init.kind == "path":
+        path = Path(init.source)
+        files = (
+            [path] if path.is_file() else sorted(f for s in _WEIGHTS for f in path.glob(f"*{s}"))
+        )
+        content = [_content(file, file.stat().st_mtime_ns) for file in files]
+        config = replace(config, init=str(replace(init, source=path.name)), source=digest(content))
+    return replace(options, init=str(init)), config
+
+
+@cache
+def _content(file: Path, modified: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

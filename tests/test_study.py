@@ -1,0 +1,268 @@
+"""`--init`, and the study's grid. Pretrained models are tiny ones made here, unless marked slow."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import SMALL, results, snapshot, write_npz
+from torch.testing import assert_close
+
+from cilref import _checkpoints
+from cilref._factors import pretrained, study
+from cilref.data import _CIFAR, _IMAGENET
+from cilref.networks import Network
+from cilref.store import _Run
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("sklearn")
+VIT = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 1, "patch_size": 8}
+TINY = {
+    "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 32], "depths": [1, 1, 1, 1]},
+    "vit": VIT | {"image_size": 32, "intermediate_size": 256, "layer_norm_eps": 1e-6},
+    "deit": VIT | {"image_size": 32, "intermediate_size": 32},
+    "dinov2": VIT | {"image_size": 32},
+}
+
+
+def saved(kind):
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(kind, **TINY[kind])
+    )
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(kind)
+    return model.eval()
+
+
+def features(source, pixels):
+    """Of images in 0..1, which cilref normalises as CIFAR's."""
+    return pretrained.backbone(str(Path(source).absolute()), pixels.shape[2])[0](
+        normalised(pixels, _CIFAR)
+    )
+
+
+def normalised(pixels, statistics=_IMAGENET):
+    mean, std = torch.tensor(statistics).view(2, 3, 1, 1)
+    return (pixels - mean) / std
+
+
+def backbones(folder):
+    states = _checkpoints.read(_Run(Path(folder)))
+    return [{k: v for k, v in s.items() if k.startswith("network.branches.0.")} for s in states]
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_a_backbone_gives_its_models_own_features(kind):
+    model, x = saved(kind), torch.rand(3, 3, 16, 16)
+    options = {"interpolate_pos_encoding": True} if kind in ("vit", "deit") else {}
+    Path(kind, "preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3})
+    )
+    out = model((x - 0.5) / 0.25, **options)
+    expected = out.pooler_output.flatten(1) if kind == "resnet" else out.last_hidden_state[:, 0]
+    assert_close(features(kind, x), expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(features(f"{kind}/model.safetensors", x), features(kind, x))
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2"])
+def test_a_transformer_as_its_authors_saved_it(kind):
+    """The reference is the published architecture, written out on the authors' names."""
+    linear, norm = torch.nn.functional.linear, torch.nn.functional.layer_norm
+    shapes = {"norm1": (64,), "attn.qkv": (192, 64), "attn.proj": (64, 64), "norm2": (64,)}
+    shapes = {
+        f"blocks.0.{k}": v
+        for k, v in (shapes | {"mlp.fc1": (256, 64), "mlp.fc2": (64, 256)}).items()
+    }
+    shapes |= {"patch_embed.proj": (64, 3, 8, 8), "norm": (64,), "head": (10, 64)}
+    pairs = {k: (0.2 * torch.randn(s), torch.randn(s[0])) for k, s in shapes.items()}
+    w = {
+        f"{k}.{part}": t
+        for k, p in pairs.items()
+        for part, t in zip(("weight", "bias"), p, strict=True)
+    }
+    w |= {"cls_token": torch.randn(1, 1, 64), "pos_embed": torch.randn(1, 5, 64)}
+    w |= {f"blocks.0.ls{i}.gamma": torch.randn(64) for i in (1, 2) if kind == "dinov2"}
+    torch.save({"model": w}, "vit.pth")
+    x, p = torch.rand(1, 3, 16, 16), {k.removeprefix("blocks.0."): v for k, v in pairs.items()}
+    h = torch.conv2d(normalised(x), *p["patch_embed.proj"], stride=8).flatten(2).mT
+    h = torch.cat([w["cls_token"], h], dim=1) + w["pos_embed"]
+    q, k, v = linear(norm(h, (64,), *p["norm1"], 1e-6), *p["attn.qkv"]).chunk(3, dim=2)
+    h = h + w.get("blocks.0.ls1.gamma", 1) * linear((q @ k.mT / 8).softmax(2) @ v, *p["attn.proj"])
+    hidden = torch.nn.functional.gelu(linear(norm(h, (64,), *p["norm2"], 1e-6), *p["mlp.fc1"]))
+    h = h + w.get("blocks.0.ls2.gamma", 1) * linear(hidden, *p["mlp.fc2"])
+    assert_close(features("vit.pth", x), norm(h, (64,), *p["norm"], 1e-6)[:, 0], atol=1e-4, rtol=0)
+
+
+def test_a_resnet_as_trainers_save_it(train):
+    from safetensors.torch import save_file
+    from torchvision.models import resnet18
+
+    model, x = resnet18().eval(), torch.rand(2, 3, 16, 16)
+    state, model.fc = model.state_dict(), torch.nn.Identity()
+    renamed = torch.nn.Sequential(*model.children()).state_dict()
+    other = {k: v + 1 for k, v in renamed.items()}
+    torch.save({"epoch": 3, "online_backbone": renamed, "target_backbone": other}, "byol.pth.tar")
+    save_file({f"module.{k}": v for k, v in state.items()}, "sorted.safetensors")
+    for file, method in (("byol.pth.tar", "byol"), ("sorted.safetensors", "supervised")):
+        assert_close(features(file, x), model(normalised(x)), atol=1e-4, rtol=1e-4)
+        assert pretrained.backbone(str(Path(file).absolute()), 16)[0].pretraining == method
+    torch.save({k: v for k, v in state.items() if k != "layer2.0.bn1.bias"}, "short.pth")
+    assert "no whole ResNet" in train("run", "--learner", "bsil", "--init", "short.pth", code=2)
+
+
+@pytest.mark.parametrize("kind", ["resnet", "dinov2"])
+@pytest.mark.parametrize(("tuning", "parts"), [("frozen", ""), ("partial", "2"), ("full", "12")])
+def test_what_each_tuning_changes(kind, tuning, parts, train):
+    saved(kind)
+    start = pretrained.backbone(str(Path(kind).absolute()), 16)[0].state_dict()
+    for learner in ("dslda", "bsil"):
+        train(
+            learner,
+            "--learner",
+            learner,
+            "--init",
+            f"{kind}:{tuning}",
+            "--split",
+            "6+2",
+            "--probes",
+            int(tuning == "full"),
+        )
+        first, last = backbones(learner)
+        moved = {k[19] for k in first if not torch.equal(first[k], start[k[19:]])}
+        assert moved - {"3"} == set(parts) and ("3" not in moved or tuning == "full")
+        assert all(map(torch.equal, first.values(), last.values())) == (learner == "dslda")
+        assert bool(results(learner)["forget"]) == (tuning == "full")
+
+
+def test_frozen_features_are_computed_once_for_all_learners_and_scenarios(train, monkeypatch):
+    saved("dinov2")
+    counted, compute = [], Network.features
+    monkeypatch.setattr(Network, "features", lambda n, x: counted.append(len(x)) or compute(n, x))
+    flags = "--init", "dinov2", "--probes", 0
+    train("a", "--learner", "dslda", *flags)
+    train("b", "--learner", "fetril", *flags, "--split", "2+2+2+2")
+    assert sum(counted) == 8 * (12 + 5)
+    monkeypatch.setenv("CILREF_CACHE", "another cache")
+    train("c", "--learner", "fetril", *flags, "--split", "2+2+2+2")
+    assert results("b") == results("c")
+
+
+def test_initial_training_is_shared_and_changes_no_result(train, monkeypatch):
+    def epochs(folder):
+        return [
+            e["phase"]
+            for e in _Run(Path(folder)).events()[0]
+            if e["event"] == "epoch" and e["step"] == 1
+        ]
+
+    flags = "--init", "moco:partial", "--init-epochs", 2, "--probes", 0
+    for learner in ("dslda", "fetril", "bsil"):
+        train(learner, "--learner", learner, *flags)
+    assert [epochs(f) for f in ("dslda", "fetril", "bsil")] == [[1, 1, 2], [], [2]]
+    monkeypatch.setenv("CILREF_CACHE", "another cache")
+    train("alone", "--learner", "bsil", *flags)
+    assert_close(backbones("alone"), backbones("bsil"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--init", "missing/byol.pth"], "file or folder that exists"),
+        (["--init", "scratch:frozen"], "whole backbone"),
+        (["--init", "moco", "--learner", "lwf"], "--init is for bsil"),
+        (["--init", "text.pth"], "text.pth is damaged"),
+        (["--init", "."], "cannot be loaded"),
+        (["--init", "nobody/nothing"], "nobody/nothing could not be downloaded"),
+    ],
+)
+def test_a_bad_init_is_named(flags, cause, train, offline):
+    Path("text.pth").write_text("<html>Sign in to download</html>")
+    assert cause in train("run", "--learner", "bsil", *flags, code=2) and not Path("run").exists()
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    load = transformers.AutoConfig.from_pretrained
+
+    def local(name, **options):
+        return load(name, **options, local_files_only=True, cache_dir="no models")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", local)
+
+
+def test_the_studys_metrics_by_hand():
+    a = [[0.8, 0.9, 0.5], [None, 0.6, 0.4], [None, None, 1.0]]
+    assert study.metrics(a, [0.8, 0.7, 0.6], (4, 2, 2)) == pytest.approx(
+        {
+            "accuracy": 0.65,
+            "forgetting": 0.5 * 0.4 + 0.25 * (0.2 + 0),
+            "accuracy_with_first": 0.7,
+            "forgetting_unweighted": 0.3,
+            "first_accuracy": 0.8,
+        }
+    )
+
+
+def test_the_study_without_a_network(cli, offline, monkeypatch):
+    pytest.importorskip("statsmodels")
+    monkeypatch.setattr("cilref._showing.can_plot", lambda: False)
+    demo = study.SCALES["demo"]
+    inits = ("scratch", "moco", "nobody/nothing")
+    monkeypatch.setitem(study.SCALES, "demo", type(demo)(inits, 2, demo.defaults))
+    data = "--data", write_npz("a.npz", 6), "--data", write_npz("=b.npz", 6, each=6)
+    words = "factors", *data, *SMALL[:4], "--init-epochs", 1, "--learner", "dslda", "fetril"
+    assert "nobody/nothing could not be downloaded" in cli(*words)
+    (file,) = Path("runs").glob("*/runs.csv")
+    rows = list(csv.DictReader(file.read_text("utf-8-sig").splitlines()))
+    assert (
+        len({(r["init"], r["learner"], r["data"], r["scenario"]) for r in rows}) == len(rows) == 16
+    )
+    last, run = rows[-1], results(Path("runs", rows[-1]["run"]))
+    assert (last["data"], last["first_images"], last["width"]) == ("'=b.npz", "18", "16.0")
+    assert run["steps"] == [3, 1, 1, 1]
+    assert float(last["accuracy"]) == pytest.approx(
+        (4 * run["average_accuracy"] - run["accuracy"][0][0]) / 3
+    )
+    found = json.loads((file.parent / "forgetting/factors.json").read_text())
+    assert {"first_accuracy", "scenario", "images_per_class"} < set(found["screening"])
+    assert list(found["within"]) == ["data", "learner", "scenario"]
+    cli(
+        "factors",
+        "--csv",
+        file,
+        "--response",
+        "forgetting",
+        "--factors",
+        *found["terms"],
+        "--out",
+        "o",
+    )
+    assert json.loads(Path("o/factors.json").read_text())["r2"] == pytest.approx(found["r2"])
+    before = snapshot(Path("runs", last["run"]))
+    assert "step 1/" not in cli(*words) and snapshot(Path("runs", last["run"])) == before
+
+
+def test_the_papers_design_has_78_runs_for_a_data_set(cli, monkeypatch):
+    pytest.importorskip("statsmodels")
+    monkeypatch.setattr("cilref._dry_run._pace", lambda *_: 1e-3)
+    Path("byol.pth").touch()
+    printed = cli(
+        "factors", "--scale", "paper", "--data", "shapes", "--byol", "byol.pth", "--dry-run"
+    )
+    assert "78 runs" in printed and set(re.findall(r"b5?0-\d+", printed)) == {"b0-10", "b50-10"}
+    assert "too few for 9 × 20" in cli(
+        "factors", "--data", "shapes", "--subsets", 9, "--classes", 20, code=2
+    )
+    assert "--init is for running" in cli(
+        "factors", "--csv", "t", "--response", "y", "--factors", "x", "--init", "moco", code=2
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "facebook/dinov2-small"])
+def test_real_weights(name, train):
+    train("run", "--learner", "fetril", "--init", f"{name}:partial", "--size", 28)
+    assert results("run")["last_accuracy"] > 0.5 and results("run")["forget"]
