@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from cilref._plans import model_name, title
-from cilref._report import ACCURACIES, Chart, Report, Table
-from cilref._summaries import tensor
+from cilref._report import ACCURACIES, Chart, Report, Table, past_rounding_floor
+from cilref._seeds import tensor
 from cilref.config import InputError, Probing, defined
 from cilref.forgetting import delta_forget, mean_over_steps
 from cilref.store import _differences, _measured_pairs, _Run, _Saved
@@ -39,16 +39,23 @@ def comparison(folders: Sequence[_Run]) -> Report:
         for name, run in list(named.items())[1:]
     }
     strengths = {name: run.results["strength"] for name, run in named.items()}
+    rounded = past_rounding_floor(run.results for run in runs)
     rows = [
         [name, *(run.results[key] for key in ACCURACIES.values()), _delta_fm(base, run)]
         for name, run in named.items()
     ]
     blocks: list[Table | Chart] = [
-        Chart(f"ΔI_forget (Eq. 6); above 0 forgets less than {base_name}", deltas, "delta_forget"),
-        Chart("Strength of each order", strengths, "strength"),
+        Chart(
+            f"ΔI_forget (Eq. 6); above 0 forgets less than {base_name}",
+            deltas,
+            "delta_forget",
+            rounded=rounded,
+        ),
+        Chart("Strength of each order", strengths, "strength", rounded=rounded),
         Table(f"Accuracy, and ΔFM against {base_name}", ["model", *ACCURACIES, "ΔFM"], rows, "fm"),
     ]
     notes = [] if fm is None else [f"ΔFM cannot pass its ceiling, 1 − FM = {1 - fm:.2f}."]
+    notes.append("Each run is one seed, so there are no intervals: see reproduce --seeds.")
     if not all(run.results["finished"] for run in runs):
         notes.append(f"Some are unfinished: Eq. 6 is over the {len(pairs)} step pairs they share.")
     data, scale = base.results["data"], " and ".join(sorted({r.results["scale"] for r in runs}))

@@ -4,6 +4,8 @@ import ast
 from dataclasses import dataclass
 from importlib.resources import files
 
+from cilref._report import SEED_CONTROL
+
 
 @dataclass(frozen=True)
 class Topic:
@@ -29,7 +31,8 @@ TOPICS = {
         "An interaction of order m is an effect that needs m patches together. Of those that "
         "network k used for its own classes, a later network t preserves the part that it shares, "
         "in sign and in size. The rest is forgotten. Order m has C(n, m) subsets, so the mean per "
-        "subset and the total look very different.",
+        "subset and the total look very different. "
+        f"{SEED_CONTROL} It is drawn as ◆ once there is a second seed.",
         "preserve(S) = Γ · min(|I_k(S)|, |I_t(S)|),  Γ = 1 if signs agree, else 0\n"
         "forget(S)   = |I_k(S)| − preserve(S)\n"
         "I_forget(m) = mean over t, k < t, images and |S| = m of forget(S)",
@@ -39,6 +42,7 @@ TOPICS = {
             "forgetting.mean_over_steps",
             "forgetting.totals",
             "forgetting.shares",
+            "_controls.seed_control",
         ),
     ),
     "delta_forget": Topic(
@@ -92,7 +96,15 @@ TOPICS = {
         "to forget less, so read FM beside the just-learned accuracy. Within a step, a network "
         "chooses only among that step's classes.",
         "FM = mean over k < T of  max_{k ≤ i < T} Acc(k, i) − Acc(k, T)",
-        ("forgetting.forgetting_measure",),
+        ("forgetting.forgetting_measure", "forgetting.best_and_final"),
+    ),
+    "claims": Topic(
+        "Verdicts on the paper's claims",
+        "Each part of a claim is one number for each seed. It holds if its 95% interval lies "
+        "inside the claimed range, does not hold if it lies outside, and is otherwise "
+        "inconclusive. Low orders are those up to 0.3n, and high ones those from 0.7n.",
+        "interval = mean ± t(0.975, seeds − 1) · sd / √seeds",
+        ("_controls.interval", "_claims.Part", "_claims.verdict"),
     ),
     "loss": Topic(
         "The training loss (Eq. 9 and 10)",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cilref import interactions
 from cilref._probes import Probes
-from cilref._report import Chart, Report, Table
+from cilref._report import Chart, Report, Table, past_rounding_floor
 from cilref.config import InputError, Probing, defined
 from cilref.forgetting import forgotten_and_preserved, mean_by_order
 from cilref.store import _measured_pairs, _Run
@@ -48,7 +48,7 @@ class Explanation:
         if not 1 <= probe <= (count := pairs[k, t]["probes"]):
             raise InputError(f"there is no probe {probe}: step {k} has 1 to {count}")
         probing = Probing(**results["probing"])
-        store = Probes(run.probes(probing), len(probing.patches))
+        store = Probes.of(run, probing)
         saved, patches = (
             store.probe(k, probe - 1),
             dict(zip(ascii_uppercase, probing.patches, strict=False)),
@@ -125,6 +125,7 @@ class Explanation:
                 "Eq. 4 on this image",
                 dict(zip(("forgotten", "preserved"), parts, strict=True)),
                 "forgetting",
+                rounded=past_rounding_floor([self.results]),
             ),
         ]
         notes = ["Listed interactions are normalised (Appendix H). Theorem 2 is in log-odds."]

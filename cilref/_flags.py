@@ -37,12 +37,18 @@ def parser() -> argparse.ArgumentParser:
     _add_options(tui, ["data", "scale", "device"])
 
     reproduce = command(
-        "reproduce", "a table or figure of the paper", "holds a folder for each run (default runs/)"
+        "reproduce",
+        "a table or figure of the paper, or its claims",
+        "holds a folder for each run (default runs/)",
     )
     target = reproduce.add_mutually_exclusive_group(required=True)
     for kind in ("table", "figure"):
         numbers = [int(name.split()[1]) for name in _TARGETS if name.startswith(kind)]
         target.add_argument(flag(kind), type=int, choices=numbers)
+    target.add_argument(
+        "--claims", type=int, nargs="*", choices=range(1, 8), metavar="N",
+        help="verdicts on the paper's seven claims, or on these; 3 seeds by default",
+    )  # fmt: skip
     reproduce.add_argument(
         "--imagenet", action="store_true", help="the ImageNet panels of Figure 2 or 8"
     )
@@ -123,9 +129,16 @@ def options(arguments: argparse.Namespace) -> Options:
 
 def request(arguments: argparse.Namespace) -> _Request:
     name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
+    if claims := arguments.claims is not None:
+        name = "claims"
     narrowed = {key: tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones")}
     return _Request(
-        name, options(arguments), arguments.seeds or 1, imagenet=arguments.imagenet, **narrowed
+        name,
+        options(arguments),
+        arguments.seeds or (3 if claims else 1),
+        imagenet=arguments.imagenet,
+        claims=tuple(sorted(set(arguments.claims or ()))),
+        **narrowed,
     )
 
 

@@ -16,11 +16,6 @@ def is_first_worker() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def failure(plan: Plan) -> str:
-    cause = plan.run.events()[0][-1].get("cause", "it was stopped")
-    return f"{plan.run.folder.name} failed, and is left out: {cause}."
-
-
 def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> None:
     """Run what is missing. In a grid, a run that fails is marked and the others go on."""
     device = _setup.device(plans[0].options.device, int(os.environ.get("LOCAL_RANK", 0)))

@@ -43,7 +43,7 @@ class Measurer:
         self.readings = Readings()
         self._config, self._probing, self._data = config, probing, data
         self._on_probe, self._on_readings = on_probe, on_readings
-        self._store = Probes(run.probes(probing), len(probing.patches))
+        self._store = Probes.of(run, probing)
         self._dtype = getattr(torch, probing.precision)
         self._variables = data.variables(probing.patches)
         self._samples = getattr(data, probing.images)
@@ -65,6 +65,20 @@ class Measurer:
                     self._measure(k)
             self._networks, self._waiting = {t: network}, []
             self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
+
+    def add_own(self, t: int, network: nn.Module) -> None:
+        """In place of `add`, for a control: only step t's probes, and no readings."""
+        indices, label = self._indices(t), self._samples.labels
+        if missing := [i for i in range(len(indices)) if not self._store.has(t, i, t)]:
+            with _exact(network := self._snapshot(network)):
+                for i, x in zip(
+                    missing, self._samples.load(indices[missing].split(1), "none"), strict=True
+                ):
+                    self._store.write(
+                        t, i, t, self._values(network, x[0], int(label[indices[i]]), {})
+                    )
+                    self._on_probe(0, True)
+            self._branches = {}
 
     def _snapshot(self, network: nn.Module) -> nn.Module:
         """A copy in the measuring precision, whose branches are earlier copies' if unchanged."""

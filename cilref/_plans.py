@@ -37,6 +37,7 @@ class Plan:
     config: Config
     probing: Probing
     run: _Run
+    both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
 
 
 def open_source(options: Options) -> Source:

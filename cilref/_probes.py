@@ -5,7 +5,7 @@ t runs from k − 1, which is the extended network of Eq. 21, to the last step.
 """
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,18 @@ from torch import Tensor
 
 from cilref import forgetting, interactions
 from cilref._files import replacing
-from cilref.config import InputError, defined
+from cilref.config import InputError, Probing, defined
+from cilref.store import _Run
 
 
 @dataclass(frozen=True)
 class Probes:
     folder: Path
     n: int
+
+    @classmethod
+    def of(cls, run: _Run, probing: Probing) -> "Probes":
+        return cls(run.probes(probing), len(probing.patches))
 
     def save(self, name: str, **arrays: Any) -> None:
         if not zipfile.is_zipfile(path := self.folder / f"{name}.npz"):
@@ -53,8 +58,10 @@ class Probes:
         """Normalised interactions, a few probes at a time. NaN if the normaliser is 0."""
         scale = self.normaliser(k, t, count)
         for probes in torch.arange(count).split(16):
-            values = torch.stack([self.values(k, i, t) for i in probes.tolist()])
-            yield interactions.harsanyi(values) / scale.where(scale > 0, torch.nan)
+            yield self.unnormalised(k, t, probes.tolist()) / scale.where(scale > 0, torch.nan)
+
+    def unnormalised(self, k: int, t: int, probes: Iterable[int]) -> Tensor:
+        return interactions.harsanyi(torch.stack([self.values(k, i, t) for i in probes]))
 
     def mean(self, k: int, t: int, count: int) -> Tensor:
         """E_x E_{|S| = m} on step k's probes of what network t is measured for.
@@ -113,15 +120,16 @@ class Readings:
         }
 
 
+def as_views(forget: Tensor, preserve: Tensor) -> dict[str, Tensor]:
+    """Both parts of Eq. 4 by order, as means per subset, as totals and as shares. [..., n] each."""
+    views = {
+        "": (forget, preserve),
+        "_total": (forgetting.totals(forget), forgetting.totals(preserve)),
+        "_share": forgetting.shares(forget, preserve),
+    }
+    names = "forget", "preserve"
+    return {n + view: v for view, pair in views.items() for n, v in zip(names, pair, strict=True)}
+
+
 def _views(means: Tensor) -> dict[str, Any]:
-    """Forgotten and preserved [2, n] as the mean per subset, as totals and as shares."""
-    views: dict[str, Any] = {
-        "": means,
-        "_total": forgetting.totals(means),
-        "_share": forgetting.shares(*means),
-    }
-    return {
-        part + view: defined(values[row])
-        for view, values in views.items()
-        for row, part in enumerate(("forget", "preserve"))
-    }
+    return {name: defined(values) for name, values in as_views(*means).items()}

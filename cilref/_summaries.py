@@ -1,78 +1,54 @@
 """From the finished runs of a table or figure to its report."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from cilref import _seeds
 from cilref import forgetting as equations
-from cilref import interactions
-from cilref._plans import Plan, model_name
-from cilref._probes import Probes
-from cilref._report import ACCURACIES, Chart, Report, Table
+from cilref._plans import Plan
+from cilref._probes import as_views
+from cilref._report import ACCURACIES, SEED_CONTROL, Chart, Report, Table
+from cilref._seeds import Cell, Column, Columns, chart, table
+from cilref._views import VIEWS
 from cilref.config import PENALTIES, defined
-from cilref.paper import _CIFAR_SPLITS, _PUBLISHED, _Request
+from cilref.paper import _BASELINE, _CIFAR_SPLITS, _PUBLISHED, _Model, _Request
 
-_Blocks = Iterator[Table | Chart]
-
-
-@dataclass
-class _Cell:
-    """The runs of one model in one column, which differ only in seed."""
-
-    plans: list[Plan]
-    results: list[dict[str, Any]]  # empty for a run that failed
-
-    def mean(self, key: str) -> Tensor:
-        """Over the seeds. NaN if it is undefined for any of them."""
-        values = [results.get(key) for results in self.results]
-        if any(value is None for value in values):
-            return torch.tensor(torch.nan)
-        return tensor(values).mean(dim=0)
+Blocks = Iterator[Table | Chart]
 
 
-_Column = dict[tuple[str, tuple[float, float] | None], _Cell]  # by (learner, penalty)
-_Columns = dict[tuple[str, str], _Column]  # by (backbone, split)
-
-
-def tensor(values: Any) -> Tensor:
-    """The inverse of `defined`."""
-    if isinstance(values, list):
-        return torch.stack([tensor(value) for value in values])
-    return torch.tensor(torch.nan if values is None else values, dtype=torch.float64)
-
-
-def report(request: _Request, plans: Sequence[Plan], notes: list[str]) -> Report:
-    columns: _Columns = {}
-    for plan in plans:
-        config, finished = plan.config, plan.run.status() == "finished"
-        column = columns.setdefault((config.backbone, str(plan.options.split)), {})
-        cell = column.setdefault((config.learner, config.penalty), _Cell([], []))
-        cell.plans.append(plan)
-        cell.results.append(plan.run.results() if finished else {})
-        notes = [*notes, *cell.results[-1].get("notes", [])]
-        if not finished:
-            cause = plan.run.events()[0][-1].get("cause", "it was stopped")
-            notes.append(f"{plan.run.folder.name} failed, so its cells are empty: {cause}.")
-    target, first = request.target, plans[0]
-    summary = _SUMMARIES[target.summary]
-    seeds = "one seed" if request.seeds == 1 else f"the mean of {request.seeds} seeds"
+def report(
+    request: _Request,
+    plans: Sequence[Plan],
+    notes: list[str],
+    summary: Callable[[Columns], Blocks] | None = None,
+) -> Report:
+    target, config, columns = (
+        request.target,
+        plans[0].config,
+        _seeds.columns(plans, request.options),
+    )
+    blocks = list((summary or _SUMMARIES[target.summary])(columns))
+    results = [r for column in columns.values() for cell in column.values() for r in cell.results]
+    seeds = f"the mean of {request.seeds} seeds ± its 95% interval, paired by seed for differences"
+    if request.seeds == 1:
+        seeds = "one seed, so with no interval and no seed control: --seeds 3 gives both"
     notes = [
-        f"The paper's claim: {target.claim}",
-        f"Ours: {len(first.config.classes)} classes of {first.config.data}, {seeds}.",
-        *dict.fromkeys(notes),
+        *[f"The paper's claim: {target.claim}"] * bool(target.claim),
+        f"Ours: {len(config.classes)} classes of {config.data}, {seeds}.",
+        *[SEED_CONTROL] * any(isinstance(block, Chart) and block.control for block in blocks),
+        *notes,
+        *dict.fromkeys(note for each in results for note in each.get("notes", [])),
+        *(plan.run.failure() for plan in plans if plan.run.status() != "finished"),
     ]
     title = f"{request.name.capitalize()}: {target.title}"
-    return Report(
-        request.file_name, title, first.config.data, first.options.scale, [*summary(columns)], notes
-    )
+    return Report(request.file_name, title, config.data, request.options.scale, blocks, notes)
 
 
-def stability(columns: _Columns) -> _Blocks:
+def stability(columns: Columns) -> Blocks:
     """Tables 1 and 2: ΔFM = FM(penalised model) − FM(the same learner, unpenalised)."""
-    learners = list(dict.fromkeys(learner for column in columns.values() for learner, _ in column))
+    learners = list(dict.fromkeys(model.learner for column in columns.values() for model in column))
     for learner in learners:
         paper = {b: values for (name, b), values in _PUBLISHED.items() if name == learner}
         published = _CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
@@ -81,130 +57,147 @@ def stability(columns: _Columns) -> _Blocks:
         for backbone in dict.fromkeys(backbone for backbone, _ in columns):
             ours = [columns.get((backbone, split), {}) for split in names]
             for kept, penalty in PENALTIES.items():
-                row = [_delta_fm(column, learner, penalty) for column in ours]
+                row = [delta_fm(column, _Model(learner, penalty)) for column in ours]
                 rows.append([f"ours, {backbone}", f"ΔFM_{kept}", *row])
-            ceilings = [defined(1 - c[learner, None].mean("fm")) if c else None for c in ours]
+            ceilings = [1 - c[_Model(learner)].number("fm") if c else None for c in ours]
             rows.append([f"ours, {backbone}", "ceiling", *ceilings])
         for backbone, values in paper.items():
             for kept, row_values in zip(PENALTIES, values, strict=True):
                 padding = [None] * (len(names) - len(row_values))
                 rows.append([f"paper, {backbone}", f"ΔFM_{kept}", *row_values, *padding])
-        yield Table(
-            f"ΔFM of {learner}; its ceiling is 1 − FM", ["source", "metric", *names], rows, "fm"
-        )
-    yield from _accuracies(columns)
+        title = f"ΔFM of {learner}; its ceiling is 1 − FM"
+        yield table(title, ["source", "metric", *names], rows, "fm")
+    yield from accuracies(columns)
+    yield from delta_fm_parts(columns)
     where, column = next(iter(columns.items()))
-    if len(learners) == 1 and column[learners[0], None].plans[0].probing.probes:
-        yield from _forgetting_charts({where: column})
-        yield from _strength_charts({where: column})
+    if len(learners) == 1 and (plain := column[_Model(learners[0])]).plans[0].probing.probes:
+        yield forgetting_chart(plain, where)
+        yield strength_chart(list(column.values()), ", ".join(where))
 
 
-def forgetting(columns: _Columns) -> _Blocks:
+def forgetting(columns: Columns) -> Blocks:
     """Figure 2."""
-    yield from _forgetting_charts(columns)
     rows = []
     for where, column in columns.items():
-        for (learner, _), cell in column.items():
-            ratios = [
-                cell.mean(f"forget{view}").sum() / cell.mean(f"preserve{view}").sum()
-                for view in ("", "_total")
-            ]
-            rows.append([learner, ", ".join(where), *map(defined, ratios)])
+        for cell in column.values():
+            yield forgetting_chart(cell, where)
+            rows.append([cell.name, ", ".join(where), ratio(cell), ratio(cell, "_total")])
     names = ["model", "column", "means per subset", "totals"]
-    yield Table("Forgotten ÷ preserved, summed over the orders", names, rows, "forgetting")
-    yield from _accuracies(columns)
+    yield table("Forgotten ÷ preserved, summed over the orders", names, rows, "forgetting")
+    yield from accuracies(columns)
 
 
-def less_forgetting(columns: _Columns) -> _Blocks:
+def less_forgetting(columns: Columns) -> Blocks:
     """Figures 3, 4 and 6."""
-    title = "ΔI_forget (Eq. 6); above 0 forgets less"
-    yield from _differences(columns, title, "forget", equations.delta_forget, "delta_forget")
+    yield from (delta_chart(column, "forget", where) for where, column in columns.items())
+    yield from accuracies(columns)
 
 
-def more_learning(columns: _Columns) -> _Blocks:
+def more_learning(columns: Columns) -> Blocks:
     """Figure 7."""
-    title = "ΔI_learn (Eq. 22); above 0 learns more"
-    yield from _differences(columns, title, "learned", equations.delta_learn, "delta_learn")
+    yield from (delta_chart(column, "learned", where) for where, column in columns.items())
+    yield from accuracies(columns)
 
 
-def strengths(columns: _Columns) -> _Blocks:
+def strengths(columns: Columns) -> Blocks:
     """Figure 5."""
-    yield from _strength_charts(columns)
-    yield from _accuracies(columns)
+    for where, column in columns.items():
+        yield strength_chart(list(column.values()), ", ".join(where))
+    yield from accuracies(columns)
 
 
-def sparsity(columns: _Columns) -> _Blocks:
-    """Figure 8: each probe under the network that has just learned its class."""
+def sparsity(columns: Columns) -> Blocks:
+    """Figure 8."""
     rows = []
     for where, column in columns.items():
         series = {}
-        for (learner, _), cell in column.items():
-            curve, salient, error, count = (torch.zeros((), dtype=torch.float64),) * 3 + (0,)
-            for effects in _own_effects(cell):
-                kept = interactions.salient(effects)
-                curve = curve + effects[:, 1:].abs().sort(descending=True).values.sum(dim=0)
-                error = error + interactions.matching_error(effects, kept).sum()
-                salient, count = salient + kept.sum(), count + len(effects)
-            series[learner] = defined(curve / count)
-            numbers = [defined(salient / count), curve.numel(), defined(error / count)]
-            rows.append([learner, ", ".join(where), *numbers])
-        yield Chart(
-            f"|I(S)| by rank: {', '.join(where)}", series, "sparsity", "mean over probes", "rank"
-        )
+        for cell in column.values():
+            series[cell.name], salient, error = cell.sparsity()
+            rows.append([cell.name, ", ".join(where), salient, series[cell.name].shape[1], error])
+        title = f"|I(S)| by rank: {', '.join(where)}"
+        yield chart(title, series, "sparsity", [], unit="mean over probes", axis="rank")
     names = ["model", "column", "salient", "of", "matching error"]
-    yield Table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
+    yield table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
 
 
-def _own_effects(cell: _Cell) -> Iterator[Tensor]:
-    for plan, results in zip(cell.plans, cell.results, strict=True):
-        probes = Probes(plan.run.probes(plan.probing), len(plan.probing.patches))
-        for pair in results.get("pairs", []):
-            if pair["k"] == pair["t"]:
-                yield from probes.effects(pair["k"], pair["k"], pair["probes"])
+def ratio(cell: Cell, view: str = "") -> Tensor:
+    return cell.orders(f"forget{view}").sum(dim=1) / cell.orders(f"preserve{view}").sum(dim=1)
 
 
-def _delta_fm(column: _Column, learner: str, penalty: tuple[float, float]) -> float | None:
-    if (learner, penalty) not in column:
+def delta(column: Column, model: _Model, key: str) -> Tensor:
+    """Eq. 6 for "forget", or Eq. 22 for "learned". -> [seeds, n]."""
+    equation = equations.delta_forget if key == "forget" else equations.delta_learn
+    return equation(column[_BASELINE].orders(key), column[model].orders(key))
+
+
+def delta_fm(column: Column, model: _Model, key: str = "fm") -> Tensor | None:
+    if model not in column:
         return None
-    return defined(column[learner, penalty].mean("fm") - column[learner, None].mean("fm"))
+    return column[model].number(key) - column[_Model(model.learner)].number(key)
 
 
-def _forgetting_charts(columns: _Columns) -> _Blocks:
-    for where, column in columns.items():
-        for (learner, penalty), cell in column.items():
-            if not penalty:
-                parts = {"forgotten": cell.mean("forget"), "preserved": cell.mean("preserve")}
-                series = {name: defined(values) for name, values in parts.items()}
-                yield Chart(f"Eq. 5: {learner}, {', '.join(where)}", series, "forgetting")
+def forgetting_chart(cell: Cell, where: tuple[str, str], view: str = "") -> Chart:
+    series = {
+        "forgotten": cell.orders(f"forget{view}"),
+        "preserved": cell.orders(f"preserve{view}"),
+    }
+    control = None
+    if (seeds := cell.seed_control()) is not None:
+        control = defined(as_views(*seeds.unbind(dim=1))[f"forget{view}"].mean(dim=0))
+    title = f"Eq. 5: {cell.name}, {', '.join(where)}"
+    return chart(title, series, "forgetting", [cell], unit=VIEWS[view], control=control)
 
 
-def _strength_charts(columns: _Columns) -> _Blocks:
-    for where, column in columns.items():
-        series = {
-            model_name(c.plans[0].config): defined(c.mean("strength")) for c in column.values()
-        }
-        yield Chart(f"Strength of each order: {', '.join(where)}", series, "strength")
+def strength_chart(cells: list[Cell], where: str) -> Chart:
+    series = {cell.name: cell.orders("strength") for cell in cells}
+    return chart(f"Strength of each order: {where}", series, "strength", cells)
 
 
-def _differences(
-    columns: _Columns, title: str, key: str, delta: Callable[[Tensor, Tensor], Tensor], topic: str
-) -> _Blocks:
-    for where, column in columns.items():
-        base = column["finetune", None].mean(key)
-        others = {name: cell for (name, _), cell in column.items() if name != "finetune"}
-        series = {name: defined(delta(base, cell.mean(key))) for name, cell in others.items()}
-        yield Chart(f"{title}: {', '.join(where)}", series, topic)
-    yield from _accuracies(columns)
+def delta_chart(column: Column, key: str, where: tuple[str, str]) -> Chart:
+    title, topic = {
+        "forget": ("ΔI_forget (Eq. 6); above 0 forgets less", "delta_forget"),
+        "learned": ("ΔI_learn (Eq. 22); above 0 learns more", "delta_learn"),
+    }[key]
+    series = {m.learner: delta(column, m, key) for m in column if m != _BASELINE}
+    return chart(f"{title}: {', '.join(where)}", series, topic, column.values())
 
 
-def _accuracies(columns: _Columns) -> _Blocks:
+def accuracies(columns: Columns) -> Blocks:
     for where, column in columns.items():
         rows = [
-            [model_name(cell.plans[0].config) + " (failed)" * (not all(cell.results))]
-            + [defined(cell.mean(key)) for key in ACCURACIES.values()]
-            for cell in column.values()
+            [name(model, cell) + " (failed)" * (not all(cell.results))]
+            + [cell.number(key) for key in ACCURACIES.values()]
+            for model, cell in column.items()
         ]
-        yield Table(f"Accuracy and FM: {', '.join(where)}", ["model", *ACCURACIES], rows, "fm")
+        yield table(f"Accuracy and FM: {', '.join(where)}", ["model", *ACCURACIES], rows, "fm")
+
+
+def delta_fm_parts(columns: Columns) -> Blocks:
+    """A model can seem to forget more only because it had learned more."""
+    for where, column in columns.items():
+        rows = []
+        for model, cell in column.items():
+            if model.penalty:
+                plain = column[_Model(model.learner)]
+                best, final = cell.best_and_final() - plain.best_and_final()
+                rest = 1 - plain.number("fm"), delta_fm(column, model, "fm_within_step")
+                rows.append([name(model, cell), delta_fm(column, model), best, final, *rest])
+        names = ["model", "ΔFM", "Δ best", "Δ final", "ceiling", "ΔFM within step"]
+        yield table(f"ΔFM = Δ best − Δ final accuracy: {', '.join(where)}", names, rows, "fm")
+
+
+def name(model: _Model, cell: Cell) -> str:
+    return cell.name + f", {ruling(cell)}" * model.other_ruling
+
+
+def ruling(cell: Cell) -> str:
+    """The one that a repeated model is trained under."""
+    config = cell.plans[0].config
+    return (
+        f"batchnorm {config.batchnorm}"
+        if config.penalty
+        else f"cross-entropy {config.cross_entropy}"
+    )
 
 
 _SUMMARIES = {

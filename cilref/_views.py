@@ -3,25 +3,32 @@
 from typing import Any
 
 from cilref._plans import model_name, title
-from cilref._report import ACCURACIES, Chart, Report, Table
+from cilref._report import ACCURACIES, SEED_CONTROL, Chart, Report, Table, past_rounding_floor
+from cilref._twins import Controls, seed_controls
 from cilref.splits import step_classes
-from cilref.store import _Run
+from cilref.store import _measured_pairs, _Run
 
 VIEWS = {"": "mean per subset", "_total": "total over subsets", "_share": "share of the strength"}
 
 
-def forgetting_chart(reading: dict[str, Any], view: str = "") -> Chart:
-    """`reading` is results.json, or one of its `pairs`."""
-    series = {
-        "forgotten": reading.get(f"forget{view}"),
-        "preserved": reading.get(f"preserve{view}"),
-    }
-    name = (
-        f"Eq. 4: step {reading['k']} → {reading['t']}"
-        if "k" in reading
-        else "Eq. 5: all step pairs"
+def forgetting_chart(
+    results: dict[str, Any], controls: Controls, pair: tuple[int, int] | None = None, view: str = ""
+) -> Chart:
+    """Of one pair of steps, or of all."""
+    reading = _measured_pairs(results)[pair] if pair else results
+    return Chart(
+        f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs",
+        {"forgotten": reading.get(f"forget{view}"), "preserved": reading.get(f"preserve{view}")},
+        "forgetting",
+        VIEWS[view],
+        control=controls.get(pair, {}).get(f"forget{view}"),
+        rounded=past_rounding_floor([results]),
     )
-    return Chart(name, series, "forgetting", VIEWS[view])
+
+
+def seed_note(controls: Controls) -> str:
+    alone = "A finished run of another --seed, in a folder beside it, gives it a seed control."
+    return f"This is one seed. {SEED_CONTROL if controls else alone}"
 
 
 def _accuracy_table(results: dict[str, Any]) -> Table:
@@ -34,17 +41,18 @@ def _accuracy_table(results: dict[str, Any]) -> Table:
 
 def run_report(run: _Run) -> Report:
     config, results = run.saved().config, run.results()
+    controls = seed_controls(run, results)
     scores = [model_name(config), *(results[key] for key in ACCURACIES.values())]
     blocks: list[Table | Chart] = [Table("Accuracy and FM", ["model", *ACCURACIES], [scores], "fm")]
     if len(config.steps) <= 12:  # or else it is too wide for a terminal
         blocks.insert(0, _accuracy_table(results))
     if results["pairs"]:
-        blocks.append(forgetting_chart(results))
+        blocks.append(forgetting_chart(results, controls))
     notes = [
         f"Step {t}: {', '.join(names[:10])}" + f" and {len(names) - 10} more" * (len(names) > 10)
         for t, names in enumerate(classes_by_step(results), 1)
     ]
-    notes += results["notes"]
+    notes += [*results["notes"], seed_note(controls)] if results["pairs"] else results["notes"]
     return Report("run", title(config), results["data"], results["scale"], blocks, notes)
 
 

@@ -35,19 +35,25 @@ def _table(table: Table) -> RichTable:
     for i, name in enumerate(table.columns):
         words = any(isinstance(row[i], str) for row in table.rows)
         drawn.add_column(Text(name), justify="left" if words else "right", overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(Text(_cell(value, table.decimals)) for value in row))
+    for row in _texts(table):
+        drawn.add_row(*map(Text, row))
     return drawn
 
 
+def _texts(table: Table) -> list[list[str]]:
+    return [
+        [
+            " ±".join(_cell(v, table.decimals) for v in pair[: 1 + (pair[1] is not None)])
+            for pair in row
+        ]
+        for row in table.cells()
+    ]
+
+
 def _cell(value: Any, decimals: int = 2) -> str:
-    return (
-        "–"
-        if value is None
-        else f"{value:.{decimals}f}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if value is None:
+        return "–"
+    return f"{value:.{decimals}f}" if isinstance(value, float) else str(value)
 
 
 @dataclass
@@ -62,12 +68,13 @@ class _Bars:
         if not values:
             yield Text("Undefined: it needs two finished steps, probes, and a normaliser above 0.")
             return
-        low, high = min(*values, 0), max(*values, 0)
+        scale = min(*values, 0), max(*values, *filter(None, chart.control or ()), 0)
         length = max(len(series or ()) for series in chart.series.values())
         ranks = sorted({*(2**i for i in range(length.bit_length())), length})
         lines = ranks if chart.axis == "rank" else range(1, length + 1)
         names = list(enumerate(chart.series))
-        rounds = -(-len(names) // max((options.max_width - 5) // (_NARROWEST + 6 * (low < 0)), 1))
+        narrowest = _NARROWEST + 6 * (scale[0] < 0) + 9 * bool(chart.errors)
+        rounds = -(-len(names) // max((options.max_width - 5) // narrowest, 1))
         abreast = -(-len(names) // rounds)
         width = (options.max_width - 5) // abreast
         for first in range(0, len(names), abreast):
@@ -75,30 +82,45 @@ class _Bars:
             heads = [(" " + _fit(name, width - 1), f"bold {_colour(i)}") for i, name in group]
             yield Text.assemble((f"{chart.axis:>5}", "dim"), *heads)
             for line in lines:
-                cells = [
-                    _bar((chart.series[name] or [None] * length)[line - 1], low, high, width, i)
-                    for i, name in group
-                ]
-                yield Text.assemble((f"{line:>5}", "dim"), *cells)
-        yield Text(f"scale {low:.3g} to {high:.3g}, │ is 0; {chart.unit}", "dim")
+                cells = [self._entry(i, name, line, scale, width) for i, name in group]
+                yield Text.assemble(
+                    (f"{'~' * (line in chart.rounded)}{line}".rjust(5), "dim"), *cells
+                )
+        yield Text(f"scale {scale[0]:.3g} to {scale[1]:.3g}, │ is 0; {chart.unit}", "dim")
+        keys = ["◆ seed control"] * bool(chart.control) + ["± 95% interval"] * bool(chart.errors)
+        if keys := keys + ["~ rounding passes a tenth"] * bool(chart.rounded):
+            yield Text("; ".join(keys), "dim")
+
+    def _entry(self, i: int, name: str, line: int, scale: tuple[float, float], width: int) -> Text:
+        """The number, its interval, and its bar."""
+        chart = self.chart
+        lists = chart.series[name], chart.errors.get(name), chart.control if i == 0 else None
+        value, error, level = (values[line - 1] if values else None for values in lists)
+        number = f" {_number(value):>{7 + (scale[0] < 0)}} "
+        number += f"±{_number(error):<7} " * bool(chart.errors)
+        return Text(number) + _bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
 
 
-def _bar(value: float | None, low: float, high: float, width: int, series: int) -> Text:
-    """The number, then a bar that leaves the zero line to the left or to the right."""
-    digits = 7 + (low < 0)
-    room = max(width - digits - 3, 2)
+def _bar(
+    value: float, level: float | None, scale: tuple[float, float], room: int, series: int
+) -> Text:
+    """It leaves the zero line to the left or to the right. A level is never negative."""
+    low, high = scale
     per_cell = (high - low) / room or 1.0
     left = min(max(round(-low / per_cell), low < 0), room - (high > 0))
-    cells = abs(value or 0) / per_cell
-    if (value or 0) < 0:
+    cells = abs(value) / per_cell
+    if value < 0:
         halves = min(round(2 * cells), 2 * left)
         before, after = "▐" * (halves % 2) + "█" * (halves // 2), ""
     else:
         eighths = min(round(8 * cells), 8 * (room - left))
         before, after = "", "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
     colour = _colour(series)
-    bar = (before.rjust(left), colour), ("│", "dim"), (after.ljust(room - left), colour)
-    return Text.assemble(f" {_number(value):>{digits}} ", *bar)
+    right = Text(after.ljust(room - left), colour)
+    if level is not None and right:
+        place = min(int(level / per_cell), len(right) - 1)
+        right = Text.assemble(right[:place], "◆", right[place + 1 :])
+    return Text.assemble((before.rjust(left), colour), ("│", "dim"), right)
 
 
 def _number(value: float | None) -> str:

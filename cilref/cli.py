@@ -67,7 +67,7 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
         plans, notes = paper._grid(
             replace(request, options=options), _plans.open_source(options), out
         )
-    from cilref import _dry_run, _grid, _summaries
+    from cilref import _dry_run, _grid, _summaries, _verdicts
 
     if arguments.dry_run:
         show(_dry_run.report(plans, request.name.capitalize(), notes), console)
@@ -75,7 +75,8 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     _grid.run_all(plans, console)
     if not _grid.is_first_worker():
         return 0
-    show(_summaries.report(request, plans, notes), console, out)
+    report = _verdicts.report if request.name == "claims" else _summaries.report
+    show(report(request, plans, notes), console, out)
     return int(any(plan.run.status() != "finished" for plan in plans))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cilref import _checkpoints, _estimates, _setup
+from cilref import _checkpoints, _controls, _estimates, _setup
 from cilref._files import write_json
 from cilref._journal import Listener, RunJournal
 from cilref._measuring import Measurer
@@ -19,7 +19,7 @@ from cilref._notes import notes
 from cilref._plans import Plan
 from cilref._probes import Probes
 from cilref._scores import Scores
-from cilref.config import ANALYSED, InputError, Probing, RunError
+from cilref.config import ANALYSED, LEARNERS, InputError, Probing, RunError, defined
 from cilref.data import _Data, _sample
 from cilref.networks import frozen_copy
 from cilref.splits import step_classes
@@ -118,19 +118,45 @@ def _steps(
             **scores.results(),
             "probing": asdict(plan.probing),
             **measurer.readings.results(),
+            "rounding": rounding,
         }
         if finished or not earlier.get("finished"):  # finished results stand until new ones are
             results["notes"] = [*data.notes, *notes(results)]
             write_json(plan.run.folder / "results.json", results)
 
     measurer = Measurer(plan.run, config, plan.probing, data, journal.measured, publish)
+    controls = [
+        Measurer(plan.run, config, probing, data, journal.measured, publish)
+        for probing in _control_probings(plan)
+    ]
+    rounding = None
     for t, (network, earlier_attempt) in enumerate(networks(plan, data, journal), 1):
         scores.add(t, network, earlier_attempt)
         publish()
         journal.log("step", step=t, just_learned=float(scores.accuracy[t - 1, t - 1]))
         if plan.probing.probes:
             measurer.add(t, network)
+        try:
+            for control in controls:
+                control.add_own(t, network)
+        except (RuntimeError, TypeError, InputError):
+            if config.learner in LEARNERS:
+                raise
+            controls = []  # a user's model need not run in float64
+    if controls and plan.probing.precision == "float32":
+        rounding = defined(_controls.rounding_floor(plan.run, plan.probing, len(config.steps)))
     publish(finished=True)
+
+
+def _control_probings(plan: Plan) -> list[Probing]:
+    """Further ways to measure each network on its own step's probes."""
+    probings = [plan.probing]
+    if plan.both_ways:
+        other = "masked" if plan.probing.other_cells == "visible" else "visible"
+        probings.append(replace(plan.probing, other_cells=other))
+    exact = [_controls.in_float64(probing, len(plan.config.steps)) for probing in probings]
+    wanted = probings[1:] + exact * (plan.probing.precision == "float32")
+    return wanted if plan.probing.probes else []
 
 
 def _is_finished(plan: Plan) -> bool:
@@ -138,11 +164,19 @@ def _is_finished(plan: Plan) -> bool:
     if not results.get("finished") or plan.run.status() != "finished":
         return False
     probing = Probing(**results["probing"])
-    probes = Probes(plan.run.probes(probing), len(probing.patches))
+    probes, pairs = Probes.of(plan.run, probing), results["pairs"]
+    controls = _control_probings(plan) if plan.config.learner in LEARNERS else []
     return (
         (probing == plan.probing or not plan.probing.probes)
         and all(map(zipfile.is_zipfile, plan.run.folder.glob("step-*.pt")))
-        and all(probes.has(p["k"], i, p["t"]) for p in results["pairs"] for i in range(p["probes"]))
+        and all(probes.has(p["k"], i, p["t"]) for p in pairs for i in range(p["probes"]))
+        and all(
+            Probes.of(plan.run, control).has(p["k"], i, p["k"])
+            for control in controls
+            for p in pairs
+            for i in range(min(p["probes"], control.probes))
+        )
+        and ("rounding" in results or not controls)
     )
 
 

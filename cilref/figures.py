@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 
 from cilref._files import replacing
 from cilref._report import Chart, Report, Table
-from cilref.charts import _cell, _colour
+from cilref.charts import _colour, _texts
 
 _STYLE: Any = {
     "text.parse_math": False,  # a $ in a name stays a $
@@ -24,48 +24,66 @@ _STYLE: Any = {
 
 def _save(report: Report, path: Path, picture: Any = None) -> None:
     """A panel for each block. `picture` is an image and its patches, and comes first."""
-    panels = len(report.blocks) + (picture is not None)
-    columns = min(panels, 2)
-    rows = -(-panels // columns)
+    panels: list[Any] = [*[picture] * (picture is not None), *report.blocks]
+    columns = min(len(panels), 2)
+    rows = [panels[i : i + columns] for i in range(0, len(panels), columns)]
+    heights = [max(map(_height, row)) for row in rows]
     with rc_context(_STYLE):
-        figure = Figure(figsize=(7 * columns, 3.6 * rows + 0.5), layout="constrained")
+        figure = Figure(figsize=(7.5 * columns, sum(heights) + 0.6), layout="constrained")
         figure.suptitle(f"{report.title}\n{report.context}", fontweight="bold")
-        axes = (figure.add_subplot(rows, columns, i + 1) for i in range(panels))
-        if picture is not None:
-            _picture(next(axes), *picture)
-        for block, panel in zip(report.blocks, axes, strict=True):
-            panel.set_title(block.title)
-            _chart(panel, block) if isinstance(block, Chart) else _table(panel, block)
+        grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
+        for i, panel in enumerate(panels):
+            axes = figure.add_subplot(grid[divmod(i, columns)])
+            if isinstance(panel, Chart):
+                _chart(axes, panel)
+            elif isinstance(panel, Table):
+                _table(axes, panel, _height(panel) / heights[i // columns])
+            else:
+                _picture(axes, *panel)
         with replacing(path) as stream:
-            figure.savefig(stream, format="png", dpi=110)
+            figure.savefig(stream, format="png", dpi=min(110, 30000 / sum(heights)))
+
+
+def _height(panel: Any) -> float:
+    """In inches."""
+    return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.6
 
 
 def _chart(axes: Any, chart: Chart) -> None:
-    width, drawn = 0.8 / len(chart.series), []
-    for i, series in enumerate(chart.series.values()):
+    width, drawn = 0.8 / len(chart.series), {}
+    for i, (name, series) in enumerate(chart.series.items()):
         values = np.array(series or [None], dtype=float)
+        errors = np.array(chart.errors.get(name, [None] * len(values)), dtype=float)
         x = np.arange(1, len(values) + 1)
         if chart.axis == "rank":
-            drawn += axes.plot(x, values, color=_colour(i))
-        else:
-            drawn.append(axes.bar(x - 0.4 + (i + 0.5) * width, values, width, color=_colour(i)))
-            if series:
-                axes.set_xticks(x)
+            (drawn[name],) = axes.plot(x, values, color=_colour(i))
+            axes.fill_between(x, values - errors, values + errors, color=_colour(i), alpha=0.3)
+            continue
+        if series:
+            axes.set_xticks(x, [f"{'~' * (m in chart.rounded)}{m}" for m in x])
+        x = x - 0.4 + (i + 0.5) * width
+        drawn[name] = axes.bar(x, values, width, color=_colour(i))
+        axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
+        if chart.control and i == 0:
+            level = np.array(chart.control, dtype=float)
+            marker = {"color": "white", "edgecolor": "black", "marker": "D", "s": 16, "zorder": 3}
+            drawn["seed control: a reference level"] = axes.scatter(x, level, **marker)
     axes.axhline(0, color="black", linewidth=0.6)
-    axes.set(xlabel=chart.axis, ylabel=chart.unit)
-    axes.legend(drawn, list(chart.series), ncols=1 + len(drawn) // 4)
+    keys = ["mean and 95% interval over seeds" if chart.errors else "one seed"]
+    keys += ["~ rounding passes a tenth"] * bool(chart.rounded)
+    axes.set(title=chart.title, xlabel=f"{chart.axis} ({'; '.join(keys)})", ylabel=chart.unit)
+    axes.legend(drawn.values(), drawn.keys(), ncols=1 + len(drawn) // 4)
 
 
-def _table(axes: Any, table: Table) -> None:
+def _table(axes: Any, table: Table, height: float) -> None:
+    """`height` is its share of the panel's."""
+    axes.set_title(table.title)
     axes.axis("off")
-    cells = [
-        table.columns,
-        *([_cell(value, table.decimals) for value in row] for row in table.rows),
-    ]
-    height = min(0.09 * len(cells), 1)
+    cells = [table.columns, *_texts(table)]
     drawn = axes.table(cells, cellLoc="center", edges="horizontal", bbox=(0, 1 - height, 1, height))
+    letters = sum(2 + max(map(len, column)) for column in zip(*cells, strict=True))
     drawn.auto_set_font_size(False)
-    drawn.set_fontsize(9 if len(cells) < 16 else 6)
+    drawn.set_fontsize(min(9, 850 / letters))
     drawn.auto_set_column_width(range(len(table.columns)))
     for (row, _), cell in drawn.get_celld().items():
         cell.set_linewidth(0.3)

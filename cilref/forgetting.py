@@ -71,8 +71,16 @@ def forgetting_measure(accuracy: Tensor) -> Tensor:
     accuracy[k, i] is that of network i on the classes of step k; entries with i < k are ignored.
     [T, T] -> scalar, NaN for a single step.
     """
-    drops = [accuracy[k, k:-1].max() - accuracy[k, -1] for k in range(len(accuracy) - 1)]
-    return torch.stack(drops).mean() if drops else torch.tensor(torch.nan)
+    best, final = best_and_final(accuracy)
+    return best - final
+
+
+def best_and_final(accuracy: Tensor) -> Tensor:
+    """The two terms of Eq. 11: E_k max_{i = k..T−1} Acc(k, i), and E_k Acc(k, T). [T, T] -> [2]."""
+    if len(accuracy) == 1:
+        return accuracy.new_full((2,), torch.nan, dtype=torch.float64)
+    best = torch.stack([accuracy[k, k:-1].max() for k in range(len(accuracy) - 1)])
+    return torch.stack([best.mean(), accuracy[:-1, -1].mean()])
 
 
 def newly_learned(previous: Tensor, current: Tensor) -> Tensor:

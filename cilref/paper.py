@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from cilref import _plans, splits
 from cilref._ave_files import Ave
@@ -14,6 +15,15 @@ from cilref.config import PENALTIES, SCALES, InputError, Options
 _CIFAR_SPLITS = ("b0-5", "b0-10", "b0-20", "b50-5", "b50-10")
 _IMAGENET_SPLITS = ("b0-5", "b0-10", "b50-5")
 _SEVEN = ("lwf", "wa", "memo", "der", "foster", "tagfex", "dsal")
+
+
+class _Model(NamedTuple):
+    learner: str = "finetune"
+    penalty: tuple[float, float] | None = None
+    other_ruling: bool = False  # than the request's: on BatchNorm if penalised, else cross-entropy
+
+
+_BASELINE = _Model()
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,7 @@ _TARGETS = {
         "Only a few interactions are salient, and all the others are close to 0.",
         "sparsity",
     ),
+    "claims": _Target("Which of the paper's claims hold", "", ""),
 }
 _NEEDS = {
     "imagenet": "ImageNet-100 as class folders, DIR/train/<class>/ and DIR/val/<class>/: pass "
@@ -122,24 +133,39 @@ class _Request:
     splits: tuple[str, ...] = ()
     backbones: tuple[str, ...] = ()
     imagenet: bool = False
+    claims: tuple[int, ...] = ()  # none: all seven
 
     def __post_init__(self) -> None:
+        if self.options.alpha == 0 and (self.target.penalised or self.name == "claims"):
+            raise InputError(f"--alpha 0 turns off the penalty that --{self.name} is about")
         if self.imagenet and self.name not in ("figure 2", "figure 3", "figure 8"):
             raise InputError("--imagenet goes with --figure 2 or --figure 8")
-        if self.options.probes == 0 and self.name.startswith("figure"):
-            raise InputError("a figure needs interactions, so --probes cannot be 0")
+        if self.name.startswith("figure") or (self.name == "claims" and self.claims != (7,)):
+            if self.options.probes == 0:
+                raise InputError(f"--{self.name} needs interactions, so --probes cannot be 0")
+            if (
+                self.name == "claims"
+                and len(self.options.patches or range(self.options.variables)) < 4
+            ):
+                raise InputError("--claims needs 4 variables, for low, middle and high orders")
         if self.target.data in _NEEDS and self.options.data in (None, "cifar100", "shapes"):
             raise InputError(f"{self.name.capitalize()} needs {_NEEDS[self.target.data]}")
 
     @property
     def file_name(self) -> str:
-        return self.name.replace(" ", "-") + "-imagenet" * self.imagenet
+        return (
+            self.name.replace(" ", "-")
+            + "-imagenet" * self.imagenet
+            + "".join(f"-{number}" for number in self.claims)
+        )
 
     @property
     def target(self) -> _Target:
         target = _TARGETS[self.name]
         if self.imagenet or target.data == "imagenet":
             return replace(target, splits=_IMAGENET_SPLITS, data="imagenet")
+        if self.name == "claims" and self.options.scale != "paper":
+            return replace(target, splits=target.splits[:1])
         return target
 
 
@@ -155,22 +181,61 @@ def _grid(request: _Request, source: Source, out: Path) -> tuple[list[Plan], lis
         raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
     if target.data != "cifar100":
         backbones = request.backbones or backbones[:1]
-    if request.name.startswith("table") and options.scale == "paper" and options.probes is None:
-        options = replace(options, probes=0)
 
     columns, notes = (request.splits, []) if request.splits else _columns(target, options, source)
+    seeds, plans = range(options.seed, options.seed + request.seeds), []
+    claims = _claim_models(request) if request.name == "claims" else {}
+    models = [model for each in claims.values() for model in each] or _models(request)
+    measured = {model for number, each in claims.items() if number != 7 for model in each}
+    for seed, backbone, split, model in product(seeds, backbones, columns, dict.fromkeys(models)):
+        own = replace(_trained_as(model, options), backbone=backbone, split=split, seed=seed)
+        only_accuracy = request.name.startswith("table") and options.scale == "paper"
+        if options.probes is None and (only_accuracy or (claims and model not in measured)):
+            own = replace(own, probes=0)
+        plans.append(replace(_plans.plan(own, source, out), both_ways=model in claims.get(6, ())))
+    return list({plan.run: plan for plan in plans}.values()), notes
+
+
+def _models(request: _Request) -> list[_Model]:
+    target = request.target
     learners = ("finetune",) * target.against_baseline + (request.learners or target.learners)
     if target.against_baseline and set(learners) == {"finetune"}:
         raise InputError(f"{request.name} compares with finetune: name another --learner")
     penalties = [None, *PENALTIES.values()] if target.penalised else [None]
-    seeds = range(options.seed, options.seed + request.seeds)
-    plans = [
-        _plans.plan(
-            replace(options, backbone=b, split=s, learner=name, penalty=p, seed=seed), source, out
-        )
-        for seed, b, s, name, p in product(seeds, backbones, columns, learners, penalties)
-    ]
-    return list({plan.run: plan for plan in plans}.values()), notes
+    return [_Model(*pair) for pair in product(learners, penalties)]
+
+
+def _claim_models(request: _Request) -> dict[int, list[_Model]]:
+    """The models that each claim reads. `--learner` replaces those of claims 4 and 7."""
+
+    def penalised(learner: str, other_ruling: bool = False) -> list[_Model]:
+        return [_Model(learner), *(_Model(learner, p, other_ruling) for p in PENALTIES.values())]
+
+    compared = [name for name in request.learners or _SEVEN if name != "finetune"]
+    in_full = request.learners or request.options.scale == "paper"
+    stable = _TARGETS["table 2"].learners if in_full else ("lwf",)
+    stable = ("finetune", *(name for name in stable if name in compared))
+    models = {
+        1: [_BASELINE],
+        2: [_BASELINE, _Model(other_ruling=True)],
+        3: [_BASELINE],
+        4: [_BASELINE, *map(_Model, compared)],
+        5: [_BASELINE, _Model("memo")],
+        6: penalised("finetune"),
+        7: [model for name in stable for model in penalised(name)] + penalised("finetune", True),
+    }
+    if not compared and 4 in (request.claims or models):
+        raise InputError("claim 4 compares with finetune: name another --learner")
+    return {number: models[number] for number in request.claims or models}
+
+
+def _trained_as(model: _Model, options: Options) -> Options:
+    options = replace(options, learner=model.learner, penalty=model.penalty)
+    if model.other_ruling and model.penalty:
+        return replace(options, batchnorm="update" if options.batchnorm == "keep" else "keep")
+    if model.other_ruling:
+        return replace(options, cross_entropy="all" if options.cross_entropy == "new" else "new")
+    return options
 
 
 def _columns(

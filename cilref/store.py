@@ -146,6 +146,10 @@ class _Run:
         except OSError:  # a read-only copy
             return "stopped"
 
+    def failure(self) -> str:
+        cause = self.events()[0][-1].get("cause", "it was stopped")
+        return f"{self.folder.name} failed, so it has no results: {cause}."
+
     @contextmanager
     def writing(self, patience: float) -> Iterator[None]:
         """Hold the run's lock, which the system frees however the process ends."""

@@ -5,9 +5,10 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from conftest import SMALL, results, snapshot, write_npz
+from conftest import SMALL, results, snapshot
 from torch.testing import assert_close
 
 from cilref import _checkpoints
@@ -212,7 +213,10 @@ def test_the_study_without_a_network(cli, offline, monkeypatch):
     demo = study.SCALES["demo"]
     inits = ("scratch", "moco", "nobody/nothing")
     monkeypatch.setitem(study.SCALES, "demo", type(demo)(inits, 2, demo.defaults))
-    data = "--data", write_npz("a.npz", 6), "--data", write_npz("=b.npz", 6, each=6)
+    for name, each in (("a.npz", 12), ("=b.npz", 6)):  # noise, so that there is forgetting
+        x = np.random.RandomState(each).randint(0, 256, (6 * each, 16, 16, 3), np.uint8)
+        np.savez(name, x=x, y=np.arange(6 * each) % 6)
+    data = "--data", "a.npz", "--data", "=b.npz"
     words = "factors", *data, *SMALL[:4], "--init-epochs", 1, "--learner", "dslda", "fetril"
     assert "nobody/nothing could not be downloaded" in cli(*words)
     (file,) = Path("runs").glob("*/runs.csv")
@@ -221,7 +225,7 @@ def test_the_study_without_a_network(cli, offline, monkeypatch):
         len({(r["init"], r["learner"], r["data"], r["scenario"]) for r in rows}) == len(rows) == 16
     )
     last, run = rows[-1], results(Path("runs", rows[-1]["run"]))
-    assert (last["data"], last["first_images"], last["width"]) == ("'=b.npz", "18", "16.0")
+    assert (last["data"], last["first_images"], last["width"]) == ("'=b.npz", "15", "16.0")
     assert run["steps"] == [3, 1, 1, 1]
     assert float(last["accuracy"]) == pytest.approx(
         (4 * run["average_accuracy"] - run["accuracy"][0][0]) / 3

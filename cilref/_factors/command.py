@@ -80,7 +80,7 @@ def _run_study(arguments: Namespace, console: Console) -> int:
     if not _grid.is_first_worker():
         return 0
     finished = [cell for cell in cells if cell.plan.run.status() == "finished"]
-    notes += [_grid.failure(cell.plan) for cell in cells if cell not in finished]
+    notes += [cell.plan.run.failure() for cell in cells if cell not in finished]
     names = list(dict.fromkeys(cell.plan.config.data for cell in cells))
     context = ", ".join(names) if len(names) < 4 else f"{len(names)} data sets", options.scale
     _conclude([study.row(cell) for cell in finished], context, notes, out, console)

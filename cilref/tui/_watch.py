@@ -1,5 +1,7 @@
 """One run, live or finished."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 
 from rich.text import Text
@@ -8,8 +10,9 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
-from cilref._report import Chart, duration
-from cilref._views import VIEWS, classes_by_step, forgetting_chart
+from cilref._report import Chart, duration, past_rounding_floor
+from cilref._twins import Controls, seed_controls
+from cilref._views import VIEWS, classes_by_step, forgetting_chart, seed_note
 from cilref.charts import _Bars, _cell
 from cilref.store import _Run
 from cilref.tui import _jobs
@@ -45,6 +48,7 @@ class Watch(Page):
         super().__init__()
         self.run, self.state = run, State()
         self._view, self._pair = "", (0, 0)  # (0, 0) is all pairs
+        self._controls: Controls = {}
 
     def body(self) -> ComposeResult:
         with Horizontal(id="state"):
@@ -68,6 +72,8 @@ class Watch(Page):
         self.follow(self._follower.read, self._draw, 0.25)
 
     def _draw(self, state: State) -> None:
+        if state.pairs != self.state.pairs:
+            self.run_worker(partial(self._find_controls, state), thread=True, group="controls")
         self.state = state
         self.heading(state.title, state.context)
         self._draw_status(state)
@@ -78,9 +84,21 @@ class Watch(Page):
             curve = self.query_one(_Loss)
             curve.data = losses
             curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
-        command = [f"$ {state.command}"] if state.command else []
-        self.show("#remark", "\n".join(state.results.get("notes", []) + command))
+        notes = state.results.get("notes", []) + [seed_note(self._controls)] * bool(state.pairs)
+        self.show("#remark", "\n".join(notes + [f"$ {state.command}"] * bool(state.command)))
         self.refresh_bindings()
+
+    def _find_controls(self, state: State) -> None:
+        """In a thread, since it may import torch. Damage is reported by the rest of the screen."""
+
+        def draw() -> None:
+            if self.is_attached and state.pairs == self.state.pairs:
+                self._controls = controls
+                self._present(self.state, self._draw)
+
+        with suppress(Exception):
+            if controls := seed_controls(self.run, state.results):
+                self.app.call_from_thread(draw)
 
     def _draw_status(self, state: State) -> None:
         status = Text.assemble((state.status, STATUS_STYLES.get(state.status, "bold")))
@@ -99,7 +117,8 @@ class Watch(Page):
         fm, new, last = (_cell(results[key]) for key in ("fm", "just_learned", "last_accuracy"))
         self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
         if strength := results["strength"]:
-            self.show("#strength", _Bars(Chart("", {"strength": strength}, "strength")))
+            chart = Chart("", {"strength": strength}, "", rounded=past_rounding_floor([results]))
+            self.show("#strength", _Bars(chart))
 
     def _draw_bars(self) -> None:
         pairs, panel = self.state.pairs, self.query_one("#bars", Panel)
@@ -111,7 +130,8 @@ class Watch(Page):
                 else "Nothing is measured: forgetting needs two steps, and probes."
             )
             return self.show("#bars", text)
-        chart = forgetting_chart(pairs.get(self._pair, self.state.results), self._view)
+        pair = self._pair if self._pair in pairs else None
+        chart = forgetting_chart(self.state.results, self._controls, pair, self._view)
         panel.border_title = Text(chart.title)
         self.show(panel, _Bars(chart))
 
