@@ -179,7 +179,8 @@ class Measurer:
             if old.bias is not None:
                 head.bias.copy_(torch.cat([old.bias, old.bias.mean().expand(len(features))]))
         else:
-            (head := copy.deepcopy(old))._extend(features)
+            head = copy.deepcopy(old)
+            head._extend(features)
         extended = Network(previous.branches, head)
         extended.trunk = previous.trunk
         return extended

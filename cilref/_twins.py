@@ -24,10 +24,10 @@ def seed_controls(run: _Run, results: dict[str, Any]) -> Controls:
         steps = {k: _controls.seed_control(own, other, k, counts[k]) for k in {k for k, _ in pairs}}
     except InputError:  # a copy without its probes
         return {}
-    means = {None: _controls.over_pairs(steps, pairs), **{(k, t): steps[k] for k, t in pairs}}
+    means = [(None, _controls.over_pairs(steps, pairs)), *(((k, t), steps[k]) for k, t in pairs)]
     return {
         pair: {view: defined(values) for view, values in as_views(*mean).items()}
-        for pair, mean in means.items()
+        for pair, mean in means
     }
 
 

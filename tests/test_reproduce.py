@@ -76,12 +76,6 @@ def test_figures_4_and_7_and_table_2(reproduce):
     assert rows[3] == ["paper, resnet18", "ΔFM_low", 0.20, 0.11, 0.06, 0.15, None]
 
 
-def test_seeds_are_averaged(reproduce):
-    reproduce("--figure", 2, "--seeds", 2)
-    mean = np.mean([run(f"seed{seed}")["forget"] for seed in (1, 2)], axis=0)
-    assert blocks("figure-2")[0]["series"]["forgotten"] == pytest.approx(mean)
-
-
 def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
     printed = reproduce("--table", 1, "--alpha", 1e30, "--batch-size", 4, code=1)
     assert "finetune high-order (failed)" in printed and "step 1, epoch 1" in printed

@@ -1,0 +1,40 @@
+"""The code in the docs runs, and what they point to exists."""
+
+import re
+import shlex
+
+import pytest
+from conftest import ROOT
+
+from cilref import _flags
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+def test_the_lesson_and_its_answers():
+    names = {}
+    exec("\n".join(blocks(ROOT / "docs/lesson.md", "python")), names)
+    exec(
+        "\n".join(blocks(ROOT / "docs/lesson.md", "python")[1:2])
+        .split("assert")[0]
+        .replace("b * c", "(b + c - b * c)"),
+        names,
+    )
+    assert names["before"].tolist() == [0, 1, 2, 0, 2, 0, -2, 0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if command := re.search(r"run\.py ([^#&]*)", line):
+            assert _flags.parser().parse_args(shlex.split(command[1])).command
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
