@@ -12,7 +12,8 @@ from conftest import SMALL, results, snapshot
 from torch.testing import assert_close
 
 from cilref import _checkpoints
-from cilref._factors import pretrained, study
+from cilref._factors import initial, pretrained, study
+from cilref.config import Config
 from cilref.data import _CIFAR, _IMAGENET
 from cilref.networks import Network
 from cilref.store import _Run
@@ -136,6 +137,17 @@ def test_what_each_tuning_changes(kind, tuning, parts, train):
         assert moved - {"3"} == set(parts) and ("3" not in moved or tuning == "full")
         assert all(map(torch.equal, first.values(), last.values())) == (learner == "dslda")
         assert bool(results(learner)["forget"]) == (tuning == "full")
+
+
+@pytest.mark.parametrize(
+    ("method", "batch", "rate"),
+    [("supervised", 32, 0.01), ("byol", 256, 0.03), ("deit", 512, 5e-5), ("dinov2", 512, 2e-4)],
+)
+def test_fine_tuning_takes_a_tenth_of_the_base_rate(method, batch, rate):
+    network = Network([pretrained.Backbone()], torch.nn.Identity())
+    network.branches[0].pretraining = method
+    config = Config("", (), (), "bsil", "pretrained", batch, init="model:partial")
+    assert initial.schedule(network, config).lr == pytest.approx(rate)
 
 
 def test_frozen_features_are_computed_once_for_all_learners_and_scenarios(train, monkeypatch):

@@ -22,7 +22,8 @@ from cilref.training import Schedule, Step, _Batches, fit
 
 SUPERVISED = Schedule(160, (80, 120), weight_decay=5e-4)  # LUCIR's, on CIFAR-100
 _SUPERVISED_LARGE = Schedule(90, (30, 60), weight_decay=1e-4)  # and on ImageNet
-_BASE_RATES = {"supervised": 0.1, "byol": 0.3, "moco": 0.6, "deit": 5e-4, "dinov2": 4e-3}
+# Each pretraining's rate for each image in a batch. Supervised training's is 0.1 at any batch size.
+_BASE_RATES = {"byol": 0.3 / 256, "moco": 0.6 / 256, "deit": 5e-4 / 512, "dinov2": 4e-3 / 1024}
 
 
 def is_frozen(config: Config) -> bool:
@@ -35,7 +36,8 @@ def schedule(network: Network, config: Config) -> Schedule:
     if config.init == "scratch":
         return recipe
     method = getattr(network.branches[0], "pretraining", "moco")
-    recipe = replace(recipe, lr=_BASE_RATES[method] / 10)
+    base = _BASE_RATES[method] * config.batch_size if method in _BASE_RATES else recipe.lr
+    recipe = replace(recipe, lr=base / 10)
     if method in ("deit", "dinov2"):
         return replace(recipe, optimiser=torch.optim.AdamW, weight_decay=0.05)
     return recipe
