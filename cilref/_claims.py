@@ -47,16 +47,16 @@ def verdict(parts: Iterable[Part]) -> str:
 
 
 def sparse(column: Column) -> Iterator[Part]:
-    ranked, salient, error = column[_BASELINE].sparsity()
-    yield Part("share that is salient", salient / ranked.shape[1], -math.inf, 0.1)
-    yield Part("their matching error", error, -math.inf, 0.1)
+    (ranked, salient, error), rounded = column[_BASELINE].sparsity, _rounded([column[_BASELINE]])
+    yield Part("share that is salient", salient / ranked.shape[1], -math.inf, 0.1, rounded)
+    yield Part("their matching error", error, -math.inf, 0.1, rounded)
 
 
 def more_is_forgotten(column: Column) -> Iterator[Part]:
     for model in (_BASELINE, _Model(other_ruling=True)):
         values, repeat = ratio(cell := column[model]), ruling(cell) * model.other_ruling
-        yield Part("forgotten ÷ preserved", values, 1, repeat=repeat)
-        yield Part("the same is about 6", values, 4, 9, repeat=repeat)
+        yield Part("forgotten ÷ preserved", values, 1, math.inf, _rounded([cell]), repeat)
+        yield Part("the same is about 6", values, 4, 9, _rounded([cell]), repeat)
 
 
 def low_orders_most(column: Column) -> Iterator[Part]:
@@ -72,7 +72,7 @@ def learners_forget_less(column: Column) -> Iterator[Part]:
                 delta(column, model, "forget"),
                 _rounded([column[_BASELINE], column[model]]),
             )
-            yield Part(f"{model.learner}: ΔI_forget", less.mean(dim=1))
+            yield Part(f"{model.learner}: ΔI_forget", less.mean(dim=1), rounded=rounded)
             yield Part(f"{model.learner}: low − others", _lead(less), rounded=rounded)
 
 

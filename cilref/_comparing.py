@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from cilref._plans import model_name, title
+from cilref._probes import tensor
 from cilref._report import ACCURACIES, Chart, Report, Table, past_rounding_floor
-from cilref._seeds import tensor
 from cilref.config import InputError, Probing, defined
 from cilref.forgetting import delta_forget, mean_over_steps
 from cilref.store import _differences, _measured_pairs, _Run, _Saved

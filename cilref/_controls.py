@@ -4,9 +4,9 @@ The paper has none of them. docs/results.md says what each does and does not sho
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from cilref import forgetting
 from cilref._probes import Probes
 from cilref.config import Probing
-from cilref.store import _Run
+from cilref.store import _measured_pairs, _own_probes, _Run
 
 
 def interval(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,27 +38,38 @@ def seed_control(one: Probes, other: Probes, k: int, count: int) -> Tensor:
     return forgetting.mean_by_order(torch.cat(parts, dim=1)).mean(dim=1)
 
 
-def over_pairs(controls: dict[int, Tensor], pairs: Iterable[tuple[int, int]]) -> Tensor:
-    """Each step's seed control, weighted as Eq. 5 weights the step pairs (k, t). -> [2, n]."""
-    return forgetting.mean_over_steps({(k, t): controls[k] for k, t in pairs})
+def seed_controls(
+    one: Probes, other: Probes, results: dict[str, Any]
+) -> dict[tuple[int, int] | None, Tensor]:
+    """For each measured pair (k, t) of a run, step k's control. Under None, their mean by Eq. 5."""
+    pairs, counts = _measured_pairs(results), _own_probes(results)
+    steps = {k: seed_control(one, other, k, counts[k]) for k in {k for k, _ in pairs}}
+    each = {(k, t): steps[k] for k, t in pairs}
+    return dict([(None, forgetting.mean_over_steps(each)), *each.items()])
 
 
 def in_float64(probing: Probing, steps: int) -> Probing:
-    """The few probes that the rounding floor is estimated on: four in all, or one a step."""
+    """The few probes of each step that the rounding floor is estimated on: four or more in all."""
     return replace(probing, precision="float64", probes=min(probing.probes, math.ceil(4 / steps)))
 
 
-def rounding_floor(run: _Run, probing: Probing, steps: int) -> Tensor:
-    """For each order, the mean |I in float32 − I in float64| as a share of the mean |I|. -> [n]."""
-    exact = in_float64(probing, steps)
-    stores = Probes.of(run, probing), Probes.of(run, exact)
-    probes = [(k, i) for k in range(1, steps + 1) for i in range(exact.probes)]
-    single, double = (
-        torch.cat([store.unnormalised(k, k, [i]) for k, i in probes if stores[1].has(k, i, k)])
-        for store in stores
-    )
-    error, signal = (forgetting.strength(part).sum(dim=0) for part in (single - double, double))
-    return (error / signal).where(error > 0, 0)
+def rounding_floor(run: _Run, probing: Probing, results: dict[str, Any]) -> Tensor:
+    """For each order, the mean |I in float32 − I in float64| as a share of the mean |I|. -> [n].
+
+    It is over a few probes, under their own network and the last, normalised as Eq. 4 takes them.
+    """
+    steps, counts = len(results["steps"]), _own_probes(results)
+    few = in_float64(probing, steps)
+    single, double, total = Probes.of(run, probing), Probes.of(run, few), torch.zeros(()).double()
+    for k, t in sorted({(own, later) for own in counts for later in (own, steps)}):
+        probes = range(min(counts[k], few.probes))
+        measured = double.has(k, 0, t) and single.has(k, counts[k] - 1, t)
+        if measured and (scale := single.normaliser(k, t, counts[k])) > 0:
+            exact = double.unnormalised(k, t, probes)
+            both = torch.stack([single.unnormalised(k, t, probes) - exact, exact])
+            total = total + forgetting.strength(both / scale).sum(dim=1)
+    error, signal = total.expand(2, single.n)
+    return (error / signal).where(error > 0, 0).clamp(max=1e6)
 
 
 @cache

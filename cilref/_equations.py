@@ -32,7 +32,7 @@ TOPICS = {
         "network k used for its own classes, a later network t preserves the part that it shares, "
         "in sign and in size. The rest is forgotten. Order m has C(n, m) subsets, so the mean per "
         "subset and the total look very different. "
-        f"{SEED_CONTROL} It is drawn as ◆ once there is a second seed.",
+        f"{SEED_CONTROL} A run's or a figure's chart draws it as ◆, given a second seed.",
         "preserve(S) = Γ · min(|I_k(S)|, |I_t(S)|),  Γ = 1 if signs agree, else 0\n"
         "forget(S)   = |I_k(S)| − preserve(S)\n"
         "I_forget(m) = mean over t, k < t, images and |S| = m of forget(S)",

@@ -42,7 +42,7 @@ def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
         phases = [learner.later, getattr(learner, "compression", None)] if old else [learner.first]
         images *= sum(config.epochs or s.epochs for s in phases if s and s.epochs)
         if not old and config.learner in EXEMPLAR_FREE:
-            images = sum(counts[:seen]) * _initial_passes(config, learner)
+            images = sum(counts[:seen]) * _initial_passes(config)
         images *= config.learner != ANALYSED
         images *= 1 + (learner.augmentation == "two views")
         fixed, each = _LATER.get(config.learner, (4 / 3, 0)) if old else (1, 0)
@@ -53,9 +53,9 @@ def step_costs(plan: Plan, learner: type[Learner]) -> list[StepCost]:
     return costs
 
 
-def _initial_passes(config: Config, learner: type[Learner]) -> int:
-    """Over the first step's images. MoCo's two views count as two."""
-    tuning = config.epochs or learner.first.epochs
+def _initial_passes(config: Config) -> int:
+    """Over the first step's images. MoCo's two views count as two, even if it is shared."""
+    tuning = config.epochs or (90 if config.size >= LARGE_IMAGES else 160)
     if config.init == "scratch":
         return config.init_epochs or tuning
     moco = 2 * (config.init_epochs or config.epochs or 100) * config.init.startswith("moco:")
@@ -63,7 +63,9 @@ def _initial_passes(config: Config, learner: type[Learner]) -> int:
 
 
 def work(plan: Plan, learner: type[Learner]) -> float:
-    return sum(cost.training + cost.measuring for cost in step_costs(plan, learner))
+    """Without the training of steps that have their checkpoint."""
+    costs = enumerate(step_costs(plan, learner), 1)
+    return sum(c.training * (not plan.run.checkpoint(t).exists()) + c.measuring for t, c in costs)
 
 
 def disk(plan: Plan) -> float:
@@ -81,8 +83,9 @@ def disk(plan: Plan) -> float:
 
 def activations(config: Config) -> int:
     """Bytes that are kept for the backward pass of one image."""
-    blocks, width = BACKBONES[config.backbone]
-    pixels = config.size**2 // (16 if config.size >= LARGE_IMAGES else 1)
+    pretrained = config.backbone == "pretrained"  # taken as a ResNet-50 with ImageNet's stem
+    blocks, width = BACKBONES["resnet50" if pretrained else config.backbone]
+    pixels = config.size**2 // (16 if pretrained or config.size >= LARGE_IMAGES else 1)
     passes = (4 if config.learner == "tagfex" else 1) * (2 if config.penalty else 1)
     return (
         passes

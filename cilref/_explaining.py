@@ -112,14 +112,14 @@ class Explanation:
                 columns,
                 salient[:_PRINTED],
                 "interactions",
-                3,
+                ".3f",
             ),
             Table(
                 f"Theorem 2, with {self.letters(subset) or 'no patch'} visible",
                 ["network", "f(x_S)", "Σ I(U), U ⊆ S", "salient U only"],
                 self.theorem_2(subset),
                 "interactions",
-                4,
+                ".4f",
             ),
             Chart(
                 "Eq. 4 on this image",

@@ -157,14 +157,14 @@ def _factors(command: argparse.ArgumentParser) -> None:
     _grid_flags(study)
     shared = (
         "scale device backbone seed epochs init_epochs classes per_class test_per_class batch_size "
-        "lr class_list mixed_precision pseudo_count donor probes"
+        "class_list mixed_precision pseudo_count donor probes"
     )
     _add_options(study, shared.split())
 
     table = command.add_argument_group("or any table of runs")
     table.add_argument("--csv", type=Path, metavar="FILE", help="a row a run")
     table.add_argument("--response", metavar="COLUMN", help="what to explain")
-    columns: dict[str, Any] = {"nargs": "+", "metavar": "COLUMN", "default": []}
+    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN", "default": []}
     table.add_argument("--factors", help="taken as categorical", **columns)
     table.add_argument("--within", help="refit in each level of these", **columns)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cilref._checkpoints import digests
 from cilref._sources import cached
-from cilref.config import Config, digest
+from cilref.config import Config, RunError, digest
 from cilref.data import _Data
 from cilref.enumeration import _exact
 from cilref.networks import Network
@@ -31,7 +31,10 @@ def features_by_class(
     def compute(images: Tensor) -> np.ndarray:
         with _exact(network):
             batches = data.batches(getattr(data, part), images.split(config.batch_size))
-            return torch.cat([network.features(x) for x, _ in batches]).cpu().numpy()
+            features = torch.cat([network.features(x) for x, _ in batches])
+        if not features.isfinite().all():
+            raise RunError("the backbone's features are not all finite")
+        return features.cpu().numpy()
 
     if not keep:
         return [torch.from_numpy(compute(images)).to(data.device) for images in classes]

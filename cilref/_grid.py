@@ -17,7 +17,7 @@ def is_first_worker() -> bool:
 
 
 def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> None:
-    """Run what is missing. In a grid, a run that fails is marked and the others go on."""
+    """Run what is missing. In a grid, a run that diverges is marked and the others go on."""
     device = _setup.device(plans[0].options.device, int(os.environ.get("LOCAL_RANK", 0)))
     for plan in plans:
         _setup.check(plan, device)

@@ -1,8 +1,8 @@
-"""Enumerate each (network, probe) pair once, and a branch that steps share once for all of them."""
+"""Enumerate each (network, probe) pair, and a branch that steps share once for all of them."""
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -66,17 +66,15 @@ class Measurer:
             self._networks, self._waiting = {t: network}, []
             self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
 
-    def add_own(self, t: int, network: nn.Module) -> None:
-        """In place of `add`, for a control: only step t's probes, and no readings."""
-        indices, label = self._indices(t), self._samples.labels
-        if missing := [i for i in range(len(indices)) if not self._store.has(t, i, t)]:
+    def add_only(self, t: int, network: nn.Module, steps: Iterable[int]) -> None:
+        """In place of `add`, for a control: the probes of these steps, and no readings."""
+        probes = [(k, i, index) for k in steps for i, index in enumerate(self._indices(k))]
+        if missing := [probe for probe in probes if not self._store.has(*probe[:2], t)]:
+            images = self._samples.load([index[None] for *_, index in missing], "none")
             with _exact(network := self._snapshot(network)):
-                for i, x in zip(
-                    missing, self._samples.load(indices[missing].split(1), "none"), strict=True
-                ):
-                    self._store.write(
-                        t, i, t, self._values(network, x[0], int(label[indices[i]]), {})
-                    )
+                for (k, i, index), x in zip(missing, images, strict=True):
+                    label = int(self._samples.labels[index])
+                    self._store.write(k, i, t, self._values(network, x[0], label, {}))
                     self._on_probe(0, True)
             self._branches = {}
 

@@ -28,7 +28,7 @@ def notes(results: dict[str, Any]) -> Iterator[str]:
         yield f"{scores} and not logits. Eq. 1 takes them as they are."
     measured = results["finished"] and results["pairs"]
     if measured and results["probing"]["precision"] == "float32" and not results["rounding"]:
-        yield "There is no rounding floor: the network does not run in float64."
+        yield "There is no rounding floor: the network failed in float64."
     if zero := next((pair for pair in results["pairs"] if pair["normaliser"] == 0), None):
         yield (
             f"The normaliser of network {zero['t']} on step {zero['k']}'s probes is zero: masking "

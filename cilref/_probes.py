@@ -1,7 +1,8 @@
 """A run's raw measurements on disk, and the paper's equations applied to them.
 
 Probe i of step k has its image in step-k/i.npz, and f_t(x_S) for every S in step-k/i-t.npy.
-t runs from k − 1, which is the extended network of Eq. 21, to the last step.
+t runs from k − 1, which is the extended network of Eq. 21, to the last step. A folder that serves
+only as a control has a few of the .npy files, and nothing else.
 """
 
 import zipfile
@@ -105,7 +106,7 @@ class Readings:
             "probes": count,
             "normaliser": defined(probes.normaliser(k, t, count)),
         }
-        self._records[k, t] = record | (_views(mean) if t > k else {})
+        self._records[k, t] = record | (_as_json(mean) if t > k else {})
 
     def results(self) -> dict[str, Any]:
         means = dict(sorted(self._means.items()))
@@ -113,7 +114,9 @@ class Readings:
         own = [mean for (k, t), mean in means.items() if t == k]
         new = [mean for (k, t), mean in means.items() if t < k]
         return {
-            **_views(forgetting.mean_over_steps(pairs) if pairs else torch.full((2, 1), torch.nan)),
+            **_as_json(
+                forgetting.mean_over_steps(pairs) if pairs else torch.full((2, 1), torch.nan)
+            ),
             "strength": defined(torch.stack(own).mean(dim=0)) if own else None,
             "learned": defined(forgetting.mean_learned(torch.stack(new))) if new else None,
             "pairs": [self._records[pair] for pair in means],
@@ -131,5 +134,12 @@ def as_views(forget: Tensor, preserve: Tensor) -> dict[str, Tensor]:
     return {n + view: v for view, pair in views.items() for n, v in zip(names, pair, strict=True)}
 
 
-def _views(means: Tensor) -> dict[str, Any]:
+def _as_json(means: Tensor) -> dict[str, Any]:
     return {name: defined(values) for name, values in as_views(*means).items()}
+
+
+def tensor(values: Any) -> Tensor:
+    """Numbers from results.json: the inverse of `defined`."""
+    if isinstance(values, list):
+        return torch.stack([tensor(value) for value in values])
+    return torch.tensor(torch.nan if values is None else values, dtype=torch.float64)

@@ -31,7 +31,7 @@ class Table:
     columns: list[str]
     rows: list[list[Any]]
     topic: str = ""  # the entry of `_equations.TOPICS` that explains it
-    decimals: int = 2
+    style: str = ".2f"  # the format of its numbers
     errors: list[Values] = field(default_factory=list)  # like `rows`: half of each 95% interval
 
     def cells(self) -> Iterator[list[tuple[Any, float | None]]]:
@@ -86,9 +86,7 @@ class Report:
 def past_rounding_floor(runs: Iterable[dict[str, Any]]) -> list[int]:
     """The orders at which float32's error passes a tenth of the strength, in any of these runs."""
     shares = [enumerate(results.get("rounding") or [], 1) for results in runs]
-    return sorted(
-        {m for run in shares for m, share in run if share is None or share > ROUNDING_LIMIT}
-    )
+    return sorted({m for run in shares for m, share in run if share > ROUNDING_LIMIT})
 
 
 def file_stem(name: str, data: str, scale: str) -> str:

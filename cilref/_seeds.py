@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from cilref import _controls, forgetting, interactions
 from cilref._plans import Plan, model_name
-from cilref._probes import Probes
+from cilref._probes import Probes, tensor
 from cilref._report import Chart, Table, past_rounding_floor
 from cilref.config import Options, defined
 from cilref.paper import _Model
-from cilref.store import _measured_pairs
+from cilref.store import _measured_pairs, _own_probes
 
 
 @dataclass
@@ -44,23 +45,13 @@ class Cell:
         matrices = [tensor(results.get("accuracy", [[None]])) for results in self.results]
         return torch.stack([forgetting.best_and_final(matrix) for matrix in matrices], dim=1)
 
+    @cached_property
     def sparsity(self) -> tuple[Tensor, Tensor, Tensor]:
         """Means over each probe under the network that has just learned its class.
 
         |I(S)| by rank [seeds, 2**n − 1], the salient ones' count, and their matching error.
         """
-        rows = []
-        for plan, results in zip(self.plans, self.results, strict=True):
-            probes, total, count = Probes.of(plan.run, plan.probing), 0.0, 0
-            for k, own in _own_probes(results):
-                for effects in probes.effects(k, k, own):
-                    kept = interactions.salient(effects)
-                    ranked = effects[:, 1:].abs().sort(descending=True).values
-                    error = interactions.matching_error(effects, kept)
-                    row = torch.column_stack([ranked, kept.sum(dim=1), error])
-                    total, count = total + row.sum(dim=0), count + len(row)  # type: ignore[assignment]
-            rows.append(torch.ones(2**probes.n + 1).double() * total / count)
-        means = torch.stack(rows)
+        means = torch.stack([*map(_sparsity, self.plans, self.results)])
         return means[:, :-2], means[:, -2], means[:, -1]
 
     def with_other_cells(self, other_cells: str) -> "Cell":
@@ -69,30 +60,22 @@ class Cell:
             return self
         readings = []
         for plan, results in zip(self.plans, self.results, strict=True):
-            probing, steps = replace(plan.probing, other_cells=other_cells), len(plan.config.steps)
-            probes, reading = Probes.of(plan.run, probing), {}
-            if results:
-                own = torch.stack([probes.mean(k, k, count) for k, count in _own_probes(results)])
-                reading["strength"] = defined(own.mean(dim=0))
-                reading["rounding"] = defined(_controls.rounding_floor(plan.run, probing, steps))
+            probing, reading = replace(plan.probing, other_cells=other_cells), {}
+            if counts := _own_probes(results):
+                own = [Probes.of(plan.run, probing).mean(k, k, n) for k, n in counts.items()]
+                reading["strength"] = defined(torch.stack(own).mean(dim=0))
+                reading["rounding"] = defined(_controls.rounding_floor(plan.run, probing, results))
             readings.append(reading)
         return Cell(self.plans, readings)
 
+    @cached_property
     def seed_control(self) -> Tensor | None:
         """Each seed against the next, and the last against the first. -> [seeds, 2, n]."""
-        pairs = list(_measured_pairs(self.results[0]))
-        if len(self.plans) < 2 or not pairs or not all(self.results):
+        if len(self.plans) < 2 or not all(map(_measured_pairs, self.results)):
             return None
-        stores, counts = (
-            [Probes.of(p.run, p.probing) for p in self.plans],
-            _own_probes(self.results[0]),
-        )
-        steps = [(k, count) for k, count in counts if k < len(self.plans[0].config.steps)]
-        controls = (
-            {k: _controls.seed_control(one, other, k, count) for k, count in steps}
-            for one, other in zip(stores, [*stores[1:], stores[0]], strict=True)
-        )
-        return torch.stack([_controls.over_pairs(control, pairs) for control in controls])
+        stores = [Probes.of(plan.run, plan.probing) for plan in self.plans]
+        pairs = zip(stores, [*stores[1:], stores[0]], self.results, strict=True)
+        return torch.stack([_controls.seed_controls(*pair)[None] for pair in pairs])
 
 
 Column = dict[_Model, Cell]
@@ -141,13 +124,14 @@ def table(title: str, names: list[str], rows: Sequence[Sequence[Any]], topic: st
     return Table(title, names, means, topic, errors=errors if spread else [])
 
 
-def tensor(values: Any) -> Tensor:
-    """The inverse of `defined`."""
-    if isinstance(values, list):
-        return torch.stack([tensor(value) for value in values])
-    return torch.tensor(torch.nan if values is None else values, dtype=torch.float64)
-
-
-def _own_probes(results: dict[str, Any]) -> list[tuple[int, int]]:
-    """Each step, and how many probes it has."""
-    return [(p["k"], p["probes"]) for p in results.get("pairs", []) if p["k"] == p["t"]]
+def _sparsity(plan: Plan, results: dict[str, Any]) -> Tensor:
+    probes, counts = Probes.of(plan.run, plan.probing), _own_probes(results)
+    total = torch.zeros(2**probes.n + 1, dtype=torch.float64)
+    for effects in (some for k, count in counts.items() for some in probes.effects(k, k, count)):
+        kept = interactions.salient(effects)
+        ranked = effects[:, 1:].abs().sort(descending=True).values
+        salient = kept.sum(dim=1).double().where(ranked[:, 0].isfinite(), torch.nan)
+        total += torch.column_stack(
+            [ranked, salient, interactions.matching_error(effects, kept)]
+        ).sum(0)
+    return total / sum(counts.values())

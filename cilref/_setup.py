@@ -47,7 +47,7 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
         _backbone(plan)
     if config.mixed_precision and on.type != "cuda":
         raise InputError("--mixed-precision needs a GPU")
-    if config.backbone in BACKBONES:
+    if config.backbone in (*BACKBONES, "pretrained"):
         room = torch.cuda.mem_get_info(on)[1] if on.type == "cuda" else MAX_BATCH
         if config.batch_size > (limit := room // _estimates.activations(config)):
             raise InputError(

@@ -26,9 +26,9 @@ _FEW = 100  # images, for which starting workers is not worth it
 def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> _Data:
     """Every image is decoded once here, so that a damaged one is found before training."""
     items = [source.items(name) for name in classes]
-    total, listing = np.zeros((size, size, 3)), []
+    total, listing = np.zeros((2, size, size, 3)), []
     for train, test in items:
-        total += cached_for([*train, *test], f"sum-{size}", partial(_sum, train, test, size))
+        total += cached_for([*train, *test], f"sums-{size}", partial(_sum, train, test, size))
         files = [
             [(normal(os.path.basename(p)), os.path.getsize(p)) for p in ps] for ps in (train, test)
         ]
@@ -37,16 +37,17 @@ def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.de
         _Streamed([path for paths in part for path in paths], _labels(list(map(len, part))), size)
         for part in zip(*items, strict=True)
     ]
-    return _images(source, classes, parts, total, digest([listing, total.sum()]), device)
+    return _images(source, classes, parts, total[0], digest([listing, total.sum()]), device)
 
 
 def _sum(train: Sequence[str], test: Sequence[str], size: int) -> np.ndarray:
+    """Of the training images, and of the test images. -> [2, H, W, 3]."""
     files = _Streamed([*train, *test], _labels([len(train), len(test)]), size)
     batches = torch.arange(len(files.paths)).split(8)
-    total = torch.zeros(3, size, size, dtype=torch.float64)
+    total = torch.zeros(2, 3, size, size, dtype=torch.float64)
     for indices, images in zip(batches, files.load(batches, "none"), strict=True):
-        total += images[indices < len(train)].sum(dim=0)
-    return total.permute(1, 2, 0).numpy()
+        total.index_add_(0, files.labels[indices], images.double())
+    return total.permute(0, 2, 3, 1).numpy()
 
 
 @dataclass

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from cilref import _seeds
-from cilref import forgetting as equations
 from cilref._plans import Plan
 from cilref._probes import as_views
 from cilref._report import ACCURACIES, SEED_CONTROL, Chart, Report, Table
 from cilref._seeds import Cell, Column, Columns, chart, table
 from cilref._views import VIEWS
-from cilref.config import PENALTIES, defined
+from cilref.config import PENALTIES, Options, defined
+from cilref.forgetting import delta_forget, delta_learn
 from cilref.paper import _BASELINE, _CIFAR_SPLITS, _PUBLISHED, _Model, _Request
 
 Blocks = Iterator[Table | Chart]
@@ -34,9 +34,14 @@ def report(
     seeds = f"the mean of {request.seeds} seeds ± its 95% interval, paired by seed for differences"
     if request.seeds == 1:
         seeds = "one seed, so with no interval and no seed control: --seeds 3 gives both"
+    asked = request.options
+    rulings = Options(
+        cross_entropy=asked.cross_entropy, batchnorm=asked.batchnorm, other_cells=asked.other_cells
+    ).flags()
     notes = [
         *[f"The paper's claim: {target.claim}"] * bool(target.claim),
         f"Ours: {len(config.classes)} classes of {config.data}, {seeds}.",
+        *[f"Rulings other than the defaults: {' '.join(rulings)}."] * bool(rulings),
         *[SEED_CONTROL] * any(isinstance(block, Chart) and block.control for block in blocks),
         *notes,
         *dict.fromkeys(note for each in results for note in each.get("notes", [])),
@@ -112,7 +117,7 @@ def sparsity(columns: Columns) -> Blocks:
     for where, column in columns.items():
         series = {}
         for cell in column.values():
-            series[cell.name], salient, error = cell.sparsity()
+            series[cell.name], salient, error = cell.sparsity
             rows.append([cell.name, ", ".join(where), salient, series[cell.name].shape[1], error])
         title = f"|I(S)| by rank: {', '.join(where)}"
         yield chart(title, series, "sparsity", [], unit="mean over probes", axis="rank")
@@ -126,7 +131,7 @@ def ratio(cell: Cell, view: str = "") -> Tensor:
 
 def delta(column: Column, model: _Model, key: str) -> Tensor:
     """Eq. 6 for "forget", or Eq. 22 for "learned". -> [seeds, n]."""
-    equation = equations.delta_forget if key == "forget" else equations.delta_learn
+    equation = delta_forget if key == "forget" else delta_learn
     return equation(column[_BASELINE].orders(key), column[model].orders(key))
 
 
@@ -136,15 +141,17 @@ def delta_fm(column: Column, model: _Model, key: str = "fm") -> Tensor | None:
     return column[model].number(key) - column[_Model(model.learner)].number(key)
 
 
-def forgetting_chart(cell: Cell, where: tuple[str, str], view: str = "") -> Chart:
+def forgetting_chart(
+    cell: Cell, where: tuple[str, str], view: str = "", model: _Model = _BASELINE
+) -> Chart:
     series = {
         "forgotten": cell.orders(f"forget{view}"),
         "preserved": cell.orders(f"preserve{view}"),
     }
     control = None
-    if (seeds := cell.seed_control()) is not None:
+    if (seeds := cell.seed_control) is not None:
         control = defined(as_views(*seeds.unbind(dim=1))[f"forget{view}"].mean(dim=0))
-    title = f"Eq. 5: {cell.name}, {', '.join(where)}"
+    title = f"Eq. 5{', as shares' * (view == '_share')}: {name(model, cell)}, {', '.join(where)}"
     return chart(title, series, "forgetting", [cell], unit=VIEWS[view], control=control)
 
 

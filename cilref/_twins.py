@@ -13,21 +13,19 @@ Controls = dict[tuple[int, int] | None, dict[str, Values]]  # by step pair (None
 
 def seed_controls(run: _Run, results: dict[str, Any]) -> Controls:
     """Nothing if there is no such run. Only then is torch needed, so it is imported late."""
-    if not (pairs := _measured_pairs(results)) or not (twin := _twin(run, results["probing"])):
+    if not _measured_pairs(results) or not (twin := _twin(run, results["probing"])):
         return {}
     from cilref import _controls
     from cilref._probes import Probes, as_views
 
     own, other = (Probes.of(each, Probing(**results["probing"])) for each in (run, twin))
-    counts = {p["k"]: p["probes"] for p in results["pairs"] if p["k"] == p["t"]}
     try:
-        steps = {k: _controls.seed_control(own, other, k, counts[k]) for k in {k for k, _ in pairs}}
+        means = _controls.seed_controls(own, other, results)
     except InputError:  # a copy without its probes
         return {}
-    means = [(None, _controls.over_pairs(steps, pairs)), *(((k, t), steps[k]) for k, t in pairs)]
     return {
         pair: {view: defined(values) for view, values in as_views(*mean).items()}
-        for pair, mean in means
+        for pair, mean in means.items()
     }
 
 

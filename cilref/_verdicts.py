@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from cilref import _claims, _summaries
@@ -63,7 +62,7 @@ def _verdicts(claims: dict[int, Column], where: str) -> Blocks:
             held = sum(part.verdict() == _claims.HOLDS for part in own)
             overall.append([label, statement, _claims.verdict(own), f"{held} of {len(own)}"])
     names = ["claim", "part", "claimed", "estimate", "95% from", "to", "verdict"]
-    yield Table(f"The parts of each claim: {where}", names, details, "claims", decimals=4)
+    yield Table(f"The parts of each claim: {where}", names, details, "claims", style=".3g")
     yield Table(
         f"Verdicts: {where}",
         ["claim", "the paper says", "verdict", "parts hold"],
@@ -88,12 +87,9 @@ def _evidence(number: int, column: Column, where: tuple[str, str]) -> Blocks:
     if number == 1:
         yield from _summaries.sparsity({where: column})
     elif number == 2:
-        for model, cell in column.items():
-            title = f"Eq. 5: {_summaries.name(model, cell)}, {', '.join(where)}"
-            yield replace(_summaries.forgetting_chart(cell, where), title=title)
+        yield from (_summaries.forgetting_chart(c, where, model=m) for m, c in column.items())
     elif number == 3:
-        chart = _summaries.forgetting_chart(column[_BASELINE], where, "_share")
-        yield replace(chart, title=f"{chart.title}, as shares")
+        yield _summaries.forgetting_chart(column[_BASELINE], where, "_share")
     elif number == 4:
         yield _summaries.delta_chart(column, "forget", where)
     elif number == 5:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from cilref._plans import model_name, title
-from cilref._report import ACCURACIES, SEED_CONTROL, Chart, Report, Table, past_rounding_floor
+from cilref._report import ACCURACIES, Chart, Report, Table, past_rounding_floor
 from cilref._twins import Controls, seed_controls
+from cilref.config import ANALYSED
 from cilref.splits import step_classes
 from cilref.store import _measured_pairs, _Run
 
@@ -26,9 +27,13 @@ def forgetting_chart(
     )
 
 
-def seed_note(controls: Controls) -> str:
-    alone = "A finished run of another --seed, in a folder beside it, gives it a seed control."
-    return f"This is one seed. {SEED_CONTROL if controls else alone}"
+def seed_note(results: dict[str, Any], controls: Controls) -> list[str]:
+    """One line, for the terminal UI's sake."""
+    if not _measured_pairs(results) or results["learner"] == ANALYSED:
+        return []
+    if controls:
+        return ["One seed. ◆ is Eq. 4 between two seeds: a reference, not to be subtracted."]
+    return ["One seed. A run of another --seed, in a folder beside it, adds a seed control."]
 
 
 def _accuracy_table(results: dict[str, Any]) -> Table:
@@ -52,7 +57,7 @@ def run_report(run: _Run) -> Report:
         f"Step {t}: {', '.join(names[:10])}" + f" and {len(names) - 10} more" * (len(names) > 10)
         for t, names in enumerate(classes_by_step(results), 1)
     ]
-    notes += [*results["notes"], seed_note(controls)] if results["pairs"] else results["notes"]
+    notes += results["notes"] + seed_note(results, controls)
     return Report("run", title(config), results["data"], results["scale"], blocks, notes)
 
 

@@ -43,17 +43,17 @@ def _table(table: Table) -> RichTable:
 def _texts(table: Table) -> list[list[str]]:
     return [
         [
-            " ±".join(_cell(v, table.decimals) for v in pair[: 1 + (pair[1] is not None)])
+            " ±".join(_cell(v, table.style) for v in pair[: 1 + (pair[1] is not None)])
             for pair in row
         ]
         for row in table.cells()
     ]
 
 
-def _cell(value: Any, decimals: int = 2) -> str:
+def _cell(value: Any, style: str = ".2f") -> str:
     if value is None:
         return "–"
-    return f"{value:.{decimals}f}" if isinstance(value, float) else str(value)
+    return format(value, style) if isinstance(value, float) else str(value)
 
 
 @dataclass
@@ -66,7 +66,9 @@ class _Bars:
         chart = self.chart
         values = [v for series in chart.series.values() for v in series or () if v is not None]
         if not values:
-            yield Text("Undefined: it needs two finished steps, probes, and a normaliser above 0.")
+            yield Text(
+                "Undefined: it needs two steps, probes, a normaliser above 0, and no failed run."
+            )
             return
         scale = min(*values, 0), max(*values, *filter(None, chart.control or ()), 0)
         length = max(len(series or ()) for series in chart.series.values())
@@ -128,7 +130,7 @@ def _number(value: float | None) -> str:
         return "–"
     if abs(value) >= 10:
         return f"{value:.1f}" if abs(value) < 1e4 else f"{value:.0e}"
-    return f"{value:.5f}"
+    return f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:.5f}"
 
 
 def _fit(name: str, width: int) -> str:

@@ -59,12 +59,12 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     from cilref import paper
 
     request, out = _flags.request(arguments), arguments.out or RUNS
-    plans, notes = paper._grid(request, _plans.open_source(request.options), out)
+    plans, notes = paper._runs(request, _plans.open_source(request.options), out)
     if (
         not arguments.dry_run
         and (options := with_data(request.options, console)) != request.options
     ):
-        plans, notes = paper._grid(
+        plans, notes = paper._runs(
             replace(request, options=options), _plans.open_source(options), out
         )
     from cilref import _dry_run, _grid, _summaries, _verdicts

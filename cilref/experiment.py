@@ -23,7 +23,7 @@ from cilref.config import ANALYSED, LEARNERS, InputError, Probing, RunError, def
 from cilref.data import _Data, _sample
 from cilref.networks import frozen_copy
 from cilref.splits import step_classes
-from cilref.store import _FORMAT, _Saved
+from cilref.store import _FORMAT, _own_probes, _Saved
 from cilref.training import Step
 
 # Each step's network, and whether it comes from an earlier attempt at the run.
@@ -125,10 +125,10 @@ def _steps(
             write_json(plan.run.folder / "results.json", results)
 
     measurer = Measurer(plan.run, config, plan.probing, data, journal.measured, publish)
-    controls = [
-        Measurer(plan.run, config, probing, data, journal.measured, publish)
-        for probing in _control_probings(plan)
-    ]
+    controls = {
+        Measurer(plan.run, config, probing, data, journal.measured, publish): pairs
+        for probing, pairs in _control_pairs(plan).items()
+    }
     rounding = None
     for t, (network, earlier_attempt) in enumerate(networks(plan, data, journal), 1):
         scores.add(t, network, earlier_attempt)
@@ -137,26 +137,31 @@ def _steps(
         if plan.probing.probes:
             measurer.add(t, network)
         try:
-            for control in controls:
-                control.add_own(t, network)
-        except (RuntimeError, TypeError, InputError):
-            if config.learner in LEARNERS:
+            for control, pairs in controls.items():
+                control.add_only(t, network, [k for k, later in pairs if later == t])
+        except Exception as error:  # a user's model need not run in float64
+            if config.learner in LEARNERS or isinstance(error, OSError):
                 raise
-            controls = []  # a user's model need not run in float64
+            journal.log("note", text=f"There is no rounding floor: in float64, {error!r:.200}")
+            controls = {}
     if controls and plan.probing.precision == "float32":
-        rounding = defined(_controls.rounding_floor(plan.run, plan.probing, len(config.steps)))
+        measured = {"steps": config.steps, **measurer.readings.results()}
+        rounding = defined(_controls.rounding_floor(plan.run, plan.probing, measured))
     publish(finished=True)
 
 
-def _control_probings(plan: Plan) -> list[Probing]:
-    """Further ways to measure each network on its own step's probes."""
-    probings = [plan.probing]
+def _control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
+    """Further ways to measure, each with its pairs (step of the probes, step of the network)."""
+    probing, last = plan.probing, len(plan.config.steps)
+    own = {(k, k) for k in range(1, last + 1)}
+    wanted = {probing: own | {(k, last) for k, _ in own}}
     if plan.both_ways:
-        other = "masked" if plan.probing.other_cells == "visible" else "visible"
-        probings.append(replace(plan.probing, other_cells=other))
-    exact = [_controls.in_float64(probing, len(plan.config.steps)) for probing in probings]
-    wanted = probings[1:] + exact * (plan.probing.precision == "float32")
-    return wanted if plan.probing.probes else []
+        other = "masked" if probing.other_cells == "visible" else "visible"
+        wanted[replace(probing, other_cells=other)] = own
+    if probing.precision == "float32":
+        wanted |= {_controls.in_float64(each, last): pairs for each, pairs in wanted.items()}
+    del wanted[probing]
+    return wanted if probing.probes else {}
 
 
 def _is_finished(plan: Plan) -> bool:
@@ -165,16 +170,16 @@ def _is_finished(plan: Plan) -> bool:
         return False
     probing = Probing(**results["probing"])
     probes, pairs = Probes.of(plan.run, probing), results["pairs"]
-    controls = _control_probings(plan) if plan.config.learner in LEARNERS else []
+    controls = _control_pairs(plan) if plan.config.learner in LEARNERS else {}
     return (
         (probing == plan.probing or not plan.probing.probes)
         and all(map(zipfile.is_zipfile, plan.run.folder.glob("step-*.pt")))
         and all(probes.has(p["k"], i, p["t"]) for p in pairs for i in range(p["probes"]))
         and all(
-            Probes.of(plan.run, control).has(p["k"], i, p["k"])
-            for control in controls
-            for p in pairs
-            for i in range(min(p["probes"], control.probes))
+            Probes.of(plan.run, control).has(k, i, t)
+            for control, wanted in controls.items()
+            for k, t in wanted
+            for i in range(min(_own_probes(results)[k], control.probes))
         )
         and ("rounding" in results or not controls)
     )

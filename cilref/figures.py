@@ -1,5 +1,6 @@
 """Reports as PNG. This needs the `plots` extra, and is imported only where that is installed."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,11 @@ def _save(report: Report, path: Path, picture: Any = None) -> None:
     columns = min(len(panels), 2)
     rows = [panels[i : i + columns] for i in range(0, len(panels), columns)]
     heights = [max(map(_height, row)) for row in rows]
+    notes = [line for note in report.notes[:12] for line in textwrap.wrap(note, 115 * columns)]
     with rc_context(_STYLE):
-        figure = Figure(figsize=(7.5 * columns, sum(heights) + 0.6), layout="constrained")
+        size = 7.5 * columns, sum(heights) + 0.6 + 0.16 * len(notes)
+        figure = Figure(figsize=size, layout="constrained")
+        figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=8)
         figure.suptitle(f"{report.title}\n{report.context}", fontweight="bold")
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         for i, panel in enumerate(panels):
@@ -69,9 +73,8 @@ def _chart(axes: Any, chart: Chart) -> None:
             marker = {"color": "white", "edgecolor": "black", "marker": "D", "s": 16, "zorder": 3}
             drawn["seed control: a reference level"] = axes.scatter(x, level, **marker)
     axes.axhline(0, color="black", linewidth=0.6)
-    keys = ["mean and 95% interval over seeds" if chart.errors else "one seed"]
-    keys += ["~ rounding passes a tenth"] * bool(chart.rounded)
-    axes.set(title=chart.title, xlabel=f"{chart.axis} ({'; '.join(keys)})", ylabel=chart.unit)
+    across = chart.axis + " (~ rounding passes a tenth of the strength)" * bool(chart.rounded)
+    axes.set(title=chart.title, xlabel=across, ylabel=chart.unit)
     axes.legend(drawn.values(), drawn.keys(), ncols=1 + len(drawn) // 4)
 
 

@@ -169,7 +169,7 @@ class _Request:
         return target
 
 
-def _grid(request: _Request, source: Source, out: Path) -> tuple[list[Plan], list[str]]:
+def _runs(request: _Request, source: Source, out: Path) -> tuple[list[Plan], list[str]]:
     """The runs of a table or figure, and notes on what they leave out."""
     target, options = request.target, request.options
     backbones = request.backbones or SCALES[options.scale].backbones
@@ -193,6 +193,10 @@ def _grid(request: _Request, source: Source, out: Path) -> tuple[list[Plan], lis
         if options.probes is None and (only_accuracy or (claims and model not in measured)):
             own = replace(own, probes=0)
         plans.append(replace(_plans.plan(own, source, out), both_ways=model in claims.get(6, ())))
+    if len({(p.config.learner, p.config.source) for p in plans}) > len(
+        {p.config.learner for p in plans}
+    ):
+        raise InputError("two of --learner have the same file name and class name: rename one")
     return list({plan.run: plan for plan in plans}.values()), notes
 
 
@@ -212,9 +216,8 @@ def _claim_models(request: _Request) -> dict[int, list[_Model]]:
         return [_Model(learner), *(_Model(learner, p, other_ruling) for p in PENALTIES.values())]
 
     compared = [name for name in request.learners or _SEVEN if name != "finetune"]
-    in_full = request.learners or request.options.scale == "paper"
-    stable = _TARGETS["table 2"].learners if in_full else ("lwf",)
-    stable = ("finetune", *(name for name in stable if name in compared))
+    table_2 = _TARGETS["table 2"].learners if request.options.scale == "paper" else ("lwf",)
+    stable = dict.fromkeys(["finetune", *(request.learners or table_2)])
     models = {
         1: [_BASELINE],
         2: [_BASELINE, _Model(other_ruling=True)],

@@ -147,7 +147,8 @@ class _Run:
             return "stopped"
 
     def failure(self) -> str:
-        cause = self.events()[0][-1].get("cause", "it was stopped")
+        causes = [event["cause"] for event in self.events()[0] if event["event"] == "failed"]
+        cause = causes[-1] if causes else "it was stopped"
         return f"{self.folder.name} failed, so it has no results: {cause}."
 
     @contextmanager
@@ -201,6 +202,11 @@ def _find_runs(out: Path) -> list[_Run]:
 def _measured_pairs(results: _Json) -> dict[tuple[int, int], _Json]:
     """The records of Eq. 4 in results.json, by (k, t)."""
     return {(p["k"], p["t"]): p for p in results.get("pairs", []) if p["k"] < p["t"]}
+
+
+def _own_probes(results: _Json) -> dict[int, int]:
+    """How many probes each step has under its own network."""
+    return {p["k"]: p["probes"] for p in results.get("pairs", []) if p["k"] == p["t"]}
 
 
 def _differences(first: Any, second: Any) -> str:

@@ -78,6 +78,7 @@ class Planted(Cell):
         seeds = [{k: noisy(v, seed) for k, v in readings.items()} for seed in (0.9, 1, 1.1)]
         super().__init__([plan] * 3, seeds)
 
+    @property
     def sparsity(self):
         return torch.zeros(3, 4095), self.number("salient"), self.number("error")
 
@@ -142,13 +143,15 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
     assert decide(5, {MEMO: effect | {"rounding": 0.2 * (ORDER == 12)}}) == HOLDS
 
 
-def effects(folder, k, normalise=True):
-    """Eq. 2 literally, from the stored outputs of network k on its own probes."""
-    values = torch.tensor(
-        np.array([np.load(f) for f in sorted(folder.glob(f"step-{k}/*-{k}.npy"))])
-    )
-    scale = (values[:, -1] - values[:, 0]).abs().mean() if normalise else 1
-    return (harsanyi_literal(values) / scale).numpy()
+def outputs(folder, k, t):
+    return torch.tensor(np.array([np.load(f) for f in sorted(folder.glob(f"step-{k}/*-{t}.npy"))]))
+
+
+def effects(folder, k, t=None, normalised_as=None):
+    """Eq. 2 literally, from the stored outputs of network t on step k's probes."""
+    ends = outputs(normalised_as or folder, k, t or k)
+    scale = (ends[:, -1] - ends[:, 0]).abs().mean()
+    return (harsanyi_literal(outputs(folder, k, t or k)) / scale).numpy()
 
 
 def by_order(values):
@@ -182,8 +185,9 @@ def test_spread_seed_control_and_rounding_floor(cli, npz):
     assert float(rows[0]["ci95"]) == chart.errors["forgotten"][0]
     assert (rows[2]["column"], float(rows[2]["value"])) == ("seed control", chart.control[0])
 
+    pairs, folders = [(1, 1), (1, 3), (2, 2), (2, 3), (3, 3)], probes(runs[0])
     single, double = (
-        np.concatenate([effects(f, k, False) for k in (1, 2, 3)]) for f in probes(runs[0])
+        np.concatenate([effects(f, *pair, folders[0]) for pair in pairs]) for f in folders
     )
     floor = by_order(abs(single - double)) / by_order(abs(double))
     assert results(runs[0])["rounding"] == pytest.approx(floor, rel=1e-4) and floor.min() > 0
@@ -206,8 +210,8 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
     monkeypatch.setitem(SCALES, "demo", replace(SCALES["demo"], probes=2))
     assert "45 runs" in cli("reproduce", "--claims", "--data", npz, "--dry-run")
     cli("reproduce", "--table", 1, *flags)
-    printed = cli("reproduce", "--claims", *flags, "--learner", "wa")
-    assert len(list(Path("runs").glob("*_seed*"))) == 2 * 8 and "colours.npz, demo scale" in printed
+    printed = cli("reproduce", "--claims", *flags, "--learner", "memo")
+    assert len(list(Path("runs").glob("*_seed*"))) == 2 * 9 and "colours.npz, demo scale" in printed
     *_, parts, verdicts = json.loads(next(Path("runs").glob("claims_*.json")).read_text())["blocks"]
     assert [row[0] for row in verdicts["rows"]] == [
         *("1", "2", "2, cross-entropy all", "3", "4", "5", "6", "7", "7, batchnorm update")
@@ -231,7 +235,7 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
     assert estimates["2, cross-entropy all", "forgotten ÷ preserved"] == pytest.approx(
         np.mean(ratios)
     )
-    assert "step 1/" not in cli("reproduce", "--claims", 6, 7, *flags, "--learner", "wa")
+    assert "step 1/" not in cli("reproduce", "--claims", 6, 7, *flags, "--learner", "memo")
 
     cli("reproduce", "--figure", 5, *flags, "--other-cells", "masked")
     penalised = [r["strength"][0] for r in read("finetune-high-order", batchnorm="keep")]

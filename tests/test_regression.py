@@ -28,11 +28,12 @@ def write(rows, names=NAMES, **dialect):
 
 @pytest.fixture
 def factors(cli, monkeypatch):
-    def run(*more, code=0, plots=False):
+    def run(*more, code=0, plots=False, columns=NAMES[1:]):
         with monkeypatch.context() as patch:
             if not plots:
                 patch.setattr("cilref._showing.can_plot", lambda: False)
-            flags = "--csv", "t.csv", "--response", NAMES[0], "--factors", *NAMES[1:], "--out", "o"
+            named = [word for name in columns for word in ("--factors", name)]
+            flags = "--csv", "t.csv", "--response", NAMES[0], *named, "--out", "o"
             printed = cli("factors", *flags, *more, code=code)
         return printed if code else json.loads(Path("o/factors.json").read_text())
 
@@ -112,7 +113,7 @@ def test_the_published_advisil_runs(factors):
             [r["acc@1"], *map(r.get, names), f"{r['B']}-{r['P']}"] for r in csv.DictReader(file)
         ]
     write(rows, [NAMES[0], *names, "scen"])
-    found = factors("--factors", *names, "scen")
+    found = factors(columns=[*names, "scen"])
     expected = json.loads((SHARED / "advisil_expected.json").read_text())["ref"]
     for key in ("n", "r2", "adj_r2", "aic", "rss", "df_resid", "diagnostics"):
         assert found[key] == pytest.approx(expected[key])

@@ -108,11 +108,19 @@ def test_a_resnet_as_trainers_save_it(train):
     other = {k: v + 1 for k, v in renamed.items()}
     torch.save({"epoch": 3, "online_backbone": renamed, "target_backbone": other}, "byol.pth.tar")
     save_file({f"module.{k}": v for k, v in state.items()}, "sorted.safetensors")
+    Path("config.json").write_text("{}")  # a trainer's own, which is no model's
     for file, method in (("byol.pth.tar", "byol"), ("sorted.safetensors", "supervised")):
         assert_close(features(file, x), model(normalised(x)), atol=1e-4, rtol=1e-4)
         assert pretrained.backbone(str(Path(file).absolute()), 16)[0].pretraining == method
     torch.save({k: v for k, v in state.items() if k != "layer2.0.bn1.bias"}, "short.pth")
-    assert "no whole ResNet" in train("run", "--learner", "bsil", "--init", "short.pth", code=2)
+    torch.save(state | {"layer1.0.se.weight": torch.ones(3)}, "more.pth")
+    save_file({k.replace("layer", "stage"): v for k, v in state.items()}, "renamed.safetensors")
+    for file, cause in (
+        ("short.pth", "no whole ResNet"),
+        ("more.pth", "it has layer1.0.se.weight"),
+        ("renamed.safetensors", "no whole ResNet"),  # sorted by name, so their order says nothing
+    ):
+        assert cause in train("run", "--learner", "bsil", "--init", file, code=2)
 
 
 @pytest.mark.parametrize("kind", ["resnet", "dinov2"])

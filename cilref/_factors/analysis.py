@@ -48,15 +48,17 @@ def report(found: dict[str, Any], data: str, scale: str) -> Report:
         for f, t in found["terms"].items()
     ]
     blocks: list[Table | Chart] = [
-        Table("Each variable alone", ["variable", "R²", "adjusted R²", "p"], screening, decimals=3),
-        Table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], candidates, decimals=3),
+        Table(
+            "Each variable alone", ["variable", "R²", "adjusted R²", "p"], screening, style=".3f"
+        ),
+        Table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], candidates, style=".3f"),
         Table(
             "The additive model",
             ["factor", "level", "coefficient", "SE", "p"],
             coefficients,
-            decimals=3,
+            style=".3f",
         ),
-        Table("ANOVA, type II", ["factor", "df", "F", "η²", "partial η²", "p"], anova, decimals=3),
+        Table("ANOVA, type II", ["factor", "df", "F", "η²", "partial η²", "p"], anova, style=".3f"),
         *_matrices(found["gains"], ""),
     ]
     notes = [

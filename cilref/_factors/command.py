@@ -54,6 +54,8 @@ def _run_study(arguments: Namespace, console: Console) -> int:
     options, out = _flags.options(arguments), arguments.out or RUNS
     data, notes = arguments.datas or [None], []
     inits = [*(arguments.inits or study.SCALES[options.scale].inits)]
+    if options.scale == "paper" and not arguments.datas:
+        raise InputError("--scale paper runs on your data sets: pass each as --data DIR")
     if arguments.byol:
         inits += [f"{arguments.byol}:{how}" for how in ("frozen", "partial", "full")]
     elif options.scale == "paper" and not arguments.inits:
@@ -111,6 +113,9 @@ def _conclude(
     folder, summary = out / file_stem("factors", *context), []
     if rows:
         write_csv(folder / "runs.csv", [list(rows[0]), *(list(row.values()) for row in rows)])
+    runs, rows = len(rows), study.over_seeds(rows)
+    if runs > len(rows):
+        notes.append("Seeds are averaged before the regression.")
     columns = {name: [row[name] for row in rows] for name in (*_MODEL, *_SCREENED)}
     varying = {name: column for name, column in columns.items() if len(set(column)) > 1}
     factors = {name: varying.pop(name) for name in _MODEL if name in varying}
@@ -122,13 +127,16 @@ def _conclude(
             model = Regression([row[response] for row in rows], factors, varying)
         except InputError as error:
             notes.append(f"There is no regression of {response}: {error}.")
+            for stale in ("factors.json", "diagnostics.png", "regression_*"):  # an earlier study's
+                for file in (folder / response).glob(stale):
+                    file.unlink()
             continue
         found = _analyse(model, response, within, context, folder / response, console)
         for name, term in found["terms"].items():
             alone = found["screening"][name]["r2"]
             summary.append([response, name, alone, term["eta2"], term["partial_eta2"]])
     names = ["response", "factor", "R² alone", "η²", "partial η²"]
-    table = Table(f"What explains each response, in {len(rows)} runs", names, summary)
+    table = Table(f"What explains each response, in {runs} runs", names, summary)
     _showing.show(Report("summary", "The study", *context, [table], notes), console, folder)
     if rows:
         console.print(f"Saved {folder / 'runs.csv'}", soft_wrap=True)

@@ -113,7 +113,7 @@ def _once(
     settings = replace(config, epochs=epochs, init_epochs=None, test_per_class=None)
     settings = replace(settings, learner="", steps=(), pseudo_count=1, donor="euclidean")
     if not labels:
-        settings = replace(settings, init="", penalty=None, alpha=1.0, batchnorm="keep")
+        settings = replace(settings, init="", lr=None, penalty=None, alpha=1.0, batchnorm="keep")
     start = _checkpoints.digests(module.state_dict())
     inputs = [step._data.fingerprint, step._images.tolist(), step._data.device.type]
     file = cache() / "initial" / f"{digest([__version__, asdict(settings), start, inputs])}.pt"

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref._factors import renaming
+from cilref._factors.settings import HUB_FILES
 from cilref._files import require
 from cilref.config import InputError
 from cilref.data import _IMAGENET, _statistics
@@ -48,7 +49,8 @@ def _load(source: str, size: int) -> Backbone:
     logging.disable_progress_bar()
     path = Path(source)
     with torch.random.fork_rng(devices=[]):
-        if path.is_file() and not path.with_name("config.json").exists():
+        in_folder = path.name in HUB_FILES and path.with_name("config.json").exists()
+        if path.is_file() and not in_folder:
             parts, method, statistics = *_from_file(path), _IMAGENET
         else:
             parts, method, statistics = _from_hub(str(path.parent) if path.is_file() else source)
@@ -91,6 +93,8 @@ def _from_transformers(
     )
     if missing := [k for k in loading["missing_keys"] if "pooler" not in k and "mask_" not in k]:
         raise ValueError(f"its weights lack {min(missing)}")
+    if unused := [k for k in loading["unexpected_keys"] if weights and "layer" in k]:
+        raise ValueError(f"it is no plain ViT: it has {min(unused)}")
     if config.model_type == "resnet":
         *early, last = model.encoder.stages
         return _convolutional([model.embedder, *early], last), "supervised"

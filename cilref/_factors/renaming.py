@@ -41,11 +41,19 @@ def as_resnet(tensors: dict[str, Tensor]) -> nn.Module:
         names = [prefix + name for name in shapes]
         if prefix + "layer1.0.conv1.weight" not in tensors:
             names = in_order[in_order.index(stem) :][: len(shapes)]
-        if [getattr(tensors.get(name), "shape", None) for name in names] == [*shapes.values()]:
+        found = [
+            (name.rpartition(".")[2], tensors[name].shape) for name in names if name in tensors
+        ]
+        if found == [(name.rpartition(".")[2], shape) for name, shape in shapes.items()]:
+            if unused := {k for k in tensors if k.startswith(prefix + "layer")} - set(names):
+                raise ValueError(f"it is no plain {architecture}: it has {min(unused)}")
             model: nn.Module = get_model(architecture)
             model.load_state_dict(dict(zip(shapes, map(tensors.get, names), strict=True)), False)
             return model
-    raise ValueError("it holds no whole ResNet-18, 34, 50, 101 or 152, and no vision transformer")
+    raise ValueError(
+        "it holds no whole ResNet-18, 34, 50, 101 or 152, and no vision transformer. A hub model's "
+        "file needs its config.json beside it"
+    )
 
 
 def as_transformer(tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]] | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from cilref.config import EXEMPLAR_FREE, Config, InputError, Options, digest
 
 _TUNINGS = ("frozen", "partial", "full")
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")  # their config.json lies beside them
 _WEIGHTS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 
 
@@ -59,11 +60,13 @@ def apply(options: Options, config: Config) -> tuple[Options, Config]:
         config = replace(config, backbone="pretrained")
     if init.kind == "path":
         path = Path(init.source)
-        files = (
-            [path] if path.is_file() else sorted(f for s in _WEIGHTS for f in path.glob(f"*{s}"))
-        )
-        content = [_content(file, file.stat().st_mtime_ns) for file in files]
-        config = replace(config, init=str(replace(init, source=path.name)), source=digest(content))
+        folder = path.parent if path.is_file() else path
+        files = [path] if path.is_file() else [f for s in _WEIGHTS for f in path.glob(f"*{s}")]
+        if not path.is_file() or path.name in HUB_FILES:
+            files += folder.glob("*config.json")
+        name = f"./{path.resolve().name if path.is_dir() else path.name}"  # never taken for "moco"
+        content = [_content(file, file.stat().st_mtime_ns) for file in sorted(files)]
+        config = replace(config, init=str(replace(init, source=name)), source=digest(content))
     return replace(options, init=str(init)), config
 
 

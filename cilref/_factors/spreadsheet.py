@@ -9,7 +9,7 @@ from pathlib import Path
 from cilref._sources import normal
 from cilref.config import InputError
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "#div/0!", "#ref!", "#value!", "#name?"}
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _Cells = dict[int, str]  # by line number
 

@@ -66,7 +66,8 @@ def grid(
     seeds: int,
     out: Path,
 ) -> list[Cell]:
-    """The initial training varies fastest, so that workers do not wait for the same backbone."""
+    """The initial training varies fastest, so that workers seldom wait for the same backbone."""
+    inits = sorted(inits, key=lambda init: init.startswith("moco:"))  # well after MoCo itself
     scale, cells, origins = SCALES[options.scale], dict[Any, Cell](), dict[str, str]()
     wanted = {k: v for k, v in scale.defaults.items() if getattr(options, k) is None}
     classes, names = wanted.pop("classes", options.classes), list[str]()
@@ -111,10 +112,25 @@ def row(cell: Cell) -> dict[str, Any]:
         "upscaled": int(width < config.size),
         "width": width,
         "classes": len(config.classes),
+        "first_classes": config.steps[0],
         "first_images": sum(map(len, train[: config.steps[0]])),
         "scale": cell.plan.options.scale,
         "run": cell.plan.run.folder.name,
     }
+
+
+def over_seeds(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row for each cell of the design. On frozen weights, seeds can repeat a run exactly."""
+    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    for run in rows:
+        groups.setdefault((run["init"], run["learner"], run["data"], run["scenario"]), []).append(
+            run
+        )
+    responses = "accuracy", "forgetting", "first_accuracy"
+    return [
+        runs[0] | {key: fmean(run[key] for run in runs) for key in responses}
+        for runs in groups.values()
+    ]
 
 
 def metrics(a: list[list[float]], A: list[float], steps: Sequence[int]) -> dict[str, float]:
@@ -138,10 +154,10 @@ def _subsets(
     """Runs of the class order that do not overlap: `count` of them, or as many as there can be."""
     order = _plans.chosen_classes(replace(options, classes=None, scale="paper"), source)
     each = min(classes, len(order)) if classes else len(order) // count
-    if (options.classes or 0) > len(order) or (exactly and count * each > len(order)) or each < 3:
+    if (options.classes or 0) > len(order) or (exactly and count * each > len(order)) or each < 6:
         raise InputError(
             f"{source.name} has {len(order)} classes: too few for {count} × "
-            f"{options.classes or max(each, 3)}. Set --subsets and --classes, to 3 classes at least"
+            f"{options.classes or max(each, 6)} (--subsets × --classes, which is 6 at least)"
         )
     return [tuple(order[i * each : (i + 1) * each]) for i in range(min(count, len(order) // each))]
 

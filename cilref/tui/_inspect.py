@@ -79,7 +79,7 @@ class Inspect(Page):
         )
         for letters, steps, before, after, forgotten, _ in self._rows:
             numbers = [
-                Text(_cell(value, 3), justify="right") for value in (before, after, forgotten)
+                Text(_cell(value, ".3f"), justify="right") for value in (before, after, forgotten)
             ]
             self.table.add_row(Text(letters), *numbers[:2], Text(steps), numbers[2])
         self._draw()
@@ -91,7 +91,7 @@ class Inspect(Page):
         if self._rows:
             lit, _, before, _, forgotten, preserved = self._rows[self.table.cursor_row]
             share = f" ({forgotten / abs(before):.0%})" if before and forgotten is not None else ""
-            fate = f"{lit}: forgotten {_cell(forgotten, 3)}{share}, preserved {_cell(preserved, 3)}"
+            fate = f"{lit}: forgotten {_cell(forgotten, '.3f')}{share}, preserved {_cell(preserved, '.3f')}"
         self.show("#fate", Text(fate, "bold"))
         if found.image is not None:
             cell = max(min((self.size.height - 6) // 8, self.size.width // 30) * 2, 2)

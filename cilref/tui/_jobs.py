@@ -98,7 +98,7 @@ def prepare(words: list[str], out: Path) -> Job:
         plan = _plans.plan(options, _plans.open_source(options), out)
         return _training(words, _plans.title(plan.config), plan.run)
     request = _flags.request(arguments)
-    plans, _ = paper._grid(request, _plans.open_source(options), out)
+    plans, _ = paper._runs(request, _plans.open_source(options), out)
     stem = file_stem(request.file_name, plans[0].config.data, options.scale)
     words = [*words, *_out(out)]
     runs = [plan.run for plan in plans]

@@ -1,10 +1,11 @@
 """One run, live or finished."""
 
+import asyncio
 from contextlib import suppress
-from functools import partial
 from typing import Any, ClassVar
 
 from rich.text import Text
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
@@ -72,9 +73,11 @@ class Watch(Page):
         self.follow(self._follower.read, self._draw, 0.25)
 
     def _draw(self, state: State) -> None:
-        if state.pairs != self.state.pairs:
-            self.run_worker(partial(self._find_controls, state), thread=True, group="controls")
-        self.state = state
+        before, self.state = self.state, state
+        if state.results.get("probing") != before.results.get("probing"):
+            self._controls = {}
+        if state.pairs != before.pairs:
+            self._find_controls()
         self.heading(state.title, state.context)
         self._draw_status(state)
         self._draw_bars()
@@ -84,21 +87,22 @@ class Watch(Page):
             curve = self.query_one(_Loss)
             curve.data = losses
             curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
-        notes = state.results.get("notes", []) + [seed_note(self._controls)] * bool(state.pairs)
+        notes = seed_note(state.results, self._controls) + state.results.get("notes", [])
         self.show("#remark", "\n".join(notes + [f"$ {state.command}"] * bool(state.command)))
         self.refresh_bindings()
 
-    def _find_controls(self, state: State) -> None:
-        """In a thread, since it may import torch. Damage is reported by the rest of the screen."""
-
-        def draw() -> None:
-            if self.is_attached and state.pairs == self.state.pairs:
-                self._controls = controls
-                self._present(self.state, self._draw)
-
+    @work(exclusive=True, group="controls")
+    async def _find_controls(self) -> None:
+        """Apart from the other reading, since it may import torch. It can be done without."""
+        results, controls = self.state.results, {}
         with suppress(Exception):
-            if controls := seed_controls(self.run, state.results):
-                self.app.call_from_thread(draw)
+            controls = await asyncio.to_thread(seed_controls, self.run, results)
+        if controls != self._controls:
+            self._controls = controls
+            self._present(self.state, self._draw)
+
+    def on_screen_resume(self) -> None:
+        self._find_controls()  # a second seed may have finished meanwhile
 
     def _draw_status(self, state: State) -> None:
         status = Text.assemble((state.status, STATUS_STYLES.get(state.status, "bold")))
