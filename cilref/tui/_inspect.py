@@ -91,7 +91,8 @@ class Inspect(Page):
         if self._rows:
             lit, _, before, _, forgotten, preserved = self._rows[self.table.cursor_row]
             share = f" ({forgotten / abs(before):.0%})" if before and forgotten is not None else ""
-            fate = f"{lit}: forgotten {_cell(forgotten, '.3f')}{share}, preserved {_cell(preserved, '.3f')}"
+            lost, kept = _cell(forgotten, ".3f"), _cell(preserved, ".3f")
+            fate = f"{lit}: forgotten {lost}{share}, preserved {kept}"
         self.show("#fate", Text(fate, "bold"))
         if found.image is not None:
             cell = max(min((self.size.height - 6) // 8, self.size.width // 30) * 2, 2)
