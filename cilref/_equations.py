@@ -21,7 +21,9 @@ class Topic:
             module, name = function.split(".")
             text = files("cilref").joinpath(f"{module}.py").read_text(encoding="utf-8")
             node = next(n for n in ast.parse(text).body if getattr(n, "name", None) == name)
-            parts.append(f"# cilref/{module}.py\n{ast.get_source_segment(text, node)}")
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+            lines = text.splitlines()[first - 1 : node.end_lineno]
+            parts.append("\n".join([f"# cilref/{module}.py", *lines]))
         return "\n\n\n".join(parts)
 
 

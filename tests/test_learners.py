@@ -318,6 +318,7 @@ def test_the_learner_in_the_docs(train):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_gpu_run_is_measured_again_on_the_cpu(name, train):
+    needs(name)
     flags = "--learner", name, "--penalty", 0.7, 1
     train("run", *flags, "--device", "cuda")
     on_gpu = results("run")

@@ -82,7 +82,8 @@ def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
     assert [run.status() for run in _find_runs(Path("runs"))] == ["failed", "failed", "finished"]
 
 
-def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli):
+def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
+    monkeypatch.setattr("cilref._dry_run._pace", lambda *_: 0.001)
     printed = cli("reproduce", "--table", 1, "--scale", "paper", "--dry-run")
     assert "30 runs" in printed and printed.count("resnet34") == 15 and "GB of disk" in printed
     assert not list(Path().iterdir())

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, SMALL, results, snapshot, spawn, wait_for, write_npz
+from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for, write_npz
 from torch.testing import assert_close
 
 import cilref
@@ -88,9 +88,9 @@ def test_results_equal_the_equations_applied_by_hand(learner, train):
 
 def test_a_frozen_branch_is_enumerated_once_for_each_probe(train, monkeypatch):
     calls, outputs = [], _measuring._outputs
-    monkeypatch.setattr(_measuring, "_outputs", lambda *a: calls.append(1) or outputs(*a))
+    monkeypatch.setattr(_measuring, "_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a))
     train("run", "--learner", "der", "--split", "2+2+2+2")
-    assert len(calls) == 4 * 4 * 2  # branches, steps, probes
+    assert calls.count(torch.float32) == 4 * 4 * 2  # branches, steps, probes
 
 
 def test_one_step_has_no_forgetting_and_two_steps_have(train):
@@ -274,10 +274,11 @@ if os.name == "nt":
 
 
 @pytest.mark.parametrize(
-    "kill", [*range(3), *(pytest.param(i, marks=pytest.mark.slow) for i in range(3, 50))]
+    "kill", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 50))]
 )
-def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz):
-    chance, learner = random.Random(kill), list(LEARNERS)[(kill + kill // 9 + 4) % len(LEARNERS)]
+def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch):
+    chance, learner = random.Random(kill), list(LEARNERS)[(kill + kill // 12 + 4) % len(LEARNERS)]
+    needs(learner)
     words = [
         "train",
         "--data",
@@ -291,6 +292,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz):
         3,
     ]
     cli(*words, "--out", "whole")
+    monkeypatch.setenv("CILREF_CACHE", "another")  # which has no initial training in it
     events = _Run(Path("whole")).events()[0]
     run, target = _Run(Path("killed")), chance.randrange(1, len(events) - 2)
     prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"

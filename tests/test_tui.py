@@ -7,13 +7,13 @@ import re
 import shutil
 import time
 from contextlib import asynccontextmanager
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from conftest import SMALL, results
 from textual.widgets import Input, Select
 
-import cilref
 from cilref._equations import TOPICS
 from cilref.cli import main
 from cilref.config import LEARNERS, Options
@@ -275,9 +275,23 @@ async def test_a_saved_figure_opens(cli, npz):
         await d.sees("ΔI_learn", "memo")
 
 
+@in_a_loop
+async def test_a_second_seed_brings_the_seed_control(train):
+    train("out/a")
+    async with ui("out") as d:
+        await d.sees("finished")
+        await d.press("enter")
+        await d.sees("all step pairs")
+        assert "◆" not in d.text
+    train("out/b", "--seed", 2)
+    async with ui("out") as d:
+        await d.sees("finished")
+        await d.press("enter")
+        await d.sees("all step pairs", "◆ seed control")
+
+
 def test_the_equation_key_shows_the_installed_source():
     for topic in TOPICS.values():
         for module, name in (function.split(".") for function in topic.functions):
-            assert (
-                inspect.getsource(getattr(getattr(cilref, module), name)).strip() in topic.source()
-            )
+            code = getattr(import_module(f"cilref.{module}"), name)
+            assert inspect.getsource(code).strip() in topic.source()
