@@ -313,9 +313,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.adaptive_avg_pool2d: _adaptive_avg_pool2d,
     torch.mean: _mean,
     Tensor.mean: _mean,
-    Tensor.contiguous: lambda x, **other: (
-        None if other else x
-    ),  # what goes dense is contiguous already
+    Tensor.contiguous: lambda x, **other: None if other else x,  # it goes dense contiguous
     F.dropout: _dropout,
     F.dropout2d: _dropout,
     **{func: partial(_pointwise, func) for func in _functions(_ACTIVATIONS)},

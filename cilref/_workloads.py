@@ -134,9 +134,7 @@ def eq2(device: torch.device, quick: bool) -> list[Timing]:
             computer = ExactComputer(
                 n_players=12, game=lambda S, bits=bits: values.numpy()[S @ bits]
             )
-            assert (
-                len(computer.game_values) == 4096
-            )  # the game is evaluated before the clock starts
+            assert len(computer.game_values) == 4096  # evaluated before the clock starts
             timing.baseline.append(_seconds(partial(computer, "Moebius", 12), device))
     return [timing]
 

@@ -61,9 +61,7 @@ class Inspect(Page):
 
     def _load(self) -> None:
         def read() -> tuple["Explanation", list[list[Any]]]:
-            from cilref._explaining import (
-                Explanation,
-            )  # this loads torch, so not on the UI's thread
+            from cilref._explaining import Explanation  # loads torch, so not on the UI's thread
 
             found = Explanation.of(self._run, self._pair, self._probe)
             return found, found.salient()[:_LISTED]
