@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ class Meter:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", total=self._total or 1, left="")
+        self._paces: dict[str, float] = {}  # seconds for a unit of work, by backbone
         self._pace, self._left, self._printed = 0.0, "", time.monotonic()
 
     def __enter__(self) -> "Meter":
@@ -49,7 +51,9 @@ class Meter:
             self._bar.stop()
 
     def begin(self, plan: Plan, pending: Sequence[Plan]) -> None:
-        self._plan, self._later = plan, sum(self._work[p.run] for p in pending if p is not plan)
+        self._plan, self._later = plan, defaultdict[str, float](float)
+        for other in pending:
+            self._later[other.config.backbone] += self._work[other.run] * (other is not plan)
         self._place = f"[{self._plans.index(plan) + 1}/{len(self._plans)}]"
 
     def listen(self, event: dict[str, Any]) -> None:
@@ -66,13 +70,14 @@ class Meter:
             self._print(event["text"])
 
     def _advance(self, doing: str, done: float, seconds_left: float) -> None:
-        """The runs to come are expected to go at this one's pace, shared among the workers."""
+        """Runs to come go at their backbone's latest pace, and are shared among the workers."""
         rest = self._work[self._plan.run] * (1 - done)
         if rest and done < 0.9:  # nearer its end, the rounded seconds say little of the pace
-            self._pace = seconds_left / rest
-        later = self._later * self._pace / int(os.environ.get("WORLD_SIZE", 1))
+            self._paces[self._plan.config.backbone] = self._pace = seconds_left / rest
+        later = sum(work * self._paces.get(name, self._pace) for name, work in self._later.items())
+        later /= int(os.environ.get("WORLD_SIZE", 1))
         self._left = f"{duration(seconds_left + later)} left"
-        text, completed = f"{self._place} {doing}", self._total - rest - self._later
+        text, completed = f"{self._place} {doing}", self._total - rest - sum(self._later.values())
         self._bar.update(self._task, description=text, completed=completed, left=self._left)
         if not self._console.is_terminal and time.monotonic() - self._printed > 60:
             self._print(doing)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from conftest import ROOT, SMALL, pictures, results, spawn, wait_for
 from PIL import Image
 from rich.console import Console
 
+from cilref import _meter
 from cilref._ave import _AveData
 from cilref._ave_files import FILES
 from cilref._report import Chart
@@ -229,3 +231,17 @@ def test_bench_runs_a_named_row(cli):
     assert "no row 'nope'" in cli("bench", "--only", "nope", code=2)
     cli("bench", "--only", "resnet8-n8", "--out", ".")
     assert blocks("bench", ".")[0]["rows"][0][0] == "resnet8, n = 8"
+
+
+def test_time_left_keeps_a_pace_for_each_backbone(monkeypatch):
+    monkeypatch.setattr(_meter, "work_left", lambda plan: 100)
+    plans = [
+        SimpleNamespace(run=i, config=SimpleNamespace(backbone=name, steps=[2, 2]))
+        for i, name in enumerate(["small", "large", "small"])
+    ]
+    meter = _meter.Meter(plans, console := Console(record=True))
+    for i, left in enumerate([5, 50]):  # half way, so a small run takes 10 s and a large one 100
+        meter.begin(plans[i], plans[i:])
+        meter.listen({"event": "progress", "doing": "", "done": 0.5, "left": left})
+    meter.listen({"event": "note", "text": ""})
+    assert "(60 s left)" in console.export_text()
