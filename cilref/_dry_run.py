@@ -9,7 +9,7 @@ from torch import nn
 
 from cilref import _ave, _estimates, _setup
 from cilref._meter import work_left
-from cilref._plans import Plan, model_name
+from cilref._plans import Plan, model_name, other_rulings
 from cilref._report import Report, Table, duration
 from cilref.config import LARGE_IMAGES
 from cilref.networks import _resnet
@@ -24,7 +24,8 @@ def report(plans: Sequence[Plan], target: str, notes: list[str]) -> Report:
         if work := work_left(plan):
             needed = work * _pace(config.backbone, config.size, config.batch_size, device)
             seconds, space, takes = seconds + needed, space + size, duration(needed)
-        what = model_name(config), config.backbone, split_name(config.steps), config.seed
+        model = model_name(config) + other_rulings(config)
+        what = model, config.backbone, split_name(config.steps), config.seed
         rows.append([number, *what, takes, _bytes(size)])
     table = Table("Runs", ["#", "model", "backbone", "split", "seed", "time", "disk"], rows)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"

@@ -135,9 +135,15 @@ def model_name(config: Config) -> str:
     return f"{name} {f'{kept}-order' if kept else config.penalty}"
 
 
+def other_rulings(config: Config) -> str:
+    """What tells a run from the same model under the default rulings: ", batchnorm update"."""
+    keys = [key for key in ("cross_entropy", "batchnorm") if key in changed(config)]
+    return "".join(f", {key.replace('_', '-')} {getattr(config, key)}" for key in keys)
+
+
 def title(config: Config) -> str:
-    split = splits.split_name(config.steps)
-    return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}"
+    split, rulings = splits.split_name(config.steps), other_rulings(config)
+    return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}{rulings}"
 
 
 def folder_name(config: Config) -> str:

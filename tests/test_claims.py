@@ -208,7 +208,9 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
     monkeypatch.setattr("cilref._showing.can_plot", lambda: False)
     flags = "--data", npz, *SMALL[:4], "--variables", 4, "--split", "b0-2", "--seeds", 2
     monkeypatch.setitem(SCALES, "demo", replace(SCALES["demo"], probes=2))
-    assert "45 runs" in cli("reproduce", "--claims", "--data", npz, "--dry-run")
+    listed = cli("reproduce", "--claims", "--data", npz, "--dry-run")
+    assert "45 runs" in listed
+    assert (listed.count("cross-entropy"), listed.count("batchnorm")) == (3, 6)
     cli("reproduce", "--table", 1, *flags)
     printed = cli("reproduce", "--claims", *flags, "--learner", "memo")
     assert len(list(Path("runs").glob("*_seed*"))) == 2 * 9 and "colours.npz, demo scale" in printed
