@@ -50,7 +50,7 @@ def _save(report: Report, path: Path, picture: Any = None) -> None:
 
 def _height(panel: Any) -> float:
     """In inches."""
-    return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.6
+    return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.9
 
 
 def _chart(axes: Any, chart: Chart) -> None:
@@ -75,7 +75,10 @@ def _chart(axes: Any, chart: Chart) -> None:
     axes.axhline(0, color="black", linewidth=0.6)
     across = chart.axis + " (~ rounding passes a tenth of the strength)" * bool(chart.rounded)
     axes.set(title=chart.title, xlabel=across, ylabel=chart.unit)
-    axes.legend(drawn.values(), drawn.keys(), ncols=1 + len(drawn) // 4)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}  # or its ◆ passes for data
+    axes.legend(
+        drawn.values(), drawn.keys(), ncols=max(1, 120 // (9 + max(map(len, drawn)))), **below
+    )
 
 
 def _table(axes: Any, table: Table, height: float) -> None:
