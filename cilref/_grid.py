@@ -29,7 +29,7 @@ def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> Non
         pending = list(plans)
         for patience in [2] if alone else [0.2, -1]:  # take the free runs, then wait for the rest
             for plan in list(pending):
-                meter.begin(plan, pending)
+                meter.begin(plan, pending[pending.index(plan) :])  # others have those before it
                 try:
                     experiment._run(plan, _setup.data(plan, device), meter.listen, patience)
                 except _Busy:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,12 +16,13 @@ from conftest import ROOT, SMALL, pictures, results, spawn, wait_for
 from PIL import Image
 from rich.console import Console
 
-from cilref import _meter
+from cilref import _grid, _meter, _plans, experiment
 from cilref._ave import _AveData
 from cilref._ave_files import FILES
 from cilref._report import Chart
 from cilref.charts import _Bars
-from cilref.store import _find_runs
+from cilref.config import Options
+from cilref.store import _Busy, _find_runs
 
 
 @pytest.fixture
@@ -245,3 +247,20 @@ def test_time_left_keeps_a_pace_for_each_backbone(monkeypatch):
         meter.listen({"event": "progress", "doing": "", "done": 0.5, "left": left})
     meter.listen({"event": "note", "text": ""})
     assert "(60 s left)" in console.export_text()
+
+
+def test_time_left_leaves_out_the_runs_that_another_worker_took(monkeypatch, npz):
+    options = Options(data=str(npz), device="cpu")
+    source = _plans.open_source(options)
+    plans = [_plans.plan(replace(options, seed=s), source, Path("runs")) for s in (1, 2, 3)]
+
+    def half_way(plan, data, listen, patience):  # a run takes 10 s
+        if plan is plans[0] and patience > 0:
+            raise _Busy("taken")
+        listen({"event": "progress", "doing": "", "done": 0.5, "left": 5})
+        listen({"event": "note", "text": f"seed {plan.config.seed}"})
+
+    monkeypatch.setattr(_meter, "work_left", lambda plan: 100)
+    monkeypatch.setattr(experiment, "_run", half_way)
+    _grid.run_all(plans, console := Console(record=True))
+    assert "seed 2  (15 s left)\n  seed 3  (5 s left)" in console.export_text()
