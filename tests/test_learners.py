@@ -262,7 +262,12 @@ def test_schedules_and_the_best_epoch(npz):
     assert same(b.learner, states[1]) and not same(b.learner, states[2])
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+ALIKE = "lwf", "icarl", "wa", "memo", "tagfex"  # they resume much as finetune or der does
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in LEARNERS]
+)
 def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypatch):
     needs(name)
     flags = "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16

@@ -21,7 +21,9 @@ from cilref.store import _Run
 from cilref.tui import _jobs
 from cilref.tui.app import _App
 
-every_size = pytest.mark.parametrize("size", [(60, 20), (80, 24), (120, 40)], ids=str)
+every_size = pytest.mark.parametrize(
+    "size", [(60, 20), pytest.param((80, 24), marks=pytest.mark.slow), (120, 40)], ids=str
+)
 
 
 @pytest.fixture(scope="module")
