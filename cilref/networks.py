@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import BACKBONES, LARGE_IMAGES
@@ -106,7 +107,22 @@ class _Block(nn.Module):
         return total.relu_() if self.rectified else total
 
 
+class _Pointwise(nn.Conv2d):
+    """A 1×1 convolution that, in training, takes its stride by subsampling first.
+
+    oneDNN's weight gradient of a strided one writes out of bounds, when the input is channels-last
+    and has fewer channels than a vector holds (uxlfoundation/oneDNN#6035).
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(x)
+        down, across = self.stride
+        return F.conv2d(x[..., ::down, ::across], self.weight)
+
+
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> tuple[nn.Module, nn.Module]:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    kind = _Pointwise if kernel == 1 else nn.Conv2d
+    conv = kind(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return conv, nn.BatchNorm2d(outputs)
