@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from cilref import _flags, _plans
-from cilref._showing import show, with_data
+from cilref.commands import grammar
+from cilref.commands.showing import show, with_data
 from cilref.config import RUNS, InputError, Options, RunError
+from cilref.runs import planning
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,9 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console(markup=False, highlight=False, emoji=False)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments = _flags.parser().parse_args(argv)
+        arguments = grammar.parser().parse_args(argv)
         if arguments.command is None:
-            _flags.parser().print_help()
+            grammar.parser().print_help()
             return 0
         return _COMMANDS[arguments.command](arguments, console) or 0
     except InputError as error:
@@ -42,48 +43,50 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: Namespace, console: Console) -> None:
-    def plan(options: Options) -> _plans.Plan:
-        return _plans.plan(options, _plans.open_source(options), RUNS, arguments.out)
+    def plan(options: Options) -> planning.Plan:
+        return planning.plan(options, planning.open_source(options), RUNS, arguments.out)
 
-    options = _flags.options(arguments)
+    options = grammar.options(arguments)
     plan(options)  # bad input is refused before any download
     planned = plan(with_data(options, console))
-    from cilref import _grid, _views
+    from cilref.commands import workers
+    from cilref.reports import views
 
-    _grid.run_all([planned], console, alone=True)
-    show(_views.run_report(planned.run), console)
+    workers.run_all([planned], console, alone=True)
+    show(views.run_report(planned.run), console)
     console.print(f"Saved in {planned.run.folder}", soft_wrap=True)
 
 
 def _reproduce(arguments: Namespace, console: Console) -> int:
-    from cilref import paper
+    from cilref.reproduce import targets
 
-    request, out = _flags.request(arguments), arguments.out or RUNS
-    plans, notes = paper._runs(request, _plans.open_source(request.options), out)
+    request, out = grammar.request(arguments), arguments.out or RUNS
+    plans, notes = targets._runs(request, planning.open_source(request.options), out)
     if (
         not arguments.dry_run
         and (options := with_data(request.options, console)) != request.options
     ):
-        plans, notes = paper._runs(
-            replace(request, options=options), _plans.open_source(options), out
+        plans, notes = targets._runs(
+            replace(request, options=options), planning.open_source(options), out
         )
-    from cilref import _dry_run, _grid, _summaries, _verdicts
+    from cilref.commands import dry_run, workers
+    from cilref.reproduce import summaries, verdicts
 
     if arguments.dry_run:
-        show(_dry_run.report(plans, request.name.capitalize(), notes), console)
+        show(dry_run.report(plans, request.name.capitalize(), notes), console)
         return 0
-    _grid.run_all(plans, console)
-    if not _grid.is_first_worker():
+    workers.run_all(plans, console)
+    if not workers.is_first_worker():
         return 0
-    report = _verdicts.report if request.name == "claims" else _summaries.report
+    report = verdicts.report if request.name == "claims" else summaries.report
     show(report(request, plans, notes), console, out)
     return int(any(plan.run.status() != "finished" for plan in plans))
 
 
 def _explain(arguments: Namespace, console: Console) -> None:
-    from cilref._explaining import Explanation
-    from cilref._portrait import portrait
-    from cilref.store import _Run
+    from cilref.reports.explaining import Explanation
+    from cilref.reports.portrait import portrait
+    from cilref.runs.store import _Run
 
     found = Explanation.of(_Run(arguments.run), arguments.steps, arguments.probe)
     report = found.report(found.subset(arguments.visible))
@@ -94,17 +97,18 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 
 def _analyze(arguments: Namespace, console: Console) -> None:
-    from cilref import _external, _views
+    from cilref.external import analysis
+    from cilref.reports import views
 
-    run = _external.from_files(arguments, console)
-    show(_views.run_report(run), console)
+    run = analysis.from_files(arguments, console)
+    show(views.run_report(run), console)
     console.print(f"Saved in {run.folder}", soft_wrap=True)
 
 
 def _compare(arguments: Namespace, console: Console) -> None:
-    from cilref._comparing import comparison
     from cilref.config import digest
-    from cilref.store import _Run
+    from cilref.reports.comparing import comparison
+    from cilref.runs.store import _Run
 
     folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
     report = comparison([_Run(folder) for folder in folders])
@@ -113,31 +117,31 @@ def _compare(arguments: Namespace, console: Console) -> None:
 
 
 def _factors(arguments: Namespace, console: Console) -> int:
-    from cilref._factors import command
+    from cilref.commands import factors
 
-    return command.main(arguments, console)
+    return factors.main(arguments, console)
 
 
 def _bench(arguments: Namespace, console: Console) -> None:
-    from cilref import _bench
+    from cilref.commands import bench
 
-    report = _bench.run(arguments.quick, arguments.only, arguments.device, console)
+    report = bench.run(arguments.quick, arguments.only, arguments.device, console)
     show(report, console)
     if arguments.out:
         report.save(arguments.out)
 
 
 def _download(arguments: Namespace, console: Console) -> None:
-    from cilref import _cifar
+    from cilref.data import cifar
 
-    _cifar.download()
+    cifar.download()
     console.print("CIFAR-100 is ready.")
 
 
 def _tui(arguments: Namespace, console: Console) -> int:
     from cilref.tui.app import _App
 
-    app = _App(arguments.out or RUNS, _flags.options(arguments))
+    app = _App(arguments.out or RUNS, grammar.options(arguments))
     app.run()
     return app.return_code or 0
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cilref._augment import AUGMENTATIONS, Augmentation
 from cilref.config import Config, RunError, digest
-from cilref.data import _Data
+from cilref.data.augment import AUGMENTATIONS, Augmentation
+from cilref.data.tensors import _Data
 from cilref.networks import _is_frozen
 from cilref.penalty import interaction_loss, penalised_loss
 

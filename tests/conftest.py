@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cilref import _setup
 from cilref.cli import main
+from cilref.runs import setup
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "--device", "cpu"]
@@ -22,7 +22,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("CILREF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
-    _setup._load.cache_clear()
+    setup._load.cache_clear()
     torch.manual_seed(0)
 
 

@@ -12,15 +12,15 @@ import torch
 from conftest import SMALL, results
 from rich.console import Console
 
-from cilref import _claims
-from cilref._claims import FAILS, HOLDS, OPEN, Part
-from cilref._controls import interval
-from cilref._report import Chart, Report
-from cilref._seeds import Cell
-from cilref.charts import _Bars
 from cilref.config import PENALTIES, SCALES, Config
 from cilref.interactions import harsanyi_literal
-from cilref.paper import _BASELINE, _Model
+from cilref.reports.report import Chart, Report
+from cilref.reports.terminal import _Bars
+from cilref.reproduce import rules
+from cilref.reproduce.pooling import Cell
+from cilref.reproduce.rules import FAILS, HOLDS, OPEN, Part
+from cilref.reproduce.targets import _BASELINE, _Model
+from cilref.runs.noise import interval
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
 ORDER = np.arange(1, 13)
@@ -125,7 +125,7 @@ PLANTED = {  # the claim: its effect, and the opposite one
 def decide(claim, planted):
     models = {_BASELINE: {}} | planted
     column = {model: Planted(model, **readings) for model, readings in models.items()}
-    return _claims.verdict(_claims.CLAIMS[claim][1](column))
+    return rules.verdict(rules.CLAIMS[claim][1](column))
 
 
 @pytest.mark.parametrize("claim", PLANTED)
@@ -205,7 +205,7 @@ def test_the_level_and_the_marks_in_a_terminal():
 
 
 def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
-    monkeypatch.setattr("cilref._showing.can_plot", lambda: False)
+    monkeypatch.setattr("cilref.commands.showing.can_plot", lambda: False)
     flags = "--data", npz, *SMALL[:4], "--variables", 4, "--split", "b0-2", "--seeds", 2
     monkeypatch.setitem(SCALES, "demo", replace(SCALES["demo"], probes=2))
     listed = cli("reproduce", "--claims", "--data", npz, "--dry-run")

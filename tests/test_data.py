@@ -17,16 +17,17 @@ from conftest import SMALL, pictures, results, write_folders
 from PIL import Image
 from torchvision.datasets import CIFAR100
 
-from cilref import _augment, _folders, _plans, _setup, _streaming
 from cilref.config import InputError, Options
+from cilref.data import augment, folders, streaming
+from cilref.runs import planning, setup
 
 ORDER = [0, 2, 3, 1]  # of four classes, from seed 1993
 
 
 def load(path, size=16, **options):
     options = Options(str(path), size=size, **options)
-    return _setup.data(
-        _plans.plan(options, _plans.open_source(options), Path()), torch.device("cpu")
+    return setup.data(
+        planning.plan(options, planning.open_source(options), Path()), torch.device("cpu")
     )
 
 
@@ -40,8 +41,8 @@ def test_folders_give_their_pixels_labels_and_mean():
 
 
 def test_a_folder_is_decoded_once_until_it_changes(monkeypatch):
-    first, opened, real = load(write_folders(Path("d"))), [], _folders.open_image
-    monkeypatch.setattr(_folders, "open_image", lambda *a: opened.append(a) or real(*a))
+    first, opened, real = load(write_folders(Path("d"))), [], folders.open_image
+    monkeypatch.setattr(folders, "open_image", lambda *a: opened.append(a) or real(*a))
     assert load("d").fingerprint == first.fingerprint and not opened
     Image.new("RGB", (16, 16)).save("d/train/ant/000.png")
     assert load("d").fingerprint != first.fingerprint and len(opened) == 5
@@ -288,7 +289,7 @@ def test_augmentation_is_a_padded_crop_a_flip_and_a_brightness_factor():
     padded = torch.nn.functional.pad(image, (0, 0, 4, 4, 4, 4)).float()
     crops = [padded[y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
     crops = torch.stack(crops + [crop.flip(1) for crop in crops]).flatten(1)
-    found = _augment.batch(image.expand(200, -1, -1, -1), "standard").flatten(1)
+    found = augment.batch(image.expand(200, -1, -1, -1), "standard").flatten(1)
     match, which = (found / found.norm(dim=1, keepdim=True) @ (crops.T / crops.norm(dim=1))).max(1)
     factors = found.norm(dim=1) / crops[which].norm(dim=1)
     assert match.min() > 0.9999 and len(which.unique()) > 90
@@ -297,9 +298,9 @@ def test_augmentation_is_a_padded_crop_a_flip_and_a_brightness_factor():
 
 def test_streaming_is_the_same_for_any_number_of_workers(monkeypatch):
     data, found = load(write_folders(Path("d")), 72), []
-    monkeypatch.setattr(_streaming, "_FEW", 0)
+    monkeypatch.setattr(streaming, "_FEW", 0)
     for workers in (0, 2):
-        monkeypatch.setattr(_streaming, "_WORKERS", workers)
+        monkeypatch.setattr(streaming, "_WORKERS", workers)
         torch.manual_seed(3)
         found.append(torch.cat(list(data.train.load(torch.arange(20).split(6), "two views"))))
     assert found[0].shape == (40, 3, 72, 72) and torch.equal(*found)

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from conftest import ROOT
 
-from cilref import _flags
+from cilref.commands import grammar
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,7 +31,7 @@ def test_the_lesson_and_its_answers():
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if command := re.search(r"run\.py ([^#&]*)", line):
-            assert _flags.parser().parse_args(shlex.split(command[1])).command
+            assert grammar.parser().parse_args(shlex.split(command[1])).command
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists()

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
-from cilref import _sharing, _tables, _winograd
-from cilref.enumeration import _exact, _plain, _shared
+from cilref.enumeration import sharing, tables, winograd
+from cilref.enumeration.paths import _exact, _plain, _shared
 from cilref.interactions import harsanyi, harsanyi_literal, log_odds, patch_variables
 from cilref.networks import Network, _resnet, linear
 from cilref.splits import draw_patches
@@ -63,7 +63,7 @@ def check(model, size=(32, 32), patches=PATCHES, batch=4):
     )
     if batch:
         with torch.no_grad():
-            passes = _sharing.outputs(
+            passes = sharing.outputs(
                 model, x, baseline, patch_variables(patches, *size), len(patches), batch
             )
             assert_close(
@@ -117,18 +117,16 @@ def test_sharing_is_the_default_and_saves_arithmetic():
 
 
 def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
-    monkeypatch.setattr(_sharing, "_TABLE", 70_000)
-    monkeypatch.setattr(_tables, "_PRODUCTS", 1)
-    monkeypatch.setattr(_tables, "_MIN_BLOCK", 6)
+    monkeypatch.setattr(sharing, "_TABLE", 70_000)
+    monkeypatch.setattr(tables, "_PRODUCTS", 1)
+    monkeypatch.setattr(tables, "_MIN_BLOCK", 6)
     check(resnet("resnet8"), patches=draw_patches(6))
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
 def test_winograd_equals_the_convolution(height, width):
     x, weight, bias = (torch.randn(s).double() for s in [(2, 3, height, width), (5, 3, 3, 3), 5])
-    found = _winograd.convolve(
-        x.permute(2, 3, 0, 1).contiguous(), _winograd.transform(weight), bias
-    )
+    found = winograd.convolve(x.permute(2, 3, 0, 1).contiguous(), winograd.transform(weight), bias)
     assert_close(found.permute(2, 3, 0, 1), F.conv2d(x, weight, bias, padding=1))
 
 
@@ -202,7 +200,7 @@ def random_layer(chance):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_networks(seed, monkeypatch):
     chance = random.Random(seed)
-    monkeypatch.setattr(_sharing, "_TABLE", chance.choice([15_000, 30_000, 2**26]))
+    monkeypatch.setattr(sharing, "_TABLE", chance.choice([15_000, 30_000, 2**26]))
     layers = [random_layer(chance) for _ in range(chance.randint(1, 7))]
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
     model = settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends))
@@ -211,7 +209,7 @@ def test_random_networks(seed, monkeypatch):
 
 
 def test_more_subsets_than_one_pass_holds(monkeypatch):
-    monkeypatch.setattr(_sharing, "_POOLED_BATCH", 8)
+    monkeypatch.setattr(sharing, "_POOLED_BATCH", 8)
     check(resnet("resnet8w8"), patches=draw_patches(5))
     check(resnet("resnet18"), patches=draw_patches(4))
 

@@ -10,9 +10,9 @@ from test_learners import Bench, same
 from torch import nn
 from torch.testing import assert_close
 
-from cilref._factors import moco
-from cilref._factors.learners import DSLDA, FeTrIL
 from cilref.config import Config
+from cilref.extensions import moco
+from cilref.extensions.exemplar_free import DSLDA, FeTrIL
 from cilref.networks import _resnet
 from cilref.training import Schedule, _rate
 

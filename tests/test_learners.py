@@ -12,13 +12,14 @@ from conftest import ROOT, needs, results
 from torch import nn
 from torch.testing import assert_close
 
-from cilref import _checkpoints, _journal, _plans, _setup, learners
+from cilref import learners
 from cilref._parts import ridge_update
 from cilref.config import LEARNERS, Options
-from cilref.data import _sample
+from cilref.data.tensors import _sample
 from cilref.memory import herd
 from cilref.networks import _resnet, frozen_copy
-from cilref.store import _Run
+from cilref.runs import checkpoints, journal, planning, setup
+from cilref.runs.store import _Run
 from cilref.training import Schedule, Step, _rate, fit
 
 CPU = torch.device("cpu")
@@ -30,9 +31,9 @@ class Bench:
     def __init__(self, name, npz, **options):
         needs(name)
         options = Options(str(npz), learner=name, split="5+2+1", size=16, epochs=1, **options)
-        self.plan = _plans.plan(options, _plans.open_source(options), Path())
-        self.data = _setup.data(self.plan, CPU)
-        self.learner, self.step = _setup.learner(self.plan, self.data), None
+        self.plan = planning.plan(options, planning.open_source(options), Path())
+        self.data = setup.data(self.plan, CPU)
+        self.learner, self.step = setup.learner(self.plan, self.data), None
         self.grow(5)
         self.learn()
         self.grow(2)
@@ -243,8 +244,8 @@ def test_info_nce_literally():
 
 def test_schedules_and_the_best_epoch(npz):
     b = Bench("finetune", npz)
-    paper = _plans.plan(
-        Options("shapes", "paper"), _plans.open_source(Options("shapes")), Path()
+    paper = planning.plan(
+        Options("shapes", "paper"), planning.open_source(Options("shapes")), Path()
     ).config
     assert [_rate(Schedule(80, (40, 70)), paper, e) for e in (39, 40, 70)] == pytest.approx(
         [0.1, 0.01, 0.001]
@@ -273,22 +274,22 @@ def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypat
     flags = "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16
     train("whole", *flags)
     monkeypatch.setenv("CILREF_CACHE", "another cache")  # so that no training is shared
-    epoch, epochs = _journal.RunJournal.epoch, []
+    epoch, epochs = journal.RunJournal.epoch, []
 
     def interrupted(self, *args, **kwargs):
         epoch(self, *args, **kwargs)
         epochs.append(self._step)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_journal, "SAVE_EVERY", 0)
-    monkeypatch.setattr(_journal.RunJournal, "epoch", interrupted)
+    monkeypatch.setattr(journal, "SAVE_EVERY", 0)
+    monkeypatch.setattr(journal.RunJournal, "epoch", interrupted)
     stops = sum(event["event"] == "epoch" for event in _Run(Path("whole")).events()[0])
     for _ in range(stops):  # stopped after every single epoch, and none is trained twice
         train("broken", *flags, code=130)
     train("broken", *flags)
     assert results("broken") == results("whole")
     assert_close(
-        *(list(_checkpoints.read(_Run(Path(f)))) for f in ("broken", "whole")), atol=0, rtol=0
+        *(list(checkpoints.read(_Run(Path(f)))) for f in ("broken", "whole")), atol=0, rtol=0
     )
     assert all(
         len(results("whole")[key]) == 4 for key in ("forget", "preserve", "strength", "learned")

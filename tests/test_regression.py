@@ -31,7 +31,7 @@ def factors(cli, monkeypatch):
     def run(*more, code=0, plots=False, columns=NAMES[1:]):
         with monkeypatch.context() as patch:
             if not plots:
-                patch.setattr("cilref._showing.can_plot", lambda: False)
+                patch.setattr("cilref.commands.showing.can_plot", lambda: False)
             named = [word for name in columns for word in ("--factors", name)]
             flags = "--csv", "t.csv", "--response", NAMES[0], *named, "--out", "o"
             printed = cli("factors", *flags, *more, code=code)

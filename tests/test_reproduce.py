@@ -16,13 +16,14 @@ from conftest import ROOT, SMALL, pictures, results, spawn, wait_for
 from PIL import Image
 from rich.console import Console
 
-from cilref import _grid, _meter, _plans, experiment
-from cilref._ave import _AveData
-from cilref._ave_files import FILES
-from cilref._report import Chart
-from cilref.charts import _Bars
+from cilref.commands import meter, workers
 from cilref.config import Options
-from cilref.store import _Busy, _find_runs
+from cilref.data.ave_files import FILES
+from cilref.extensions.ave import _AveData
+from cilref.reports.report import Chart
+from cilref.reports.terminal import _Bars
+from cilref.runs import experiment, planning
+from cilref.runs.store import _Busy, _find_runs
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
 
 
 def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
-    monkeypatch.setattr("cilref._dry_run._pace", lambda *_: 0.001)
+    monkeypatch.setattr("cilref.commands.dry_run._pace", lambda *_: 0.001)
     printed = cli("reproduce", "--table", 1, "--scale", "paper", "--dry-run")
     assert "30 runs" in printed and printed.count("resnet34") == 15 and "GB of disk" in printed
     assert not list(Path().iterdir())
@@ -236,23 +237,23 @@ def test_bench_runs_a_named_row(cli):
 
 
 def test_time_left_keeps_a_pace_for_each_backbone(monkeypatch):
-    monkeypatch.setattr(_meter, "work_left", lambda plan: 100)
+    monkeypatch.setattr(meter, "work_left", lambda plan: 100)
     plans = [
         SimpleNamespace(run=i, config=SimpleNamespace(backbone=name, steps=[2, 2]))
         for i, name in enumerate(["small", "large", "small"])
     ]
-    meter = _meter.Meter(plans, console := Console(record=True))
+    shown = meter.Meter(plans, console := Console(record=True))
     for i, left in enumerate([5, 50]):  # half way, so a small run takes 10 s and a large one 100
-        meter.begin(plans[i], plans[i:])
-        meter.listen({"event": "progress", "doing": "", "done": 0.5, "left": left})
-    meter.listen({"event": "note", "text": ""})
+        shown.begin(plans[i], plans[i:])
+        shown.listen({"event": "progress", "doing": "", "done": 0.5, "left": left})
+    shown.listen({"event": "note", "text": ""})
     assert "(60 s left)" in console.export_text()
 
 
 def test_time_left_leaves_out_the_runs_that_another_worker_took(monkeypatch, npz):
     options = Options(data=str(npz), device="cpu")
-    source = _plans.open_source(options)
-    plans = [_plans.plan(replace(options, seed=s), source, Path("runs")) for s in (1, 2, 3)]
+    source = planning.open_source(options)
+    plans = [planning.plan(replace(options, seed=s), source, Path("runs")) for s in (1, 2, 3)]
 
     def half_way(plan, data, listen, patience):  # a run takes 10 s
         if plan is plans[0] and patience > 0:
@@ -260,7 +261,7 @@ def test_time_left_leaves_out_the_runs_that_another_worker_took(monkeypatch, npz
         listen({"event": "progress", "doing": "", "done": 0.5, "left": 5})
         listen({"event": "note", "text": f"seed {plan.config.seed}"})
 
-    monkeypatch.setattr(_meter, "work_left", lambda plan: 100)
+    monkeypatch.setattr(meter, "work_left", lambda plan: 100)
     monkeypatch.setattr(experiment, "_run", half_way)
-    _grid.run_all(plans, console := Console(record=True))
+    workers.run_all(plans, console := Console(record=True))
     assert "seed 2  (15 s left)\n  seed 3  (5 s left)" in console.export_text()

@@ -17,19 +17,20 @@ from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for, wri
 from torch.testing import assert_close
 
 import cilref
-from cilref import _checkpoints, _files, _measuring, _plans, _setup
+from cilref import files
 from cilref.config import LEARNERS
-from cilref.store import _Run
+from cilref.runs import checkpoints, measuring, planning, setup
+from cilref.runs.store import _Run
 
 
 def networks(folder):
     """Each step's network, rebuilt from the folder."""
     run = _Run(Path(folder))
     options = run.saved().options
-    plan = _plans.plan(options, _plans.open_source(options), Path())
-    data = _setup.data(plan, torch.device("cpu"))
-    learner = _setup.learner(plan, data)
-    for size, state in zip(plan.config.steps, _checkpoints.read(run), strict=True):
+    plan = planning.plan(options, planning.open_source(options), Path())
+    data = setup.data(plan, torch.device("cpu"))
+    learner = setup.learner(plan, data)
+    for size, state in zip(plan.config.steps, checkpoints.read(run), strict=True):
         learner.grow(size)
         learner.load_state_dict(state)
         yield cilref.networks.frozen_copy(learner.network), data
@@ -87,8 +88,8 @@ def test_results_equal_the_equations_applied_by_hand(learner, train):
 
 
 def test_a_frozen_branch_is_enumerated_once_for_each_probe(train, monkeypatch):
-    calls, outputs = [], _measuring._outputs
-    monkeypatch.setattr(_measuring, "_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a))
+    calls, outputs = [], measuring._outputs
+    monkeypatch.setattr(measuring, "_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a))
     train("run", "--learner", "der", "--split", "2+2+2+2")
     assert calls.count(torch.float32) == 4 * 4 * 2  # branches, steps, probes
 
@@ -202,7 +203,7 @@ def test_a_truncated_file_is_made_again(name, train):
     file.write_bytes(file.read_bytes()[:-20])
     train("run", "--learner", "der")
     assert results("run") == expected and Path("run/step-1.pt").stat().st_mtime_ns == first
-    assert len(list(_checkpoints.read(_Run(Path("run"))))) == 3
+    assert len(list(checkpoints.read(_Run(Path("run"))))) == 3
     assert [json.loads(line) for line in Path("run/events.jsonl").read_text().splitlines()]
 
 
@@ -227,7 +228,7 @@ def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
         real(source, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_files.os, "replace", replace)
+        patch.setattr(files.os, "replace", replace)
         assert "No space left" in train("run", code=1)
     assert [f.name for f in Path("run").glob("step-*")] == ["step-1.pt"]
     train("run")
@@ -237,7 +238,7 @@ def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
 
 def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
     train("run")
-    expected = next(_checkpoints.read(_Run(Path("run"))))
+    expected = next(checkpoints.read(_Run(Path("run"))))
     with zipfile.ZipFile("run/step-1.pt") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile("run/step-1.pt", "w") as archive:
@@ -246,7 +247,7 @@ def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
                 assert b"X\x03\0\0\0cpu" in content
                 content = content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0")
             archive.writestr(name, content)
-    assert_close(next(_checkpoints.read(_Run(Path("run")))), expected)
+    assert_close(next(checkpoints.read(_Run(Path("run")))), expected)
 
 
 def test_a_format_1_folder_opens_and_resumes(cli):
@@ -296,7 +297,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch
     events = _Run(Path("whole")).events()[0]
     run, target = _Run(Path("killed")), chance.randrange(1, len(events) - 2)
     prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    prelude += f"; from cilref import _journal; _journal.SAVE_EVERY = {chance.choice([0, 30])}"
+    prelude += f"; from cilref.runs import journal; journal.SAVE_EVERY = {chance.choice([0, 30])}"
     with spawn(*words, "--out", "killed", prelude=prelude) as process:
         wait_for(lambda: len(run.events()[0]) >= target or process.poll() is not None)
         time.sleep(chance.uniform(0, 0.03))  # the moment itself is what is random
@@ -306,5 +307,5 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch
     cli(*words, "--out", "killed")
     assert results("killed") == results("whole")
     assert_close(
-        *(list(_checkpoints.read(_Run(Path(f)))) for f in ("killed", "whole")), atol=0, rtol=0
+        *(list(checkpoints.read(_Run(Path(f)))) for f in ("killed", "whole")), atol=0, rtol=0
     )

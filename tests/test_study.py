@@ -11,12 +11,13 @@ import torch
 from conftest import SMALL, results, snapshot
 from torch.testing import assert_close
 
-from cilref import _checkpoints
-from cilref._factors import initial, pretrained, study
 from cilref.config import Config
-from cilref.data import _CIFAR, _IMAGENET
+from cilref.data.tensors import _CIFAR, _IMAGENET
+from cilref.extensions import initial, pretrained
+from cilref.factors import study
 from cilref.networks import Network
-from cilref.store import _Run
+from cilref.runs import checkpoints
+from cilref.runs.store import _Run
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("sklearn")
@@ -52,7 +53,7 @@ def normalised(pixels, statistics=_IMAGENET):
 
 
 def backbones(folder):
-    states = _checkpoints.read(_Run(Path(folder)))
+    states = checkpoints.read(_Run(Path(folder)))
     return [{k: v for k, v in s.items() if k.startswith("network.branches.0.")} for s in states]
 
 
@@ -229,7 +230,7 @@ def test_the_studys_metrics_by_hand():
 
 def test_the_study_without_a_network(cli, offline, monkeypatch):
     pytest.importorskip("statsmodels")
-    monkeypatch.setattr("cilref._showing.can_plot", lambda: False)
+    monkeypatch.setattr("cilref.commands.showing.can_plot", lambda: False)
     demo = study.SCALES["demo"]
     inits = ("scratch", "moco", "nobody/nothing")
     monkeypatch.setitem(study.SCALES, "demo", type(demo)(inits, 2, demo.defaults))
@@ -271,7 +272,7 @@ def test_the_study_without_a_network(cli, offline, monkeypatch):
 
 def test_the_papers_design_has_78_runs_for_a_data_set(cli, monkeypatch):
     pytest.importorskip("statsmodels")
-    monkeypatch.setattr("cilref._dry_run._pace", lambda *_: 1e-3)
+    monkeypatch.setattr("cilref.commands.dry_run._pace", lambda *_: 1e-3)
     Path("byol.pth").touch()
     printed = cli(
         "factors", "--scale", "paper", "--data", "shapes", "--byol", "byol.pth", "--dry-run"

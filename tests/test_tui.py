@@ -14,11 +14,11 @@ import pytest
 from conftest import SMALL, results
 from textual.widgets import Input, Select
 
-from cilref._equations import TOPICS
 from cilref.cli import main
 from cilref.config import LEARNERS, Options
-from cilref.store import _Run
-from cilref.tui import _jobs
+from cilref.reports.topics import TOPICS
+from cilref.runs.store import _Run
+from cilref.tui import jobs
 from cilref.tui.app import _App
 
 every_size = pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def in_a_loop(test):
 def launched(monkeypatch):
     """The commands that would have started."""
     commands = []
-    monkeypatch.setattr(_jobs.Job, "start", lambda job: commands.append(job.words))
+    monkeypatch.setattr(jobs.Job, "start", lambda job: commands.append(job.words))
     return commands
 
 
@@ -233,7 +233,7 @@ async def test_quitting_stops_a_job_or_leaves_it(key):
 @in_a_loop
 async def test_a_download_can_be_cancelled(monkeypatch):
     words = ["train", "--data", "shapes"]  # a long command that needs no network stands in for it
-    monkeypatch.setattr(_jobs, "download", lambda: _jobs.Job("Download", words, Path("log")))
+    monkeypatch.setattr(jobs, "download", lambda: jobs.Job("Download", words, Path("log")))
     async with ui("out") as d:
         await d.press("d")
         await d.sees("Download  running")
@@ -294,6 +294,6 @@ async def test_a_second_seed_brings_the_seed_control(train):
 
 def test_the_equation_key_shows_the_installed_source():
     for topic in TOPICS.values():
-        for module, name in (function.split(".") for function in topic.functions):
+        for module, name in (function.rsplit(".", 1) for function in topic.functions):
             code = getattr(import_module(f"cilref.{module}"), name)
             assert inspect.getsource(code).strip() in topic.source()

@@ -12,15 +12,15 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
-from cilref._equations import TOPICS, Topic
 from cilref.config import InputError, Options
-from cilref.store import _find_runs, _Run
-from cilref.tui._dialogs import Quitting, equation_sheet, help_sheet
-from cilref.tui._home import Home
-from cilref.tui._job import JobPage
-from cilref.tui._jobs import Job
-from cilref.tui._page import Page, explain
-from cilref.tui._watch import Watch
+from cilref.reports.topics import TOPICS, Topic
+from cilref.runs.store import _find_runs, _Run
+from cilref.tui.dialogs import Quitting, equation_sheet, help_sheet
+from cilref.tui.home import Home
+from cilref.tui.jobs import Job
+from cilref.tui.page import Page, explain
+from cilref.tui.progress import JobPage
+from cilref.tui.watch import Watch
 
 
 class _App(App[None]):

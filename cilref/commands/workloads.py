@@ -1,0 +1,254 @@
+"""What `bench` times. Ours and its baseline take turns, so that a busy moment hits both."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from cilref.config import Options
+from cilref.data.shapes import Shapes
+from cilref.data.tensors import _CIFAR, _Resident
+from cilref.enumeration.paths import _exact, _shared
+from cilref.interactions import harsanyi, log_odds, mask, patch_variables
+from cilref.networks import Network, _resnet, linear
+from cilref.runs import planning, setup
+from cilref.runs.measuring import Measurer
+from cilref.runs.store import _Run
+from cilref.splits import draw_patches
+from cilref.training import Step
+
+
+@dataclass
+class Timing:
+    name: str
+    ours: list[float]  # seconds
+    baseline: list[float] = field(default_factory=list)
+    peak: int | None = None  # MB
+    detail: list[Any] = field(default_factory=list)
+
+
+def enumeration(
+    backbone: str, size: int, probes: int, device: torch.device, quick: bool
+) -> list[Timing]:
+    """Seconds an image. The plain loop runs once in all, in parts that each count as a repeat."""
+    model, images, baseline, variables = _game(backbone, size, probes, 12, device)
+
+    def ours(model: nn.Module, x: Tensor) -> Tensor:
+        return harsanyi(log_odds(_shared(model, x, baseline.to(x), variables, 12), 0))
+
+    def plain(subsets: Tensor, batch: int) -> Tensor:
+        bits = variables.to(device)
+        return torch.cat([model(mask(images[0], baseline, bits, S)) for S in subsets.split(batch)])
+
+    with _exact(model):
+        with FlopCounterMode(display=False) as our_count:
+            ours(model, images[0])
+        timing = Timing(f"{backbone}, {size} px", [], peak=_peak(device))
+        with FlopCounterMode(display=False) as plain_count:
+            model(images[:1])
+        subsets = torch.arange(4096, device=device)
+        sizes = [16, 32, 64, 128] if size == 32 else [2, 4, 8, 16]
+        sizes = [8 * batch for batch in sizes] if device.type == "cuda" else sizes
+        trials = {b: partial(plain, subsets[: sizes[-1]], b) for b in sizes}
+        batch = min(sizes, key=lambda b: min(_seconds(trials[b], device) for _ in range(2)))
+        logits: list[Tensor] = []
+        effects: list[Tensor] = []
+        for part in subsets.chunk(3):
+            seconds = _seconds(lambda part=part: logits.append(plain(part, batch)), device)  # type: ignore[misc]
+            timing.baseline.append(seconds * 4096 / len(part))
+            seconds = _seconds(lambda: effects.extend(ours(model, x) for x in images), device)
+            timing.ours.append(seconds / probes)
+        exact = ours(model.double(), images[0].double())
+    errors = [
+        1e6 * float((found - exact).abs().mean())
+        for found in (harsanyi(log_odds(torch.cat(logits), 0)), effects[0])
+    ]
+    counts = [plain_count.get_total_flops() * 4096 / 2e9, our_count.get_total_flops() / 2e9]
+    timing.detail = [batch, *counts, *errors]
+    return [timing]
+
+
+def growth(backbone: str, n: int, device: torch.device, quick: bool) -> list[Timing]:
+    model, images, baseline, variables = _game(backbone, 32, 1, n, device)
+    with _exact(model):
+        once = partial(_shared, model, images[0], baseline, variables, n)
+        times = [_seconds(once, device)]
+        if times[0] < 30:  # or else the index tables are a negligible part of it
+            times = [_seconds(once, device) for _ in range(3)]
+    return [Timing(f"{backbone}, n = {n}", times, peak=_peak(device))]
+
+
+def growing_network(device: torch.device, quick: bool) -> list[Timing]:
+    """All 55 (network, step) pairs of a 10-step DER run, written to disk and summarised."""
+
+    class Ours(Measurer):
+        def _can_anticipate(self, k: int) -> bool:
+            return False  # Eq. 21 would add pairs that cost us nothing, and flatter the ratio
+
+    class Afresh(Ours):
+        def _values(self, network: nn.Module, x: Tensor, label: int, features: Any) -> Tensor:
+            return super()._values(network, x, label, {})
+
+    plan = _plan(Options(split="b0-10", classes=20, probes=1 if quick else 4))
+    data, branches = setup.data(plan, device), [_resnet("resnet8")[0] for _ in range(10)]
+    networks = [Network(branches[:t], linear(64 * t, 2 * t)).to(device) for t in range(1, 11)]
+
+    def measure(kind: type[Measurer]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            measurer = kind(
+                _Run(Path(folder)), plan.config, plan.probing, data, lambda *_: None, lambda: None
+            )
+            for t, network in enumerate(networks, 1):
+                measurer.add(t, network)
+
+    return [
+        _race(
+            "10-step DER run",
+            partial(measure, Ours),
+            partial(measure, Afresh),
+            device,
+            2,
+        )
+    ]
+
+
+def eq2(device: torch.device, quick: bool) -> list[Timing]:
+    values = torch.randn(4096, dtype=torch.float64)
+    timing = Timing("Eq. 2 alone", [], peak=_peak(torch.device("cpu")))
+    for _ in range(3):
+        timing.ours.append(_seconds(lambda: [harsanyi(values) for _ in range(200)], device) / 200)
+        if find_spec("shapiq"):
+            from shapiq import ExactComputer
+
+            bits = 2 ** torch.arange(12).numpy()
+            computer = ExactComputer(
+                n_players=12, game=lambda S, bits=bits: values.numpy()[S @ bits]
+            )
+            assert len(computer.game_values) == 4096  # evaluated before the clock starts
+            timing.baseline.append(_seconds(partial(computer, "Moebius", 12), device))
+    return [timing]
+
+
+def epochs(device: torch.device, quick: bool) -> list[Timing]:
+    """A plain epoch against the usual PyTorch one, and each penalised epoch against the plain."""
+    from torchvision import transforms as T
+
+    plan = _plan(Options(split="4", epochs=1))
+    data, images = setup.data(plan, device), torch.arange(0, 2000, 4 if quick else 1)
+    assert isinstance(data.train, _Resident)
+
+    def ours(penalty: tuple[float, float] | None) -> Callable[[], None]:
+        config, learner = replace(plan.config, penalty=penalty), setup.learner(plan, data)
+        learner.grow(4)
+        learner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return lambda: learner.learn(Step(1, 0, 4, None, images, config, data))
+
+    pictures = [T.ToPILImage()(x.permute(2, 0, 1)) for x in data.train.pixels.cpu()[images]]
+    augment = [T.RandomCrop(32, 4), T.RandomHorizontalFlip(), T.ColorJitter(63 / 255)]
+    transform = T.Compose([*augment, T.ToTensor(), T.Normalize(*_CIFAR)])
+    pairs: Any = list(zip(pictures, data.train.labels[images], strict=True))
+    collate = lambda batch: torch.utils.data.default_collate([(transform(x), y) for x, y in batch])  # noqa: E731
+    loader = torch.utils.data.DataLoader(
+        pairs, plan.config.batch_size, shuffle=True, collate_fn=collate
+    )
+    model = Network([_resnet("resnet8")[0]], linear(64, 4)).to(device)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
+
+    def usual() -> None:
+        for x, y in loader:
+            optimiser.zero_grad()
+            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            optimiser.step()
+
+    repeats = 2 if quick else 5
+    return [
+        _race("training epoch", ours(None), usual, device, repeats),
+        *(
+            _race(f"penalty {m}", ours(m), ours(None), device, repeats)
+            for m in ((0, 0.3), (0.7, 1))
+        ),
+    ]
+
+
+def peak_rate(device: torch.device) -> float:
+    """Billions of float32 multiply-adds a second."""
+    a = torch.randn(2048, 2048, device=device)
+    with _exact(nn.Identity()):
+        return 2048**3 / min(_seconds(lambda: a @ a, device) for _ in range(8)) / 1e9
+
+
+def _plan(options: Options) -> planning.Plan:
+    return planning.plan(replace(options, scale="small", data="shapes"), Shapes(), Path())
+
+
+def _game(
+    backbone: str, size: int, probes: int, n: int, device: torch.device
+) -> tuple[nn.Module, Tensor, Tensor, Tensor]:
+    """A seeded network with real BatchNorm statistics, images, a baseline and the variables."""
+    torch.manual_seed(0)
+    branch, width = _resnet(backbone, size)
+    model = Network([branch], linear(width, 100)).to(device)
+    pixels = torch.from_numpy(Shapes().read(range(8 + probes), size)).permute(0, 3, 1, 2)
+    images = (pixels.contiguous().to(device) - 80.0) / 50
+    torch.optim.swa_utils.update_bn([images[:8]], model)
+    return model, images[8:], images[:8].mean(dim=0), patch_variables(draw_patches(n), size, size)
+
+
+def _race(
+    name: str,
+    ours: Callable[[], Any],
+    baseline: Callable[[], Any],
+    device: torch.device,
+    repeats: int,
+) -> Timing:
+    ours()
+    timing = Timing(name, [], peak=_peak(device))
+    for _ in range(repeats):
+        timing.baseline.append(_seconds(baseline, device))
+        timing.ours.append(_seconds(ours, device))
+    return timing
+
+
+def _seconds(work: Callable[[], Any], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def _peak(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) // 10**6
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if sys.platform == "darwin" else 1024)
+        // 10**6
+    )
+
+
+ROWS: dict[str, Callable[[torch.device, bool], list[Timing]]] = {
+    "resnet8": partial(enumeration, "resnet8", 32, 40),
+    "resnet18": partial(enumeration, "resnet18", 32, 1),
+    "resnet34": partial(enumeration, "resnet34", 32, 1),
+    "resnet18-224": partial(enumeration, "resnet18", 224, 1),
+    "der": growing_network,
+    "eq2": eq2,
+    "epoch": epochs,
+    **{f"{b}-n{n}": partial(growth, b, n) for b in ("resnet8", "resnet18") for n in (8, 16)},
+}
+QUICK = ("resnet8", "der", "eq2", "epoch")

@@ -1,0 +1,137 @@
+"""Images and labels in an .npz file, read without pickles."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cilref.config import MAX_RESIDENT, InputError
+from cilref.data.sources import HOLD_OUT, TEST, TRAIN, Source, hold_out, normal, squares
+
+_IMAGES, _LABELS = ("x", "images", "data", "imgs"), ("y", "labels", "targets")
+
+
+class Arrays(Source):
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = normal(path.name), path
+        if not zipfile.is_zipfile(path):
+            raise InputError(f"{path} is not an .npz file, or is cut short")
+        with zipfile.ZipFile(path) as archive:
+            sizes = {m.filename.removesuffix(".npy"): m.file_size for m in archive.infolist()}
+        self._keys = _find_keys(list(sizes), path)
+        if (size := sum(sizes[images] for images, _ in self._keys)) > MAX_RESIDENT:
+            raise InputError(
+                f"{path} unpacks to {size / 2**30:.1f} GiB, over the limit of "
+                f"{MAX_RESIDENT // 2**30} GiB for data in memory: use class folders"
+            )
+        self._labels = [self._read_labels(labels) for _, labels in self._keys]
+        values = np.unique(self._labels[0]).tolist()
+        self.classes = [normal(str(value)) for value in values]
+        self._values = dict(zip(self.classes, values, strict=True))
+        if len(values) < 2:
+            raise InputError(f"{path} needs at least two classes, and has {len(values)}")
+        if odd := sorted(set(values) ^ set(self._labels[-1].tolist()), key=str):
+            has, lacks = self._keys if odd[0] in values else self._keys[::-1]
+            raise InputError(f"{path}: the class {odd[0]!r} is in {has[1]} but not in {lacks[1]}")
+        self.notes = (HOLD_OUT,) * (len(self._keys) == 1)
+
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+        parts = [
+            [(part, row) for row in np.flatnonzero(labels == self._values[name])]
+            for part, labels in enumerate(self._labels)
+        ]
+        if len(parts) == 1:
+            return hold_out(parts[0], f"the class {name!r} of {self._path}")
+        return parts[0], parts[1]
+
+    def read(self, items: Sequence[Any], size: int) -> np.ndarray:
+        images, scale = self._images[items[0][0]]
+        chosen = images[[row for _, row in items]]
+        if chosen.dtype != np.uint8 or scale != 1:
+            chosen = (chosen.astype(np.float32) * scale).round().astype(np.uint8)
+        return squares(chosen, size)
+
+    def width(self, item: Any) -> int:
+        return int(self._images[item[0]][0].shape[2])
+
+    @cached_property
+    def _images(self) -> list[tuple[np.ndarray, int]]:
+        """Each part as [N, H, W] or [N, H, W, C], with the factor that takes it to 0..255."""
+        parts = []
+        for (key, labels_key), labels in zip(self._keys, self._labels, strict=True):
+            images, where = self._load(key), f"{self._path}: {key}"
+            if images.ndim == 4 and images.shape[3] not in (1, 3, 4):
+                images = images.transpose(0, 2, 3, 1)
+            if images.ndim == 4 and images.shape[3] == 1:
+                images = images[..., 0]
+            if images.ndim < 3 or images.shape[3:] not in ((), (3,), (4,)):
+                raise InputError(
+                    f"{where} has shape {self._load(key).shape}, not [N, H, W], [N, H, W, C] or "
+                    "[N, C, H, W] with 1, 3 or 4 channels"
+                )
+            if len(images) != len(labels):
+                raise InputError(f"{where} has {len(images)} images, {labels_key} {len(labels)}")
+            if images.dtype.kind not in "buif":
+                raise InputError(f"{where} holds {images.dtype}, not numbers")
+            low, high = float(images.min()), float(images.max())
+            if not 0 <= low <= high <= 255 or (1.001 < high < 16 and images.dtype.kind == "f"):
+                raise InputError(
+                    f"{where} has values from {low:g} to {high:g}: save pixels as 0..255 or 0..1, "
+                    "without normalising and without NaN"
+                )
+            parts.append((images, 255 if high <= 1.001 else 1))
+        return parts
+
+    def _read_labels(self, key: str) -> np.ndarray:
+        labels = self._load(key)
+        if labels.ndim == 2 and labels.shape[1] == 1:
+            labels = labels[:, 0]
+        elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+            labels = labels.argmax(axis=1)
+        if labels.ndim != 1:
+            raise InputError(f"{self._path}: {key} has shape {labels.shape}, not a label an image")
+        if labels.dtype.kind == "f":
+            if not (np.isfinite(labels) & (labels == labels.round())).all():
+                raise InputError(f"{self._path}: {key} has labels that are not whole numbers")
+            return labels.astype(np.int64)
+        return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+
+    def _load(self, key: str) -> np.ndarray:
+        try:
+            with np.load(self._path, allow_pickle=False) as archive:
+                return np.asarray(archive[key])
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(
+                f"{self._path}: cannot read {key} ({error}). It must be a whole array of numbers "
+                "or strings, since pickles are never loaded"
+            ) from error
+
+
+def _find_keys(keys: list[str], path: Path) -> list[tuple[str, str]]:
+    """(images, labels) for the training part, and for the test part if there is one."""
+    by_words = {frozenset(key.lower().split("_")): key for key in keys}
+
+    def find(kinds: Sequence[str], part: str | None) -> str | None:
+        wanted = (frozenset([kind, part] if part else [kind]) for kind in kinds)
+        return next((by_words[words] for words in wanted if words in by_words), None)
+
+    found = []
+    for parts in ((*TRAIN, None), TEST):
+        images, labels = next(
+            ((key, find(_LABELS, part)) for part in parts if (key := find(_IMAGES, part))),
+            (None, None),
+        )
+        if images and labels:
+            found.append((images, labels))
+        elif sorted(keys) == ["arr_0", "arr_1"]:
+            return [("arr_0", "arr_1")]
+        elif images or not found:
+            raise InputError(
+                f"{path} holds {', '.join(keys) or 'nothing'}. It needs x and y, or x_train, "
+                "y_train, x_test and y_test"
+            )
+    return found

@@ -1,0 +1,47 @@
+"""A frozen backbone's features are computed once, for all the steps and runs that have it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cilref.config import Config, RunError, digest
+from cilref.data.sources import cached
+from cilref.data.tensors import _Data
+from cilref.enumeration.paths import _exact
+from cilref.networks import Network
+from cilref.runs.checkpoints import digests
+
+
+def features_by_class(
+    network: Network,
+    data: _Data,
+    part: str,
+    classes: Sequence[Tensor],
+    config: Config,
+    keep: bool = True,
+) -> list[Tensor]:
+    """What the head reads for each class's images of the "train" or "test" part. -> [N, D] each.
+
+    A class is the unit that is kept, so runs share it however their steps divide the classes.
+    """
+
+    def compute(images: Tensor) -> np.ndarray:
+        with _exact(network):
+            batches = data.batches(getattr(data, part), images.split(config.batch_size))
+            features = torch.cat([network.features(x) for x, _ in batches])
+        if not features.isfinite().all():
+            raise RunError("the backbone's features are not all finite")
+        return features.cpu().numpy()
+
+    if not keep:
+        return [torch.from_numpy(compute(images)).to(data.device) for images in classes]
+    weights = [digests(module.state_dict()) for module in (network.trunk, network.branches)]
+    same = digest([weights, config.source, config.batch_size, data.fingerprint, data.device.type])
+    arrays = (
+        cached(f"features/{same}/{part}-{digest(images.tolist())}", partial(compute, images))
+        for images in classes
+    )
+    return [torch.from_numpy(array).to(data.device) for array in arrays]

@@ -1,0 +1,1 @@
+"""Networks that were trained elsewhere, measured into an ordinary run folder."""

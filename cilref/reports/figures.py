@@ -1,0 +1,107 @@
+"""Reports as PNG. This needs the `plots` extra, and is imported only where that is installed."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from cilref.files import replacing
+from cilref.reports.report import Chart, Report, Table
+from cilref.reports.terminal import _colour, _texts
+
+_STYLE: Any = {
+    "text.parse_math": False,  # a $ in a name stays a $
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    "font.size": 9,
+}
+
+
+def _save(report: Report, path: Path, picture: Any = None) -> None:
+    """A panel for each block. `picture` is an image and its patches, and comes first."""
+    panels: list[Any] = [*[picture] * (picture is not None), *report.blocks]
+    columns = min(len(panels), 2)
+    rows = [panels[i : i + columns] for i in range(0, len(panels), columns)]
+    heights = [max(map(_height, row)) for row in rows]
+    notes = [line for note in report.notes[:12] for line in textwrap.wrap(note, 115 * columns)]
+    with rc_context(_STYLE):
+        size = 7.5 * columns, sum(heights) + 0.6 + 0.16 * len(notes)
+        figure = Figure(figsize=size, layout="constrained")
+        figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=8)
+        figure.suptitle(f"{report.title}\n{report.context}", fontweight="bold")
+        grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
+        for i, panel in enumerate(panels):
+            axes = figure.add_subplot(grid[divmod(i, columns)])
+            if isinstance(panel, Chart):
+                _chart(axes, panel)
+            elif isinstance(panel, Table):
+                _table(axes, panel, _height(panel) / heights[i // columns])
+            else:
+                _picture(axes, *panel)
+        with replacing(path) as stream:
+            figure.savefig(stream, format="png", dpi=min(110, 30000 / sum(heights)))
+
+
+def _height(panel: Any) -> float:
+    """In inches."""
+    return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.9
+
+
+def _chart(axes: Any, chart: Chart) -> None:
+    width, drawn = 0.8 / len(chart.series), {}
+    for i, (name, series) in enumerate(chart.series.items()):
+        values = np.array(series or [None], dtype=float)
+        errors = np.array(chart.errors.get(name, [None] * len(values)), dtype=float)
+        x = np.arange(1, len(values) + 1)
+        if chart.axis == "rank":
+            (drawn[name],) = axes.plot(x, values, color=_colour(i))
+            axes.fill_between(x, values - errors, values + errors, color=_colour(i), alpha=0.3)
+            continue
+        if series:
+            axes.set_xticks(x, [f"{'~' * (m in chart.rounded)}{m}" for m in x])
+        x = x - 0.4 + (i + 0.5) * width
+        drawn[name] = axes.bar(x, values, width, color=_colour(i))
+        axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
+        if chart.control and i == 0:
+            level = np.array(chart.control, dtype=float)
+            marker = {"color": "white", "edgecolor": "black", "marker": "D", "s": 16, "zorder": 3}
+            drawn["seed control: a reference level"] = axes.scatter(x, level, **marker)
+    axes.axhline(0, color="black", linewidth=0.6)
+    across = chart.axis + " (~ rounding passes a tenth of the strength)" * bool(chart.rounded)
+    axes.set(title=chart.title, xlabel=across, ylabel=chart.unit)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}  # or its ◆ passes for data
+    axes.legend(
+        drawn.values(), drawn.keys(), ncols=max(1, 120 // (9 + max(map(len, drawn)))), **below
+    )
+
+
+def _table(axes: Any, table: Table, height: float) -> None:
+    """`height` is its share of the panel's."""
+    axes.set_title(table.title)
+    axes.axis("off")
+    cells = [table.columns, *_texts(table)]
+    drawn = axes.table(cells, cellLoc="center", edges="horizontal", bbox=(0, 1 - height, 1, height))
+    letters = sum(2 + max(map(len, column)) for column in zip(*cells, strict=True))
+    drawn.auto_set_font_size(False)
+    drawn.set_fontsize(min(9, 850 / letters))
+    drawn.auto_set_column_width(range(len(table.columns)))
+    for (row, _), cell in drawn.get_celld().items():
+        cell.set_linewidth(0.3)
+        cell.set_text_props(fontweight="normal" if row else "bold")
+
+
+def _picture(axes: Any, image: np.ndarray, patches: dict[str, int]) -> None:
+    axes.imshow(image, extent=(0, 8, 8, 0), interpolation="nearest")
+    axes.set_axis_off()
+    axes.set_title("The probe and its patches")
+    for name, cell in patches.items():
+        row, column = divmod(cell, 8)
+        axes.add_patch(Rectangle((column, row), 1, 1, fill=False, edgecolor="white"))
+        tag = {"facecolor": "black", "alpha": 0.6, "pad": 1, "linewidth": 0}
+        axes.text(column + 0.1, row + 0.1, name, color="white", va="top", bbox=tag)

@@ -1,0 +1,141 @@
+"""Reports in the terminal, drawn with Rich. Every chart reads without colour."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.cells import set_cell_size
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from cilref.reports.report import Chart, Report, Table
+
+# Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.
+_COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226", "#888888")
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_NARROWEST = 19  # cells for one series
+
+
+def _report(report: Report) -> RenderableType:
+    parts: list[RenderableType] = [Text(f"{report.title} ({report.context})", "bold")]
+    for block in report.blocks:
+        parts += [Text(), _block(block, report.context)]
+    return Group(*parts, Text(), *map(Text, report.notes))
+
+
+def _block(block: Table | Chart, context: str) -> RenderableType:
+    title = Text.assemble((block.title, "bold"), (f" ({context})", "dim"))
+    return Group(title, _Bars(block) if isinstance(block, Chart) else _table(block))
+
+
+def _table(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for i, name in enumerate(table.columns):
+        words = any(isinstance(row[i], str) for row in table.rows)
+        drawn.add_column(Text(name), justify="left" if words else "right", overflow="fold")
+    for row in _texts(table):
+        drawn.add_row(*map(Text, row))
+    return drawn
+
+
+def _texts(table: Table) -> list[list[str]]:
+    return [
+        [
+            " ±".join(_cell(v, table.style) for v in pair[: 1 + (pair[1] is not None)])
+            for pair in row
+        ]
+        for row in table.cells()
+    ]
+
+
+def _cell(value: Any, style: str = ".2f") -> str:
+    if value is None:
+        return "–"
+    return format(value, style) if isinstance(value, float) else str(value)
+
+
+@dataclass
+class _Bars:
+    """A line for each order, and the series side by side on one scale, as many as fit."""
+
+    chart: Chart
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        chart = self.chart
+        values = [v for series in chart.series.values() for v in series or () if v is not None]
+        if not values:
+            yield Text(
+                "Undefined: it needs two steps, probes, a normaliser above 0, and no failed run."
+            )
+            return
+        scale = min(*values, 0), max(*values, *filter(None, chart.control or ()), 0)
+        length = max(len(series or ()) for series in chart.series.values())
+        ranks = sorted({*(2**i for i in range(length.bit_length())), length})
+        lines = ranks if chart.axis == "rank" else range(1, length + 1)
+        names = list(enumerate(chart.series))
+        narrowest = _NARROWEST + 6 * (scale[0] < 0) + 9 * bool(chart.errors)
+        rounds = -(-len(names) // max((options.max_width - 5) // narrowest, 1))
+        abreast = -(-len(names) // rounds)
+        width = (options.max_width - 5) // abreast
+        for first in range(0, len(names), abreast):
+            group = names[first : first + abreast]
+            heads = [(" " + _fit(name, width - 1), f"bold {_colour(i)}") for i, name in group]
+            yield Text.assemble((f"{chart.axis:>5}", "dim"), *heads)
+            for line in lines:
+                cells = [self._entry(i, name, line, scale, width) for i, name in group]
+                yield Text.assemble(
+                    (f"{'~' * (line in chart.rounded)}{line}".rjust(5), "dim"), *cells
+                )
+        yield Text(f"scale {scale[0]:.3g} to {scale[1]:.3g}, │ is 0; {chart.unit}", "dim")
+        keys = ["◆ seed control"] * bool(chart.control) + ["± 95% interval"] * bool(chart.errors)
+        if keys := keys + ["~ rounding passes a tenth"] * bool(chart.rounded):
+            yield Text("; ".join(keys), "dim")
+
+    def _entry(self, i: int, name: str, line: int, scale: tuple[float, float], width: int) -> Text:
+        """The number, its interval, and its bar."""
+        chart = self.chart
+        lists = chart.series[name], chart.errors.get(name), chart.control if i == 0 else None
+        value, error, level = (values[line - 1] if values else None for values in lists)
+        number = f" {_number(value):>{7 + (scale[0] < 0)}} "
+        number += f"±{_number(error):<7} " * bool(chart.errors)
+        return Text(number) + _bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
+
+
+def _bar(
+    value: float, level: float | None, scale: tuple[float, float], room: int, series: int
+) -> Text:
+    """It leaves the zero line to the left or to the right. A level is never negative."""
+    low, high = scale
+    per_cell = (high - low) / room or 1.0
+    left = min(max(round(-low / per_cell), low < 0), room - (high > 0))
+    cells = abs(value) / per_cell
+    if value < 0:
+        halves = min(round(2 * cells), 2 * left)
+        before, after = "▐" * (halves % 2) + "█" * (halves // 2), ""
+    else:
+        eighths = min(round(8 * cells), 8 * (room - left))
+        before, after = "", "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
+    colour = _colour(series)
+    right = Text(after.ljust(room - left), colour)
+    if level is not None and right:
+        place = min(int(level / per_cell), len(right) - 1)
+        right = Text.assemble(right[:place], "◆", right[place + 1 :])
+    return Text.assemble((before.rjust(left), colour), ("│", "dim"), right)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    if abs(value) >= 10:
+        return f"{value:.1f}" if abs(value) < 1e4 else f"{value:.0e}"
+    return f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:.5f}"
+
+
+def _fit(name: str, width: int) -> str:
+    return set_cell_size(name if len(name) <= width else name[: width - 1] + "…", width)
+
+
+def _colour(series: int) -> str:
+    return _COLOURS[series % len(_COLOURS)]

@@ -1,0 +1,138 @@
+"""The runs of a grid, grouped over their seeds, and tables and charts of their mean and spread."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cilref import forgetting, interactions
+from cilref.config import Options, defined
+from cilref.reports.report import Chart, Table, past_rounding_floor
+from cilref.reproduce.targets import _Model
+from cilref.runs import noise
+from cilref.runs.planning import Plan, model_name
+from cilref.runs.probes import Probes, tensor
+from cilref.runs.store import _measured_pairs, _own_probes
+
+
+@dataclass
+class Cell:
+    """The runs of one model in one column, which differ only in seed.
+
+    Every reading has a row for each seed, which is NaN where it is undefined or the run failed.
+    """
+
+    plans: list[Plan] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)  # empty for a run that failed
+
+    @property
+    def name(self) -> str:
+        return model_name(self.plans[0].config)
+
+    def number(self, key: str) -> Tensor:
+        """-> [seeds]."""
+        return tensor([results.get(key) for results in self.results])
+
+    def orders(self, key: str) -> Tensor:
+        """-> [seeds, n]."""
+        undefined = [None] * len(self.plans[0].probing.patches)
+        return tensor([results.get(key) or undefined for results in self.results])
+
+    def best_and_final(self) -> Tensor:
+        """The two terms of FM. -> [2, seeds]."""
+        matrices = [tensor(results.get("accuracy", [[None]])) for results in self.results]
+        return torch.stack([forgetting.best_and_final(matrix) for matrix in matrices], dim=1)
+
+    @cached_property
+    def sparsity(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Means over each probe under the network that has just learned its class.
+
+        |I(S)| by rank [seeds, 2**n − 1], the salient ones' count, and their matching error.
+        """
+        means = torch.stack([*map(_sparsity, self.plans, self.results)])
+        return means[:, :-2], means[:, -2], means[:, -1]
+
+    def with_other_cells(self, other_cells: str) -> "Cell":
+        """The same runs, with the strength and its rounding floor under that ruling."""
+        if other_cells == self.plans[0].probing.other_cells:
+            return self
+        readings = []
+        for plan, results in zip(self.plans, self.results, strict=True):
+            probing, reading = replace(plan.probing, other_cells=other_cells), {}
+            if counts := _own_probes(results):
+                own = [Probes.of(plan.run, probing).mean(k, k, n) for k, n in counts.items()]
+                reading["strength"] = defined(torch.stack(own).mean(dim=0))
+                reading["rounding"] = defined(noise.rounding_floor(plan.run, probing, results))
+            readings.append(reading)
+        return Cell(self.plans, readings)
+
+    @cached_property
+    def seed_control(self) -> Tensor | None:
+        """Each seed against the next, and the last against the first. -> [seeds, 2, n]."""
+        if len(self.plans) < 2 or not all(map(_measured_pairs, self.results)):
+            return None
+        stores = [Probes.of(plan.run, plan.probing) for plan in self.plans]
+        pairs = zip(stores, [*stores[1:], stores[0]], self.results, strict=True)
+        return torch.stack([noise.seed_controls(*pair)[None] for pair in pairs])
+
+
+Column = dict[_Model, Cell]
+Columns = dict[tuple[str, str], Column]  # by (backbone, split)
+
+
+def columns(plans: Sequence[Plan], options: Options) -> Columns:
+    """`options` are the request's, against which a run under the other ruling is told apart."""
+    found: Columns = {}
+    for plan in plans:
+        config, own = plan.config, plan.options
+        other = (own.cross_entropy, own.batchnorm) != (options.cross_entropy, options.batchnorm)
+        column = found.setdefault((config.backbone, str(own.split)), {})
+        cell = column.setdefault(_Model(config.learner, config.penalty, other), Cell())
+        cell.plans.append(plan)
+        cell.results.append(plan.run.results() if plan.run.status() == "finished" else {})
+    return found
+
+
+def chart(
+    title: str, series: Mapping[str, Tensor], topic: str, cells: Iterable[Cell], **rest: Any
+) -> Chart:
+    """Each series is [seeds, n]. An order is marked if it is past the floor in any of the runs."""
+    spreads = {name: noise.interval(values) for name, values in series.items()}
+    return Chart(
+        title,
+        {name: defined(mean) for name, (mean, _) in spreads.items()},
+        topic,
+        errors={name: e for name, (_, half) in spreads.items() if (e := defined(half))},
+        rounded=past_rounding_floor(results for cell in cells for results in cell.results),
+        **rest,
+    )
+
+
+def table(title: str, names: list[str], rows: Sequence[Sequence[Any]], topic: str) -> Table:
+    """A cell that is a tensor [seeds] becomes its mean and its interval."""
+
+    def parts(row: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        for value in row:
+            is_seeds = isinstance(value, Tensor)
+            yield [*map(defined, noise.interval(value))] if is_seeds else (value, None)
+
+    split = [list(zip(*parts(row), strict=True)) for row in rows]
+    means, errors = ([list(row[i]) for row in split] for i in (0, 1))
+    spread = any(error is not None for row in errors for error in row)
+    return Table(title, names, means, topic, errors=errors if spread else [])
+
+
+def _sparsity(plan: Plan, results: dict[str, Any]) -> Tensor:
+    probes, counts = Probes.of(plan.run, plan.probing), _own_probes(results)
+    total = torch.zeros(2**probes.n + 1, dtype=torch.float64)
+    for effects in (some for k, count in counts.items() for some in probes.effects(k, k, count)):
+        kept = interactions.salient(effects)
+        ranked = effects[:, 1:].abs().sort(descending=True).values
+        salient = kept.sum(dim=1).double().where(ranked[:, 0].isfinite(), torch.nan)
+        total += torch.column_stack(
+            [ranked, salient, interactions.matching_error(effects, kept)]
+        ).sum(0)
+    return total / sum(counts.values())

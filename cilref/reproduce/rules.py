@@ -1,0 +1,143 @@
+"""The paper's seven claims, each as statistics with a rule for deciding (docs/results.md).
+
+A statistic is one number for each seed. Differences are between runs of the same seed.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cilref.config import PENALTIES
+from cilref.reports.report import ROUNDING_LIMIT
+from cilref.reproduce.pooling import Cell, Column
+from cilref.reproduce.summaries import delta, delta_fm, ratio, ruling
+from cilref.reproduce.targets import _BASELINE, _Model
+from cilref.runs.noise import interval
+
+HOLDS, FAILS, OPEN = "holds", "does not hold", "inconclusive"
+BANDS = ("low", "middle", "high")
+
+
+@dataclass
+class Part:
+    """The claim is that the statistic's true value lies between `least` and `most`."""
+
+    name: str
+    values: Tensor  # [seeds]
+    least: float = 0
+    most: float = math.inf
+    rounded: bool = False  # it reads orders that are past the rounding floor
+    repeat: str = ""  # the other ruling, if it is under one
+
+    def verdict(self) -> str:
+        mean, half = map(float, interval(self.values))
+        if self.rounded or math.isnan(half):
+            return OPEN
+        if self.least < mean - half and mean + half < self.most:
+            return HOLDS
+        return FAILS if mean + half <= self.least or self.most <= mean - half else OPEN
+
+
+def verdict(parts: Iterable[Part]) -> str:
+    verdicts = {part.verdict() for part in parts}
+    return FAILS if FAILS in verdicts else HOLDS if verdicts == {HOLDS} else OPEN
+
+
+def sparse(column: Column) -> Iterator[Part]:
+    (ranked, salient, error), rounded = column[_BASELINE].sparsity, _rounded([column[_BASELINE]])
+    yield Part("share that is salient", salient / ranked.shape[1], -math.inf, 0.1, rounded)
+    yield Part("their matching error", error, -math.inf, 0.1, rounded)
+
+
+def more_is_forgotten(column: Column) -> Iterator[Part]:
+    for model in (_BASELINE, _Model(other_ruling=True)):
+        values, repeat = ratio(cell := column[model]), ruling(cell) * model.other_ruling
+        yield Part("forgotten ÷ preserved", values, 1, math.inf, _rounded([cell]), repeat)
+        yield Part("the same is about 6", values, 4, 9, _rounded([cell]), repeat)
+
+
+def low_orders_most(column: Column) -> Iterator[Part]:
+    cell = column[_BASELINE]
+    for name, key in (("per subset", "forget"), ("as a share", "forget_share")):
+        yield Part(f"low − others, {name}", _lead(cell.orders(key)), rounded=_rounded([cell]))
+
+
+def learners_forget_less(column: Column) -> Iterator[Part]:
+    for model in column:
+        if model != _BASELINE:
+            less, rounded = (
+                delta(column, model, "forget"),
+                _rounded([column[_BASELINE], column[model]]),
+            )
+            yield Part(f"{model.learner}: ΔI_forget", less.mean(dim=1), rounded=rounded)
+            yield Part(f"{model.learner}: low − others", _lead(less), rounded=rounded)
+
+
+def memo_at_high_orders(column: Column) -> Iterator[Part]:
+    memo = _Model("memo")
+    rounded = _rounded([column[_BASELINE], column[memo]], ["high"])
+    for name, more in (
+        ("−ΔI_forget, high", -delta(column, memo, "forget")),
+        ("ΔI_learn, high", delta(column, memo, "learned")),
+    ):
+        yield Part(name, _band(more, "high"), rounded=rounded)
+
+
+def penalty_suppresses(column: Column) -> Iterator[Part]:
+    for others in ("visible", "masked"):
+        plain = column[_BASELINE].with_other_cells(others)
+        for kept, targeted in (("high", "low"), ("low", "high")):
+            cell = column[_Model(penalty=PENALTIES[kept])].with_other_cells(others)
+            with_it, without = (_band(c.orders("strength"), targeted) for c in (cell, plain))
+            name, rounded = (
+                f"fall of {targeted}, cells {others}",
+                _rounded([cell, plain], [targeted]),
+            )
+            yield Part(name, 1 - with_it / without, rounded=rounded)
+
+
+def high_order_is_less_stable(column: Column) -> Iterator[Part]:
+    for model, cell in column.items():
+        if model.penalty == PENALTIES["high"]:
+            high, low = (
+                delta_fm(column, model._replace(penalty=PENALTIES[k])) for k in ("high", "low")
+            )
+            assert high is not None and low is not None
+            repeat = ruling(cell) * model.other_ruling
+            yield Part(f"{model.learner}: high − low", high - low, repeat=repeat)
+
+
+CLAIMS: dict[int, tuple[str, Callable[[Column], Iterator[Part]]]] = {
+    1: ("Interactions are sparse, and the salient ones match the output", sparse),
+    2: ("More is forgotten than preserved, by about 6 times", more_is_forgotten),
+    3: ("Low orders are forgotten most", low_orders_most),
+    4: ("Each learner forgets less than the baseline, most at low orders", learners_forget_less),
+    5: ("MEMO forgets and learns more high-order interactions", memo_at_high_orders),
+    6: ("The penalty suppresses the orders that it targets", penalty_suppresses),
+    7: ("ΔFM_high exceeds ΔFM_low", high_order_is_less_stable),
+}
+
+
+def _band(values: Tensor, band: str) -> Tensor:
+    """The mean over orders up to 0.3n (low), from 0.7n (high) or between. [seeds, n] -> [seeds]."""
+    n = values.shape[1]
+    tenths = 10 * torch.arange(1, n + 1)
+    return values[:, (tenths > 3 * n).long() + (tenths >= 7 * n) == BANDS.index(band)].mean(dim=1)
+
+
+def _lead(values: Tensor) -> Tensor:
+    """The low band minus the larger of the other two."""
+    return _band(values, "low") - torch.maximum(_band(values, "middle"), _band(values, "high"))
+
+
+def _rounded(cells: list[Cell], bands: Sequence[str] = BANDS) -> bool:
+    """Does float32's error pass a tenth of a band's strength, on average over the seeds?"""
+    for cell in cells:
+        strength, share = cell.orders("strength"), cell.orders("rounding")
+        for band in bands:
+            if (_band(share * strength, band) / _band(strength, band)).mean() > ROUNDING_LIMIT:
+                return True
+    return False

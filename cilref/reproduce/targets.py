@@ -1,0 +1,259 @@
+"""The paper's tables and figures. Each is a list of runs, and a summary of their results."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from cilref import splits
+from cilref.config import PENALTIES, SCALES, InputError, Options
+from cilref.data.ave_files import Ave
+from cilref.data.folders import Folder
+from cilref.data.sources import Source
+from cilref.runs import planning
+from cilref.runs.planning import Plan
+
+_CIFAR_SPLITS = ("b0-5", "b0-10", "b0-20", "b50-5", "b50-10")
+_IMAGENET_SPLITS = ("b0-5", "b0-10", "b50-5")
+_SEVEN = ("lwf", "wa", "memo", "der", "foster", "tagfex", "dsal")
+
+
+class _Model(NamedTuple):
+    learner: str = "finetune"
+    penalty: tuple[float, float] | None = None
+    other_ruling: bool = False  # than the request's: on BatchNorm if penalised, else cross-entropy
+
+
+_BASELINE = _Model()
+
+
+@dataclass(frozen=True)
+class _Target:
+    title: str
+    claim: str  # the paper's
+    summary: str  # its function in `_summaries`
+    learners: tuple[str, ...] = ("finetune",)
+    against_baseline: bool = False
+    penalised: bool = False  # each learner also as a low-order and a high-order model
+    splits: tuple[str, ...] = _CIFAR_SPLITS
+    data: str = "cifar100"
+
+
+_FIGURE_4 = _Target(
+    "How much less each learner forgets than the baseline",
+    "Every CIL method forgets fewer interactions than the baseline, most of all at low orders. "
+    "MEMO often forgets more at high orders.",
+    "less_forgetting",
+    _SEVEN,
+    against_baseline=True,
+)
+_TARGETS = {
+    "table 1": _Target(
+        "Stability of the low-order and high-order models",
+        "ΔFM_high is consistently larger than ΔFM_low.",
+        "stability",
+        penalised=True,
+    ),
+    "table 2": _Target(
+        "Stability of low-order and high-order CIL models",
+        "ΔFM_high is consistently larger than ΔFM_low, for each CIL method.",
+        "stability",
+        ("memo", "lwf", "der", "foster"),
+        penalised=True,
+        splits=_CIFAR_SPLITS[:4],
+    ),
+    "figure 2": _Target(
+        "Forgotten and preserved interactions",
+        "Forgotten interactions are on average about 6 times as strong as preserved ones, and "
+        "low orders are forgotten most.",
+        "forgetting",
+    ),
+    "figure 3": replace(_FIGURE_4, title=f"{_FIGURE_4.title}, on ImageNet-100", data="imagenet"),
+    "figure 4": _FIGURE_4,
+    "figure 5": _Target(
+        "The strength of each order under the penalty",
+        "The penalty (0, 0.3) weakens orders 0 to 0.3n, and (0.7, 1) weakens orders 0.7n to n.",
+        "strengths",
+        penalised=True,
+    ),
+    "figure 6": _Target(
+        "How much less iCaRL forgets than the baseline, on audio-visual AVE",
+        "iCaRL forgets fewer interactions than the baseline, on average over the orders.",
+        "less_forgetting",
+        ("icarl",),
+        against_baseline=True,
+        splits=("b0-4",),
+        data="ave",
+    ),
+    "figure 7": _Target(
+        "How much more MEMO learns than the baseline",
+        "MEMO usually learns more new high-order interactions than the baseline.",
+        "more_learning",
+        ("memo",),
+        against_baseline=True,
+    ),
+    "figure 8": _Target(
+        "Interactions in descending order of strength",
+        "Only a few interactions are salient, and all the others are close to 0.",
+        "sparsity",
+    ),
+    "claims": _Target("Which of the paper's claims hold", "", ""),
+}
+_NEEDS = {
+    "imagenet": "ImageNet-100 as class folders, DIR/train/<class>/ and DIR/val/<class>/: pass "
+    "--data DIR. ImageNet is published at https://image-net.org. With all 1000 classes, add "
+    "--class-list FILE, such as imagenet-sub/train.txt of https://github.com/G-U-N/ECCV22-FOSTER",
+    "ave": "the AVE feature files: pass --data DIR --trust-pickle. They are published at "
+    "https://huggingface.co/datasets/wiberg/AV-CIL_features, and the class lists at "
+    "https://github.com/weiguoPian/AV-CIL_ICCV2023",
+}
+
+# The paper's own values: (learner, backbone) -> ΔFM_low and ΔFM_high over `_CIFAR_SPLITS`.
+_PUBLISHED = {
+    ("finetune", "resnet18"): ((0.08, 0.08, 0.06, 0.02, 0.16), (0.22, 0.21, 0.24, 0.23, 0.31)),
+    ("finetune", "resnet34"): ((0.10, 0.05, 0.08, 0.14, 0.08), (0.22, 0.30, 0.28, 0.30, 0.34)),
+    ("memo", "resnet18"): ((0.08, 0.07, 0.08, 0.02), (0.17, 0.16, 0.20, 0.13)),
+    ("memo", "resnet34"): ((0.18, 0.10, 0.10, 0.10), (0.30, 0.26, 0.23, 0.15)),
+    ("lwf", "resnet18"): ((0.20, 0.11, 0.06, 0.15), (0.32, 0.25, 0.29, 0.33)),
+    ("lwf", "resnet34"): ((0.07, 0.08, 0.09, 0.04), (0.16, 0.21, 0.23, 0.18)),
+    ("der", "resnet18"): ((0.15, 0.09, 0.07, 0.06), (0.32, 0.28, 0.19, 0.24)),
+    ("der", "resnet34"): ((0.07, 0.12, 0.15, 0.07), (0.18, 0.26, 0.42, 0.34)),
+    ("foster", "resnet18"): ((0.02, 0.05, 0.05, 0.09), (0.21, 0.25, 0.21, 0.30)),
+    ("foster", "resnet34"): ((0.04, 0.07, 0.14, 0.08), (0.13, 0.29, 0.23, 0.26)),
+}
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The flags of `reproduce`. Learners, splits and backbones replace the target's own."""
+
+    name: str
+    options: Options
+    seeds: int = 1
+    learners: tuple[str, ...] = ()
+    splits: tuple[str, ...] = ()
+    backbones: tuple[str, ...] = ()
+    imagenet: bool = False
+    claims: tuple[int, ...] = ()  # none: all seven
+
+    def __post_init__(self) -> None:
+        if self.options.alpha == 0 and (self.target.penalised or self.name == "claims"):
+            raise InputError(f"--alpha 0 turns off the penalty that --{self.name} is about")
+        if self.imagenet and self.name not in ("figure 2", "figure 3", "figure 8"):
+            raise InputError("--imagenet goes with --figure 2 or --figure 8")
+        if self.name.startswith("figure") or (self.name == "claims" and self.claims != (7,)):
+            if self.options.probes == 0:
+                raise InputError(f"--{self.name} needs interactions, so --probes cannot be 0")
+            if (
+                self.name == "claims"
+                and len(self.options.patches or range(self.options.variables)) < 4
+            ):
+                raise InputError("--claims needs 4 variables, for low, middle and high orders")
+        if self.target.data in _NEEDS and self.options.data in (None, "cifar100", "shapes"):
+            raise InputError(f"{self.name.capitalize()} needs {_NEEDS[self.target.data]}")
+
+    @property
+    def file_name(self) -> str:
+        return (
+            self.name.replace(" ", "-")
+            + "-imagenet" * self.imagenet
+            + "".join(f"-{number}" for number in self.claims)
+        )
+
+    @property
+    def target(self) -> _Target:
+        target = _TARGETS[self.name]
+        if self.imagenet or target.data == "imagenet":
+            return replace(target, splits=_IMAGENET_SPLITS, data="imagenet")
+        if self.name == "claims" and self.options.scale != "paper":
+            return replace(target, splits=target.splits[:1])
+        return target
+
+
+def _runs(request: _Request, source: Source, out: Path) -> tuple[list[Plan], list[str]]:
+    """The runs of a table or figure, and notes on what they leave out."""
+    target, options = request.target, request.options
+    backbones = request.backbones or SCALES[options.scale].backbones
+    if target.data == "imagenet":
+        if not isinstance(source, Folder) or (len(source.classes) > 100 and not options.class_list):
+            raise InputError(f"{request.name.capitalize()} needs {_NEEDS['imagenet']}")
+        options = replace(options, size=224 if options.size == Options.size else options.size)
+    if (target.data == "ave") != isinstance(source, Ave):
+        raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
+    if target.data != "cifar100":
+        backbones = request.backbones or backbones[:1]
+
+    columns, notes = (request.splits, []) if request.splits else _columns(target, options, source)
+    seeds, plans = range(options.seed, options.seed + request.seeds), []
+    claims = _claim_models(request) if request.name == "claims" else {}
+    models = [model for each in claims.values() for model in each] or _models(request)
+    measured = {model for number, each in claims.items() if number != 7 for model in each}
+    for seed, backbone, split, model in product(seeds, backbones, columns, dict.fromkeys(models)):
+        own = replace(_trained_as(model, options), backbone=backbone, split=split, seed=seed)
+        only_accuracy = request.name.startswith("table") and options.scale == "paper"
+        if options.probes is None and (only_accuracy or (claims and model not in measured)):
+            own = replace(own, probes=0)
+        plans.append(replace(planning.plan(own, source, out), both_ways=model in claims.get(6, ())))
+    if len({(p.config.learner, p.config.source) for p in plans}) > len(
+        {p.config.learner for p in plans}
+    ):
+        raise InputError("two of --learner have the same file name and class name: rename one")
+    return list({plan.run: plan for plan in plans}.values()), notes
+
+
+def _models(request: _Request) -> list[_Model]:
+    target = request.target
+    learners = ("finetune",) * target.against_baseline + (request.learners or target.learners)
+    if target.against_baseline and set(learners) == {"finetune"}:
+        raise InputError(f"{request.name} compares with finetune: name another --learner")
+    penalties = [None, *PENALTIES.values()] if target.penalised else [None]
+    return [_Model(*pair) for pair in product(learners, penalties)]
+
+
+def _claim_models(request: _Request) -> dict[int, list[_Model]]:
+    """The models that each claim reads. `--learner` replaces those of claims 4 and 7."""
+
+    def penalised(learner: str, other_ruling: bool = False) -> list[_Model]:
+        return [_Model(learner), *(_Model(learner, p, other_ruling) for p in PENALTIES.values())]
+
+    compared = [name for name in request.learners or _SEVEN if name != "finetune"]
+    table_2 = _TARGETS["table 2"].learners if request.options.scale == "paper" else ("lwf",)
+    stable = dict.fromkeys(["finetune", *(request.learners or table_2)])
+    models = {
+        1: [_BASELINE],
+        2: [_BASELINE, _Model(other_ruling=True)],
+        3: [_BASELINE],
+        4: [_BASELINE, *map(_Model, compared)],
+        5: [_BASELINE, _Model("memo")],
+        6: penalised("finetune"),
+        7: [model for name in stable for model in penalised(name)] + penalised("finetune", True),
+    }
+    if not compared and 4 in (request.claims or models):
+        raise InputError("claim 4 compares with finetune: name another --learner")
+    return {number: models[number] for number in request.claims or models}
+
+
+def _trained_as(model: _Model, options: Options) -> Options:
+    options = replace(options, learner=model.learner, penalty=model.penalty)
+    if model.other_ruling and model.penalty:
+        return replace(options, batchnorm="update" if options.batchnorm == "keep" else "keep")
+    if model.other_ruling:
+        return replace(options, cross_entropy="all" if options.cross_entropy == "new" else "new")
+    return options
+
+
+def _columns(
+    target: _Target, options: Options, source: Source
+) -> tuple[tuple[str, ...], list[str]]:
+    """The target's splits that the scale has time for, and the data has classes for."""
+    classes, notes, kept = len(planning.chosen_classes(options, source)), [], []
+    wanted = target.splits[:1] if options.scale == "demo" else target.splits
+    if cut := [split for split in target.splits if split not in wanted]:
+        notes.append(f"To save time, the demo leaves out {', '.join(cut)}: add any with --split.")
+    for split in wanted:
+        try:
+            splits.step_sizes(split, classes)
+            kept.append(split)
+        except ValueError as error:
+            notes.append(f"Left out: {error}.")
+    return tuple(kept) or (planning.default_split(classes),), notes

@@ -1,0 +1,196 @@
+"""Enumerate each (network, probe) pair, and a branch that steps share once for all of them."""
+
+import copy
+import time
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cilref.config import LEARNERS, Config, Probing, RunError, digest
+from cilref.data.tensors import _Data, _sample
+from cilref.enumeration.paths import _exact, _outputs
+from cilref.interactions import log_odds
+from cilref.networks import Network, linear
+from cilref.runs.checkpoints import digests
+from cilref.runs.probes import Probes, Readings
+from cilref.runs.store import _Run
+from cilref.splits import step_classes
+from cilref.training import _features
+
+
+class Measurer:
+    """Give it each step's network with `add`. It measures at once, so that charts are live.
+
+    But networks that share a frozen branch wait for the last of them, and are then measured probe
+    by probe: a branch's features are too large to keep for all probes until the next step.
+    """
+
+    def __init__(
+        self,
+        run: _Run,
+        config: Config,
+        probing: Probing,
+        data: _Data,
+        on_probe: Callable[[float, bool], None],
+        on_readings: Callable[[], None],
+    ) -> None:
+        self.readings = Readings()
+        self._config, self._probing, self._data = config, probing, data
+        self._on_probe, self._on_readings = on_probe, on_readings
+        self._store = Probes.of(run, probing)
+        self._dtype = getattr(torch, probing.precision)
+        self._variables = data.variables(probing.patches)
+        self._samples = getattr(data, probing.images)
+        self._networks: dict[int, nn.Module] = {}
+        self._branches: dict[str, nn.Module] = {}  # by content
+        self._waiting: list[int] = []
+
+    def add(self, t: int, network: nn.Module) -> None:
+        known = {id(branch) for branch in self._branches.values()}
+        self._networks[t] = network = self._snapshot(network)
+        self._waiting.append(t)
+        shares = any(id(branch) in known for branch in _separable(network))
+        if t == len(self._config.steps) or (t > 1 and not shares):
+            self._store.save(
+                "setup", patches=self._probing.patches, baseline=self._data.baseline.cpu()
+            )
+            with _exact(network):
+                for k in range(1, t + 1):
+                    self._measure(k)
+            self._networks, self._waiting = {t: network}, []
+            self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
+
+    def add_only(self, t: int, network: nn.Module, steps: Iterable[int]) -> None:
+        """In place of `add`, for a control: the probes of these steps, and no readings."""
+        probes = [(k, i, index) for k in steps for i, index in enumerate(self._indices(k))]
+        if missing := [probe for probe in probes if not self._store.has(*probe[:2], t)]:
+            images = self._samples.load([index[None] for *_, index in missing], "none")
+            with _exact(network := self._snapshot(network)):
+                for (k, i, index), x in zip(missing, images, strict=True):
+                    label = int(self._samples.labels[index])
+                    self._store.write(k, i, t, self._values(network, x[0], label, {}))
+                    self._on_probe(0, True)
+            self._branches = {}
+
+    def _snapshot(self, network: nn.Module) -> nn.Module:
+        """A copy in the measuring precision, whose branches are earlier copies' if unchanged."""
+        memo: dict[int, nn.Module] = {}
+        for branch in _separable(network):
+            content = digest(digests(branch.state_dict()))
+            if content not in self._branches:
+                self._branches[content] = copy.deepcopy(branch)
+            memo[id(branch)] = self._branches[content]
+        snapshot = copy.deepcopy(network, memo).eval()
+        return snapshot.double() if self._dtype == torch.float64 else snapshot
+
+    def _measure(self, k: int) -> None:
+        """The probes of step k, under every waiting network that knows their classes."""
+        steps = [t for t in self._waiting if t >= k]
+        if k in self._waiting and k > 1 and self._can_anticipate(k):
+            steps.append(k - 1)
+        network = cache(lambda t: self._networks[t] if t >= k else self._anticipating(k))
+        indices, total = self._indices(k), len(self._config.steps)
+        share = 1 / (len(indices) * (total * (total + 3) / 2 - 1))
+        began, wait = time.monotonic(), 1.0
+        for i, x in enumerate(self._samples.load(indices.split(1), "none")):
+            label = int(self._samples.labels[indices[i]])
+            self._store.save(f"step-{k}/{i}", label=label, image=self._data.picture(x[0]))
+            features: dict[nn.Module, Tensor] = {}
+            for t in steps:
+                if fresh := not self._store.has(k, i, t):
+                    self._store.write(k, i, t, self._values(network(t), x[0], label, features))
+                self._on_probe(share, fresh)
+            # Readings start afresh as the normaliser moves, so they thin out as probes add up.
+            if i + 1 == len(indices) or time.monotonic() - began > wait:
+                wait = 2 * (time.monotonic() - began)
+                for t in steps:
+                    self.readings.update(self._store, k, t, i + 1)
+                self._on_readings()
+
+    def _values(
+        self, network: nn.Module, x: Tensor, label: int, features: dict[nn.Module, Tensor]
+    ) -> Tensor:
+        """Eq. 1 on all masked copies of x. `features` has the branches done so far for this x."""
+        x, baseline = self._data.normalise(x).to(self._dtype), self._data.baseline.to(self._dtype)
+        if self._probing.other_cells == "masked":
+            x = x.where(self._variables.to(x.device) != 0, baseline)
+        ours = self._config.learner in LEARNERS and self._config.backbone != "pretrained"
+        game = x, baseline, self._variables, self._store.n, ours
+        if branches := _separable(network):
+            assert isinstance(network, Network)
+            features.update({b: _outputs(b, *game) for b in branches if b not in features})
+            parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
+            logits = torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
+        else:
+            logits = _outputs(network, *game)
+        if not (values := log_odds(logits, label)).isfinite().all():
+            raise RunError("a network's outputs on masked images are not finite")
+        return values
+
+    def _indices(self, k: int) -> Tensor:
+        """Step k's probes: its classes take turns, so any first few are balanced too."""
+        trained_on = self._config.per_class if self._probing.images == "train" else None
+        each = _sample(self._samples.labels, self._classes(k), trained_on)
+        if self._probing.seed:
+            each = [m[np.random.RandomState(self._probing.seed).permutation(len(m))] for m in each]
+        in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in each)))
+        return torch.tensor(
+            list(islice((i for i in in_turn if i is not None), self._probing.probes))
+        )
+
+    def _classes(self, k: int) -> range:
+        return step_classes(self._config.steps)[k - 1]
+
+    def _can_anticipate(self, k: int) -> bool:
+        previous, current = self._networks[k - 1], self._networks[k]
+        if type(previous) is not Network:
+            return False
+        unchanged = _separable(previous) and _separable(previous) == _separable(current)
+        return _extends(previous.head) or bool(unchanged)
+
+    @torch.no_grad()
+    def _anticipating(self, k: int) -> nn.Module:
+        """f_{k−1} with outputs for the classes of step k, which Eq. 21 needs.
+
+        A new row of the head points along its class's mean training feature, with the old rows'
+        mean norm and bias. A closed-form head on unchanged features has its own update: f_k's.
+        """
+        previous, data = self._networks[k - 1], self._data
+        assert isinstance(previous, Network)
+        if not _extends(previous.head):
+            return self._networks[k]
+        single = copy.deepcopy(previous).float() if self._dtype == torch.float64 else previous
+        features = [
+            _features(single, data, images, self._config.batch_size)
+            for images in _sample(data.train.labels, self._classes(k), self._config.per_class)
+        ]
+        if isinstance(old := previous.head, nn.Linear):
+            head: Any = linear(old.in_features, old.out_features + len(features)).to(old.weight)
+            means = F.normalize(torch.stack([z.mean(dim=0) for z in features]), dim=1)
+            head.weight.copy_(torch.cat([old.weight, old.weight.norm(dim=1).mean() * means]))
+            if old.bias is not None:
+                head.bias.copy_(torch.cat([old.bias, old.bias.mean().expand(len(features))]))
+        else:
+            head = copy.deepcopy(old)
+            head._extend(features)
+        extended = Network(previous.branches, head)
+        extended.trunk = previous.trunk
+        return extended
+
+
+def _extends(head: nn.Module) -> bool:
+    """Can it be given outputs for new classes from their features alone?"""
+    return type(head) is nn.Linear or hasattr(head, "_extend")
+
+
+def _separable(network: nn.Module) -> list[nn.Module]:
+    """The branches, if each reads the input itself and so can be enumerated alone."""
+    if type(network) is Network and type(network.trunk) is nn.Identity:
+        return list(network.branches)
+    return []

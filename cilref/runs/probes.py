@@ -1,0 +1,145 @@
+"""A run's raw measurements on disk, and the paper's equations applied to them.
+
+Probe i of step k has its image in step-k/i.npz, and f_t(x_S) for every S in step-k/i-t.npy.
+t runs from k − 1, which is the extended network of Eq. 21, to the last step. A folder that serves
+only as a control has a few of the .npy files, and nothing else.
+"""
+
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cilref import forgetting, interactions
+from cilref.config import InputError, Probing, defined
+from cilref.files import replacing
+from cilref.runs.store import _Run
+
+
+@dataclass(frozen=True)
+class Probes:
+    folder: Path
+    n: int
+
+    @classmethod
+    def of(cls, run: _Run, probing: Probing) -> "Probes":
+        return cls(run.probes(probing), len(probing.patches))
+
+    def save(self, name: str, **arrays: Any) -> None:
+        if not zipfile.is_zipfile(path := self.folder / f"{name}.npz"):
+            with replacing(path) as stream:
+                np.savez(stream, **{k: v for k, v in arrays.items() if v is not None})
+
+    def probe(self, k: int, i: int) -> dict[str, np.ndarray]:
+        """Its `label` and, if it is a picture, its `image`."""
+        return dict(self._load(self.folder / f"step-{k}" / f"{i}.npz"))
+
+    def has(self, k: int, i: int, t: int) -> bool:
+        return (file := self._file(k, i, t)).exists() and file.stat().st_size >= 128 + 8 * 2**self.n
+
+    def write(self, k: int, i: int, t: int, values: Tensor) -> None:
+        with replacing(self._file(k, i, t)) as stream:
+            np.save(stream, values.cpu().numpy())
+
+    def values(self, k: int, i: int, t: int) -> Tensor:
+        """f_t(x_S) for every S. -> float64 [2**n]."""
+        return torch.from_numpy(self._load(self._file(k, i, t)))
+
+    def normaliser(self, k: int, t: int, count: int) -> Tensor:
+        """Of network t, over the first `count` probes of step k."""
+        ends = torch.stack([self.values(k, i, t)[[0, -1]] for i in range(count)])
+        return interactions.normaliser(ends)
+
+    def effects(self, k: int, t: int, count: int) -> Iterator[Tensor]:
+        """Normalised interactions, a few probes at a time. NaN if the normaliser is 0."""
+        scale = self.normaliser(k, t, count)
+        for probes in torch.arange(count).split(16):
+            yield self.unnormalised(k, t, probes.tolist()) / scale.where(scale > 0, torch.nan)
+
+    def unnormalised(self, k: int, t: int, probes: Iterable[int]) -> Tensor:
+        return interactions.harsanyi(torch.stack([self.values(k, i, t) for i in probes]))
+
+    def mean(self, k: int, t: int, count: int) -> Tensor:
+        """E_x E_{|S| = m} on step k's probes of what network t is measured for.
+
+        t = k: strength [n]; t > k: forgotten and preserved [2, n]; t < k: newly learned [n].
+        """
+        total = torch.zeros((), dtype=torch.float64)
+        for own, other in zip(self.effects(k, k, count), self.effects(k, t, count), strict=True):
+            if t == k:
+                by_order = forgetting.strength(own)
+            elif t > k:
+                parts = forgetting.forgotten_and_preserved(own, other)
+                by_order = forgetting.mean_by_order(torch.stack(parts, dim=1))
+            else:
+                by_order = forgetting.mean_by_order(forgetting.newly_learned(other, own))
+            total = total + by_order.sum(dim=0)
+        return total / count
+
+    def _file(self, k: int, i: int, t: int) -> Path:
+        return self.folder / f"step-{k}" / f"{i}-{t}.npy"
+
+    def _load(self, path: Path) -> Any:
+        try:
+            return np.load(path, allow_pickle=False)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"cannot read {path} ({error}): run its command again") from error
+
+
+class Readings:
+    """What results.json says of interactions, kept up to date as probes come in."""
+
+    def __init__(self) -> None:
+        self._means: dict[tuple[int, int], Tensor] = {}
+        self._records: dict[tuple[int, int], dict[str, Any]] = {}
+
+    def update(self, probes: Probes, k: int, t: int, count: int) -> None:
+        mean = self._means[k, t] = probes.mean(k, t, count)
+        record = {
+            "k": k,
+            "t": t,
+            "probes": count,
+            "normaliser": defined(probes.normaliser(k, t, count)),
+        }
+        self._records[k, t] = record | (_as_json(mean) if t > k else {})
+
+    def results(self) -> dict[str, Any]:
+        means = dict(sorted(self._means.items()))
+        pairs = {(k, t): mean for (k, t), mean in means.items() if t > k}
+        own = [mean for (k, t), mean in means.items() if t == k]
+        new = [mean for (k, t), mean in means.items() if t < k]
+        return {
+            **_as_json(
+                forgetting.mean_over_steps(pairs) if pairs else torch.full((2, 1), torch.nan)
+            ),
+            "strength": defined(torch.stack(own).mean(dim=0)) if own else None,
+            "learned": defined(forgetting.mean_learned(torch.stack(new))) if new else None,
+            "pairs": [self._records[pair] for pair in means],
+        }
+
+
+def as_views(forget: Tensor, preserve: Tensor) -> dict[str, Tensor]:
+    """Both parts of Eq. 4 by order, as means per subset, as totals and as shares. [..., n] each."""
+    views = {
+        "": (forget, preserve),
+        "_total": (forgetting.totals(forget), forgetting.totals(preserve)),
+        "_share": forgetting.shares(forget, preserve),
+    }
+    names = "forget", "preserve"
+    return {n + view: v for view, pair in views.items() for n, v in zip(names, pair, strict=True)}
+
+
+def _as_json(means: Tensor) -> dict[str, Any]:
+    return {name: defined(values) for name, values in as_views(*means).items()}
+
+
+def tensor(values: Any) -> Tensor:
+    """Numbers from results.json: the inverse of `defined`."""
+    if isinstance(values, list):
+        return torch.stack([tensor(value) for value in values])
+    return torch.tensor(torch.nan if values is None else values, dtype=torch.float64)

@@ -1,0 +1,81 @@
+"""Accuracies, and what results.json derives from them."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cilref.config import Config, RunError, defined
+from cilref.data.tensors import _Data, _sample
+from cilref.enumeration.paths import _exact, _logits
+from cilref.extensions.feature_cache import features_by_class
+from cilref.forgetting import forgetting_measure
+from cilref.networks import Network, _is_frozen
+from cilref.splits import step_classes
+
+
+class Scores:
+    """accuracy[k, i]: step k's test images under network i, choosing among all classes seen.
+
+    within[k, i] chooses only among step k's own classes, so it is blind to a biased head.
+    """
+
+    def __init__(self, config: Config, data: _Data, earlier: dict[str, Any]) -> None:
+        self._config, self._data, self._earlier = config, data, earlier
+        self._classes = step_classes(config.steps)
+        self._images = [_sample(data.test.labels, c, config.test_per_class) for c in self._classes]
+        self.accuracy = torch.full((len(config.steps),) * 2, torch.nan, dtype=torch.float64)
+        self._within, self._steps = self.accuracy.clone(), 0
+
+    def add(self, t: int, network: nn.Module, scored_before: bool) -> None:
+        self._steps, i = t, t - 1
+        if scored_before and self._earlier.get("steps_done", 0) >= t:
+            keys = "accuracy", "within_step_accuracy"
+            pairs = [[self._earlier[key][k][i] for key in keys] for k in range(t)]
+        else:
+            with _exact(network):
+                pairs = [self._score(z, k, t) for k, z in enumerate(self._logits(network, t))]
+        for k, pair in enumerate(pairs):
+            self.accuracy[k, i], self._within[k, i] = pair
+
+    def results(self) -> dict[str, Any]:
+        t = self._steps
+        accuracy = self.accuracy[:t, :t]
+        counts = torch.tensor([sum(map(len, images)) for images in self._images[:t]])
+        overall = counts.double() @ accuracy.nan_to_num() / counts.cumsum(0)
+        return {
+            "steps_done": t,
+            "accuracy": [[defined(a) for a in row] for row in self.accuracy],
+            "within_step_accuracy": [[defined(a) for a in row] for row in self._within],
+            "fm": defined(forgetting_measure(accuracy)),
+            "fm_within_step": defined(forgetting_measure(self._within[:t, :t])),
+            "just_learned": defined(accuracy.diagonal().mean()),
+            "seen_accuracy": defined(overall),
+            "last_accuracy": defined(overall[-1]),
+            "average_accuracy": defined(overall.mean()),
+        }
+
+    def _logits(self, network: nn.Module, t: int) -> Iterator[Tensor]:
+        """On the test images of each step up to t."""
+        data, config = self._data, self._config
+        if type(network) is Network and _is_frozen(
+            nn.ModuleList([network.trunk, network.branches])
+        ):
+            features = features_by_class(network, data, "test", [*chain(*self._images[:t])], config)
+            for classes in self._classes[:t]:
+                yield torch.cat([network.head(features[label]) for label in classes])
+        else:
+            for images in self._images[:t]:
+                batches = data.batches(data.test, torch.cat(images).split(config.batch_size))
+                yield torch.cat([_logits(network(x)) for x, _ in batches])
+
+    def _score(self, z: Tensor, k: int, t: int) -> list[float]:
+        if z.shape[1] != self._classes[t - 1].stop or not z.isfinite().all():
+            raise RunError(
+                f"after step {t}, the network must give a finite logit for each class seen"
+            )
+        own, y = self._classes[k], self._data.test.labels[torch.cat(self._images[k])]
+        guesses = z.argmax(dim=1), own.start + z[:, own.start : own.stop].argmax(dim=1)
+        return [int((guess.cpu() == y).sum()) / len(y) for guess in guesses]

@@ -1,0 +1,98 @@
+"""What a plan names, made real: the device, the data and the learner. All checks come first."""
+
+import re
+from functools import cache, lru_cache
+
+import torch
+from torch import nn
+
+from cilref import learners
+from cilref.config import BACKBONES, EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, MAX_BATCH, InputError
+from cilref.data.ave_files import Ave
+from cilref.data.folders import Folder
+from cilref.data.sources import Source
+from cilref.data.tensors import _Data, _resident
+from cilref.extensions import ave, exemplar_free, pretrained
+from cilref.extensions.settings import Init
+from cilref.files import load_object, require
+from cilref.learners import Learner
+from cilref.networks import _resnet
+from cilref.runs import estimates
+from cilref.runs.planning import Plan
+
+
+def device(name: str | None, local_rank: int = 0) -> torch.device:
+    """Each worker of torchrun takes the GPU of its local rank."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name.startswith("mps"):
+        raise InputError("--device mps has no float64, which Eq. 2 needs: use --device cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise InputError(f"--device is cpu, cuda or cuda:N, not {name!r}")
+    count = torch.cuda.device_count()
+    index = int(cuda[1]) if cuda[1] else local_rank % max(count, 1)
+    if index >= count:
+        raise InputError(f"--device {name}: torch finds {count} CUDA devices here")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def check(plan: Plan, on: torch.device, download: bool = True) -> None:
+    config = plan.config
+    learner_class(plan)
+    if config.learner in ("dslda", "fetril"):
+        require("sklearn")
+    if download and config.backbone == "pretrained":
+        _backbone(plan)
+    if config.mixed_precision and on.type != "cuda":
+        raise InputError("--mixed-precision needs a GPU")
+    if config.backbone in (*BACKBONES, "pretrained"):
+        room = torch.cuda.mem_get_info(on)[1] if on.type == "cuda" else MAX_BATCH
+        if config.batch_size > (limit := room // estimates.activations(config)):
+            raise InputError(
+                f"a batch of {config.batch_size} is too large for memory: the limit for "
+                f"{config.backbone} at {config.size} pixels is --batch-size {limit} "
+                f"({room / 2**30:.0f} GiB of activations)"
+            )
+
+
+def data(plan: Plan, on: torch.device) -> _Data:
+    return _load(plan.source, plan.config.classes, plan.config.size, on)
+
+
+def learner_class(plan: Plan) -> type[Learner]:
+    return _learner_class(plan.options.learner, plan.config.source)
+
+
+def learner(plan: Plan, data: _Data) -> Learner:
+    if isinstance(plan.source, Ave):
+        return ave.learner(plan.config, data)
+    return learner_class(plan)(plan.config, *_backbone(plan))
+
+
+def _backbone(plan: Plan) -> tuple[nn.Sequential, int]:
+    if plan.config.backbone == "pretrained":
+        return pretrained.backbone(Init.parse(plan.options.init).source, plan.config.size)
+    return _resnet(plan.config.backbone, plan.config.size)
+
+
+@lru_cache(1)
+def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> _Data:
+    if isinstance(source, Ave):
+        return ave.load(source, classes, on)
+    if isinstance(source, Folder) and size >= LARGE_IMAGES:
+        from cilref.data.streaming import streamed  # torchvision takes seconds to import
+
+        return streamed(source, classes, size, on)
+    return _resident(source, classes, size, on)
+
+
+@cache
+def _learner_class(name: str, version: str | None) -> type[Learner]:
+    with torch.random.fork_rng(devices=[]):
+        module = exemplar_free if name in EXEMPLAR_FREE else learners
+        found = getattr(module, LEARNERS[name]) if name in LEARNERS else load_object(name)
+    if not (isinstance(found, type) and issubclass(found, Learner)):
+        raise InputError(f"{name} is not a subclass of cilref.learners.Learner")
+    return found

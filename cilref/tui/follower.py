@@ -1,0 +1,74 @@
+"""What is known of one run at this moment, from its folder and from the job that writes it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cilref.runs.planning import title
+from cilref.runs.store import _measured_pairs, _Run
+from cilref.tui import jobs
+
+
+@dataclass(frozen=True)
+class State:
+    status: str = "starting"
+    title: str = ""
+    context: str = ""
+    command: str = ""
+    steps: int = 0
+    cause: str = ""  # of a failure
+    trace: str = ""
+    progress: dict[str, Any] = field(default_factory=dict)  # the latest such event
+    losses: dict[tuple[int, int, int], float] = field(default_factory=dict)  # by step, phase, epoch
+    results: dict[str, Any] = field(default_factory=dict)
+    pairs: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
+
+
+class Follower:
+    def __init__(self, run: _Run, jobs: list[jobs.Job]) -> None:
+        self._run, self._jobs = run, jobs
+        self._offset, self._state = 0, State()
+
+    @property
+    def job(self) -> jobs.Job | None:
+        """The latest job of this UI that is for this run alone."""
+        return next((j for j in self._jobs[::-1] if j.runs == [self._run] and not j.report), None)
+
+    def read(self) -> State:
+        run, job, state = self._run, self.job, self._state
+        alive = job and job.status  # asked first: what a job wrote before it ended is read below
+        if job and not (run.folder / "config.json").exists():
+            state = replace(
+                state, status="stopped", title=job.title, command=jobs.command(job.words)
+            )
+        else:
+            saved, status, results = run.saved(), run.status(), run.results()
+            context = f"{saved.config.data}, {results.get('scale', saved.options.scale)} scale"
+            command = (
+                ""
+                if results.get("scale") == "external"
+                else jobs.command(jobs.resumption(run).words)
+            )
+            state = replace(
+                state, status=status, title=title(saved.config), context=context, command=command
+            )
+            state = replace(
+                state,
+                results=results,
+                pairs=_measured_pairs(results),
+                steps=len(saved.config.steps),
+            )
+        events, self._offset = run.events(self._offset)
+        losses = {
+            (e["step"], e["phase"], e["epoch"]): e["loss"] for e in events if e["event"] == "epoch"
+        }
+        for event in events:
+            if event["event"] == "progress":
+                state = replace(state, progress=event)
+            elif event["event"] in ("failed", "start"):
+                state = replace(state, cause=event.get("cause", ""), trace=event.get("trace", ""))
+        self._state = state = replace(state, losses=state.losses | losses)
+        if alive == "running" and state.status in ("stopped", "failed"):
+            return replace(state, status="starting")
+        if job and alive == "failed" and state.status != "running":
+            return replace(state, status="failed", cause=job.cause)
+        return state

@@ -1,0 +1,113 @@
+"""Set up a run, a table or a figure. The form writes a command, which its parser checks."""
+
+import shlex
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Grid, VerticalScroll
+from textual.suggester import SuggestFromList
+from textual.widgets import Input, Label, Select, Static
+
+from cilref import config
+from cilref.reproduce import targets
+from cilref.tui import jobs
+from cilref.tui.page import BACK, Page, explain
+
+
+class Form(Page):
+    ABOUT = (
+        "Tab moves between the fields, and an empty one takes its default. The command below them "
+        "does the same from a shell. Any other flag of train or reproduce goes in the last field."
+    )
+    BINDINGS: ClassVar = [
+        Binding(
+            "ctrl+r", "start", "Start", tooltip="Run the command; Enter in a text field does too"
+        ),
+        replace(BACK, show=True),
+    ]
+
+    def body(self) -> ComposeResult:
+        named = [(f"{name.capitalize()}: {t.title}", name) for name, t in targets._TARGETS.items()]
+        data = SuggestFromList(["cifar100", "shapes"])
+        fields = {
+            "what": Select([("One run", "run"), *named], allow_blank=False),
+            "learner": Select.from_values(config.LEARNERS, prompt="default"),
+            "data": Input(
+                self.ui.options.data, "cifar100, shapes, a folder or an .npz", suggester=data
+            ),
+            "split": Input(placeholder="b0-5, b50-10 or sizes such as 6+2+2"),
+            "backbone": Select.from_values(config.BACKBONES, prompt="the scale's"),
+            "penalty": Input(placeholder="none, or M1 M2 such as 0 0.3 or 0.7 1"),
+            "scale": Select.from_values(
+                config.SCALES, allow_blank=False, value=self.ui.options.scale
+            ),
+            "seed": Input(placeholder="1"),
+            "more": Input(placeholder="other flags, such as --epochs 4"),
+        }
+        with VerticalScroll(can_focus=False):
+            with Grid(id="fields"):
+                for name, field in fields.items():
+                    field.id, field.compact = name, True  # type: ignore[attr-defined]
+                    yield Label(name.capitalize())
+                    yield field
+            yield Static(id="verdict")
+            yield Static(id="command")
+
+    def on_mount(self) -> None:
+        self.heading("New", "a run, a table or a figure")
+        if not self.ui.options.data:
+            self.run_worker(self._suggest_data, thread=True)
+
+    def _suggest_data(self) -> None:
+        data, field = jobs.data_at_hand(self.ui.out), self.query_one("#data", Input)
+        self.app.call_from_thread(lambda: setattr(field, "value", field.value or data))
+
+    def on_input_changed(self) -> None:
+        self._check()
+
+    def on_select_changed(self) -> None:
+        self._check()
+
+    def on_input_submitted(self) -> None:
+        self.action_start()
+
+    def action_start(self) -> None:
+        values = self._values()
+        self.ui.launch(lambda: jobs.prepare(_words(values), self.ui.out), instead_of=self)
+
+    def _values(self) -> dict[str, str]:
+        fields: list[Any] = [*self.query(Input), *self.query(Select)]
+        values = {str(f.id): f.value.strip() for f in fields if isinstance(f.value, str)}
+        if values["what"] != "run":  # a table or figure has its own penalties
+            values["penalty"] = ""
+        return values | {"device": self.ui.options.device or ""}
+
+    def _check(self) -> None:
+        values = self._values()
+        self.query_one("#penalty").disabled = values["what"] != "run"
+        self.follow(
+            lambda: jobs.prepare(_words(values), self.ui.out), self._accept, None, after=0.2
+        )
+
+    def _accept(self, job: jobs.Job) -> None:
+        runs = f"{len(job.runs)} runs" if job.report else job.title
+        self.query_one("#verdict").remove_class("bad")
+        self.show("#verdict", f"✓ {runs}. Ctrl+R starts.")
+        self.show("#command", f"$ {jobs.command(job.words)}")
+
+    def failed(self, error: Exception) -> None:
+        self.query_one("#verdict").add_class("bad")
+        self.show("#verdict", f"✗ {explain(error)}")
+        self.show("#command", "")
+
+
+def _words(values: dict[str, str]) -> list[str]:
+    words = ["train"] if values["what"] == "run" else ["reproduce", *f"--{values['what']}".split()]
+    for name in ("learner", "data", "split", "backbone", "scale", "seed", "device"):
+        if value := values.get(name):
+            words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    if values["penalty"] not in ("", "none"):
+        words += ["--penalty", *values["penalty"].replace(",", " ").split()]
+    return words + shlex.split(values["more"].replace("\\", "\\\\"))

@@ -1,0 +1,99 @@
+"""The first screen: all that is under --out, and the keys that start something."""
+
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.widgets import Static
+
+from cilref.reports.report import Report
+from cilref.runs.store import _Run
+from cilref.tui import jobs
+from cilref.tui.form import Form
+from cilref.tui.listing import Listing, Row
+from cilref.tui.page import Page
+from cilref.tui.reading import Reading
+from cilref.tui.runs_table import RunsTable
+
+_EMPTY = """\
+[b]Watch a network forget, order by order.[/b]
+
+[b $accent]r[/]  start a quick run
+[b $accent]n[/]  set up any run, table or figure
+[b $accent]d[/]  download CIFAR-100 (169 MB)
+[b $accent]?[/]  help"""
+
+
+class Home(Page):
+    ABOUT = (
+        "Every run, table and figure in the output folder, live or finished. Enter opens one. To "
+        "compare runs, mark the baseline with space, then the others, and press c."
+    )
+    BINDINGS: ClassVar = [
+        Binding("r", "quick", "Quick run", tooltip="Train the baseline and watch it forget"),
+        Binding("n", "new", "New", tooltip="Set up any run, table or figure"),
+        Binding("space", "mark", "Mark", tooltip="Choose runs to compare, the baseline first"),
+        Binding("c", "compare", "Compare", tooltip="Eq. 6 and strengths of the marked runs"),
+        Binding("d", "download", "Download", show=False, tooltip="Fetch CIFAR-100"),
+    ]
+
+    def body(self) -> ComposeResult:
+        self.table = RunsTable()
+        yield Static(id="message")
+        yield Static(_EMPTY, id="empty")
+        yield self.table
+
+    def on_mount(self) -> None:
+        self.heading("cilref", f"runs in {self.ui.out}")
+        self.table.display = False
+        listing = Listing(self.ui.out)
+        self.follow(lambda: listing.rows(self.ui.jobs), self._draw, 0.5)
+
+    def _draw(self, rows: list[Row]) -> None:
+        self.table.set_rows(rows)
+        self.table.display, self.query_one("#empty").display = bool(rows), not rows
+        if rows and not self.focused:
+            self.table.focus()
+        self.refresh_bindings()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return {"mark": bool(self.table.listed), "compare": bool(self.table.listed)}.get(
+            action, True
+        )
+
+    def on_data_table_row_selected(self) -> None:
+        if row := self.table.current:
+            if isinstance(row.target, Path):
+                self.app.push_screen(Reading(partial(Report.load, row.target)))
+            else:
+                self.ui.open(row.target)
+
+    def action_quick(self) -> None:
+        self.ui.launch(lambda: jobs.quick(self.ui.options, self.ui.out))
+
+    def action_download(self) -> None:
+        self.ui.launch(jobs.download)
+
+    def action_new(self) -> None:
+        self.app.push_screen(Form())
+
+    def action_mark(self) -> None:
+        if (row := self.table.current) and isinstance(run := row.target, _Run):
+            marked = self.table.marked
+            marked.remove(run) if run in marked else marked.append(run)
+            self.table.set_rows(self.table.listed)
+        self.table.action_cursor_down()
+
+    def action_compare(self) -> None:
+        if len(self.table.marked) < 2:
+            self.notify("Mark two or more runs with space, the baseline first.")
+        else:
+            self.app.push_screen(Reading(partial(_compare, list(self.table.marked))))
+
+
+def _compare(runs: list[_Run]) -> Report:
+    from cilref.reports.comparing import comparison  # this loads torch, so not on the UI's thread
+
+    return comparison(runs)

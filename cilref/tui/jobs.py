@@ -1,0 +1,156 @@
+"""A job is an ordinary command in a child process, which outlives the UI and its terminal."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import cilref
+from cilref.commands import grammar
+from cilref.config import ANALYSED, LEARNERS, InputError, Options
+from cilref.data import cifar
+from cilref.data.sources import cache
+from cilref.reports.report import file_stem
+from cilref.reproduce import targets
+from cilref.runs import planning
+from cilref.runs.store import _find_runs, _Run
+
+
+@dataclass(eq=False)
+class Job:
+    title: str
+    words: list[str]  # its arguments
+    log: Path
+    runs: list[_Run] = field(default_factory=list)
+    report: Path | None = None  # what a table or figure saves at its end
+    stopped: bool = False
+    _process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        paths = [str(Path(cilref.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+        with self.log.open("ab") as log:
+            log.write(f"$ {command(self.words)}\n".encode(errors="replace"))
+            log.flush()
+            self.stopped, self._process = (
+                False,
+                subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-m", "cilref", *self.words],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                ),
+            )
+
+    def stop(self) -> None:
+        """Ask it to end, and kill it if it won't. Either way it can resume. This waits."""
+        if self._process and self.status == "running":
+            self.stopped = True
+            self._process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            self._process.kill()
+            self._process.wait()
+
+    @property
+    def status(self) -> str:
+        code = self._process.poll() if self._process else 130
+        if code is None:
+            return "running"
+        return "finished" if code == 0 else "stopped" if self.stopped or code == 130 else "failed"
+
+    @property
+    def cause(self) -> str:
+        """Why it failed."""
+        if self._process and (self._process.returncode or 0) < 0:
+            return (
+                f"It was killed by signal {-self._process.returncode}, perhaps for want of memory."
+            )
+        return tail(self.log, 1)
+
+
+def command(words: Sequence[str]) -> str:
+    """As the user would type it."""
+    program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "cilref"
+    return f"{program} {shlex.join(words)}"
+
+
+def tail(log: Path, lines: int = 200) -> str:
+    with suppress(OSError), log.open("rb") as stream:
+        stream.seek(max(log.stat().st_size - 65536, 0))
+        return "\n".join(stream.read().decode(errors="replace").strip().splitlines()[-lines:])
+    return ""
+
+
+def prepare(words: list[str], out: Path) -> Job:
+    """Check `train …` or `reproduce …` as the command would, and find where it will write."""
+    if {"-h", "--help", "--out", "--dry-run"} & {word.partition("=")[0] for word in words}:
+        raise InputError("--help, --out and --dry-run are for the command line")
+    arguments = grammar.parser().parse_args(words)
+    options = grammar.options(arguments)
+    if options.data in (None, "cifar100") and not cifar.on_disk():
+        raise InputError("CIFAR-100 is not on disk: press d in the list of runs, or use shapes")
+    if arguments.command == "train":
+        plan = planning.plan(options, planning.open_source(options), out)
+        return _training(words, planning.title(plan.config), plan.run)
+    request = grammar.request(arguments)
+    plans, _ = targets._runs(request, planning.open_source(options), out)
+    stem = file_stem(request.file_name, plans[0].config.data, options.scale)
+    words = [*words, *_out(out)]
+    runs = [plan.run for plan in plans]
+    return Job(request.name.capitalize(), words, out / f"{stem}.log", runs, out / f"{stem}.json")
+
+
+def quick(options: Options, out: Path) -> Job:
+    """The baseline at the first seed that is not finished, so that there is something to watch."""
+    options = replace(options, data=options.data or data_at_hand(out))
+    while (job := prepare(["train", *options.flags()], out)).runs[0].status() == "finished":
+        options = replace(options, seed=options.seed + 1)
+    return job
+
+
+def data_at_hand(out: Path) -> str:
+    """CIFAR-100 if it is in the cache, else the real data of the newest run, else shapes."""
+    if cifar.on_disk():
+        return "cifar100"
+    for run in sorted(_find_runs(out), key=lambda run: -run.folder.stat().st_mtime)[:20]:
+        with suppress(InputError, OSError, TypeError):
+            options = Options(data=run.saved().options.data)
+            if options.data not in (None, "cifar100", "shapes") and planning.open_source(options):
+                return str(options.data)
+    return "shapes"
+
+
+def resumption(run: _Run) -> Job:
+    """The command that goes on with a run, rebuilt from its settings."""
+    saved = run.saved()
+    return _training(["train", *saved.options.flags()], planning.title(saved.config), run)
+
+
+def check_resumable(run: _Run) -> None:
+    """A folder may be someone else's, so nothing that it names is ever run from here."""
+    saved, words = run.saved(), resumption(run).words
+    if saved.config.learner == ANALYSED:
+        raise InputError("These networks were trained elsewhere: repeat your analyze command.")
+    options = grammar.options(grammar.parser().parse_args(words))
+    if options.learner not in LEARNERS or options.trust_pickle:
+        raise InputError(f"This run loads code. If you trust it, run: {command(words)}")
+
+
+def download() -> Job:
+    return Job("Download CIFAR-100", ["download"], cache() / "download.log")
+
+
+def _training(words: list[str], title: str, run: _Run) -> Job:
+    return Job(title, [*words, *_out(run.folder)], run.folder / "log.txt", [run])
+
+
+def _out(folder: Path) -> list[str]:
+    return [f"--out={folder}"] if str(folder).startswith("-") else ["--out", str(folder)]

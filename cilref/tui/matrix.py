@@ -1,0 +1,46 @@
+"""The accuracy matrix, at as many digits as its pane has room for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console, ConsoleOptions
+from rich.text import Text
+
+from cilref.reports.terminal import _cell
+
+
+@dataclass
+class Matrix:
+    results: dict[str, Any]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        results, rows = self.results, self.results["accuracy"]
+        yield Text.assemble(
+            (f"FM {_cell(results['fm'])}", "bold"),
+            f"  within step {_cell(results['fm_within_step'])}",
+        )
+        yield Text(
+            f"just learned {_cell(results['just_learned'])}  last {_cell(results['last_accuracy'])}"
+        )
+        width = next((w for w in (5, 3) if 3 + w * len(rows) <= options.max_width), 1)
+        heads = (
+            f"{'f' * (width > 3)}{t % 10**width}".rjust(width) for t in range(1, len(rows) + 1)
+        )
+        yield Text(" k " + "".join(heads), "dim", no_wrap=True)
+        for k, row in enumerate(rows):
+            cells = [
+                (_digits(a, width).rjust(width), "bold" if i == k else "")
+                for i, a in enumerate(row)
+            ]
+            yield Text.assemble((f"{k + 1:>2} ", "dim"), *cells, no_wrap=True)
+        if width < 5:
+            yield Text("in per cent" if width == 3 else "in tenths", "dim")
+
+
+def _digits(accuracy: float | None, width: int) -> str:
+    if accuracy is None:
+        return "·"
+    if width == 5:
+        return _cell(accuracy)
+    return str(round(100 * accuracy) if width == 3 else min(int(10 * accuracy), 9))

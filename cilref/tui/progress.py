@@ -1,0 +1,72 @@
+"""A table, a figure or a download in progress."""
+
+from functools import partial
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.widgets import Static
+
+from cilref.reports.report import Report
+from cilref.runs.store import _Run
+from cilref.tui import jobs
+from cilref.tui.listing import Listing, Row
+from cilref.tui.page import BACK, Page
+from cilref.tui.reading import Reading
+from cilref.tui.runs_table import RunsTable
+
+
+class JobPage(Page):
+    ABOUT = "The command's runs and its output. Enter watches a run. The report opens at the end."
+    BINDINGS: ClassVar = [
+        Binding("s", "stop", "Stop", tooltip="Stop it; it can resume"),
+        Binding("r", "resume", "Resume", tooltip="Run the same command again"),
+        BACK,
+    ]
+
+    def __init__(self, job: jobs.Job) -> None:
+        super().__init__()
+        self.job, self._listing = job, Listing(job.log.parent)
+
+    def body(self) -> ComposeResult:
+        self.table = RunsTable()
+        self.table.display = bool(self.job.runs)
+        yield Static(id="message")
+        yield self.table
+        yield Static(id="output")
+
+    def on_mount(self) -> None:
+        self.query_one("#output").border_title = "Output"
+        self.follow(self._read, self._draw, 0.5)
+
+    def _read(self) -> tuple[str, list[Row], str]:
+        begun = [run for run in self.job.runs if (run.folder / "config.json").exists()]
+        return self.job.status, self._listing.of(begun), jobs.tail(self.job.log, 6)
+
+    def _draw(self, state: tuple[str, list[Row], str]) -> None:
+        status, rows, output = state
+        done = (
+            f", {sum(row.status == 'finished' for row in rows)} of {len(self.job.runs)} runs done"
+        )
+        self.heading(self.job.title, status + done * bool(self.job.runs))
+        self.table.set_rows(rows)
+        self.show("#output", output)
+        self.refresh_bindings()
+        if status == "finished" and self.job.report and self.is_active:
+            self.app.switch_screen(Reading(partial(Report.load, self.job.report)))
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        status = self.job.status
+        return {"stop": status == "running", "resume": status in ("stopped", "failed")}.get(
+            action, True
+        )
+
+    def on_data_table_row_selected(self) -> None:
+        if (row := self.table.current) and isinstance(row.target, _Run):
+            self.ui.open(row.target)
+
+    def action_stop(self) -> None:
+        self.app.run_worker(self.job.stop, thread=True)
+
+    def action_resume(self) -> None:
+        self.ui.launch(lambda: self.job, instead_of=self)

@@ -1,0 +1,196 @@
+"""One run, live or finished."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.widgets import ProgressBar, Sparkline, Static
+
+from cilref.reports.report import Chart, duration, past_rounding_floor
+from cilref.reports.seed_control import Controls, seed_controls
+from cilref.reports.terminal import _Bars, _cell
+from cilref.reports.views import VIEWS, classes_by_step, forgetting_chart, seed_note
+from cilref.runs.store import _Run
+from cilref.tui import jobs
+from cilref.tui.dialogs import Sheet
+from cilref.tui.follower import Follower, State
+from cilref.tui.inspector import Inspect
+from cilref.tui.matrix import Matrix
+from cilref.tui.page import BACK, EQUATION, STATUS_STYLES, Page, Panel
+
+
+class _Loss(Sparkline, can_focus=True):
+    topic = "loss"
+
+
+class Watch(Page):
+    ABOUT = "One run. Tab moves between its charts. Leaving this screen does not stop it."
+    BINDINGS: ClassVar = [
+        Binding("v", "view", "View", tooltip="Mean per subset, totals or shares"),
+        Binding("p", "pair(1)", "Pair", tooltip="All step pairs, then each pair (k, t) in turn"),
+        Binding("P", "pair(-1)", "Previous pair", show=False),
+        Binding("i", "inspect", "Inspect", tooltip="One probe image and its interactions"),
+        EQUATION,
+        Binding("s", "stop", "Stop", tooltip="Stop the run; it can resume"),
+        Binding("r", "resume", "Resume", tooltip="Go on from the last saved point"),
+        Binding(
+            "a", "swap", "Accuracy", show=False, tooltip="In a narrow terminal, swap the panes"
+        ),
+        Binding("l", "log", "Log", show=False, tooltip="The command, its output and its errors"),
+        BACK,
+    ]
+
+    def __init__(self, run: _Run) -> None:
+        super().__init__()
+        self.run, self.state = run, State()
+        self._view, self._pair = "", (0, 0)  # (0, 0) is all pairs
+        self._controls: Controls = {}
+
+    def body(self) -> ComposeResult:
+        with Horizontal(id="state"):
+            yield Static(id="status")
+            yield ProgressBar(1, show_eta=False)
+        yield Static(id="message")
+        with Horizontal(id="panes"):
+            with Vertical(id="left"):
+                yield Panel("forgetting", "Forgotten and preserved", id="bars")
+                yield Panel("strength", "Strength of each order", id="strength")
+            with VerticalScroll(id="right", can_focus=False):
+                yield Panel("fm", "Accuracy on step k", id="accuracy")
+                yield Panel("fm", "Classes", id="classes")
+                yield _Loss([], id="loss")
+        yield Static(id="scores")
+        yield Static(id="remark")
+
+    def on_mount(self) -> None:
+        self.query_one("#loss").border_title = "Loss"
+        self._follower = Follower(self.run, self.ui.jobs)
+        self.follow(self._follower.read, self._draw, 0.25)
+
+    def _draw(self, state: State) -> None:
+        before, self.state = self.state, state
+        if state.results.get("probing") != before.results.get("probing"):
+            self._controls = {}
+        if state.pairs != before.pairs:
+            self._find_controls()
+        self.heading(state.title, state.context)
+        self._draw_status(state)
+        self._draw_bars()
+        if state.results:
+            self._draw_scores(state.results)
+        if losses := [loss for _, loss in sorted(state.losses.items())]:
+            curve = self.query_one(_Loss)
+            curve.data = losses
+            curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
+        notes = seed_note(state.results, self._controls) + state.results.get("notes", [])
+        self.show("#remark", "\n".join(notes + [f"$ {state.command}"] * bool(state.command)))
+        self.refresh_bindings()
+
+    @work(exclusive=True, group="controls")
+    async def _find_controls(self) -> None:
+        """Apart from the other reading, since it may import torch. It can be done without."""
+        results, controls = self.state.results, {}
+        with suppress(Exception):
+            controls = await asyncio.to_thread(seed_controls, self.run, results)
+        if controls != self._controls:
+            self._controls = controls
+            self._present(self.state, self._draw)
+
+    def on_screen_resume(self) -> None:
+        self._find_controls()  # a second seed may have finished meanwhile
+
+    def _draw_status(self, state: State) -> None:
+        status = Text.assemble((state.status, STATUS_STYLES.get(state.status, "bold")))
+        if state.status == "running" and (now := state.progress):
+            left = duration(now["left"])
+            status.append(f" step {now['step']}/{state.steps}, {now['doing']}, {left} left")
+        self.show("#status", status)
+        done = 1 if state.status == "finished" else state.progress.get("done", 0)
+        self.query_one(ProgressBar).progress = done
+        self.query_one("#message").display = state.status == "failed"
+        self.show("#message", f"{state.cause}\nPress l for the log, or r to try again.")
+
+    def _draw_scores(self, results: dict[str, Any]) -> None:
+        self.show("#accuracy", Matrix(results))
+        self.show("#classes", _classes(results))
+        fm, new, last = (_cell(results[key]) for key in ("fm", "just_learned", "last_accuracy"))
+        self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
+        if strength := results["strength"]:
+            chart = Chart("", {"strength": strength}, "", rounded=past_rounding_floor([results]))
+            self.show("#strength", _Bars(chart))
+
+    def _draw_bars(self) -> None:
+        pairs, panel = self.state.pairs, self.query_one("#bars", Panel)
+        if not pairs:
+            waiting = self.state.status in ("starting", "running")
+            text = (
+                "Bars appear once a second step is learned and measured."
+                if waiting
+                else "Nothing is measured: forgetting needs two steps, and probes."
+            )
+            return self.show("#bars", text)
+        pair = self._pair if self._pair in pairs else None
+        chart = forgetting_chart(self.state.results, self._controls, pair, self._view)
+        panel.border_title = Text(chart.title)
+        self.show(panel, _Bars(chart))
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action in ("view", "pair", "inspect"):
+            return bool(self.state.pairs)
+        usable = {"stop": ("starting", "running"), "resume": ("stopped", "failed")}
+        return self.state.status in usable.get(action, [self.state.status])
+
+    def action_view(self) -> None:
+        views = list(VIEWS)
+        self._view = views[(views.index(self._view) + 1) % len(views)]
+        self._draw_bars()
+
+    def action_pair(self, by: int) -> None:
+        pairs = [(0, 0), *self.state.pairs]
+        self._pair = (
+            pairs[(pairs.index(self._pair) + by) % len(pairs)] if self._pair in pairs else (0, 0)
+        )
+        self._draw_bars()
+
+    def action_swap(self) -> None:
+        self.toggle_class("swapped")
+        self.query_one("#accuracy" if self.has_class("swapped") else "#bars").focus()
+
+    def action_inspect(self) -> None:
+        pairs = list(self.state.pairs)
+        first = self._pair if self._pair in pairs else max(pair for pair in pairs if pair[0] == 1)
+        self.app.push_screen(Inspect(self.run, pairs, first))
+
+    def action_stop(self) -> None:
+        if (job := self._follower.job) and job.status == "running":
+            self.app.run_worker(job.stop, thread=True)
+        elif self.state.status == "running":
+            try:
+                self.run.request_stop()
+            except OSError as error:
+                self.notify(str(error), severity="error", markup=False)
+
+    def action_resume(self) -> None:
+        def job() -> jobs.Job:
+            if self._follower.job:  # the user's own command
+                return self._follower.job
+            jobs.check_resumable(self.run)
+            return jobs.resumption(self.run)
+
+        self.ui.launch(job, instead_of=self)
+
+    def action_log(self) -> None:
+        log = jobs.tail(self.run.folder / "log.txt") or f"$ {self.state.command}"
+        self.app.push_screen(Sheet("Log", Text("\n\n".join([log, self.state.trace]).strip())))
+
+
+def _classes(results: dict[str, Any]) -> Text:
+    text = Text()
+    for k, names in enumerate(classes_by_step(results), 1):
+        text.append(f"{k:>2} ", "dim").append(", ".join(names) + "\n")
+    return text
