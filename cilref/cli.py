@@ -61,12 +61,12 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     from cilref.reproduce import targets
 
     request, out = grammar.request(arguments), arguments.out or RUNS
-    plans, notes = targets._runs(request, planning.open_source(request.options), out)
+    plans, notes = targets.runs_of(request, planning.open_source(request.options), out)
     if (
         not arguments.dry_run
         and (options := with_data(request.options, console)) != request.options
     ):
-        plans, notes = targets._runs(
+        plans, notes = targets.runs_of(
             replace(request, options=options), planning.open_source(options), out
         )
     from cilref.commands import dry_run, workers
@@ -86,9 +86,9 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
 def _explain(arguments: Namespace, console: Console) -> None:
     from cilref.reports.explaining import Explanation
     from cilref.reports.portrait import portrait
-    from cilref.runs.store import _Run
+    from cilref.runs.store import Run
 
-    found = Explanation.of(_Run(arguments.run), arguments.steps, arguments.probe)
+    found = Explanation.of(Run(arguments.run), arguments.steps, arguments.probe)
     report = found.report(found.subset(arguments.visible))
     picture = None if found.image is None else (found.image, found.patches)
     if picture:
@@ -108,10 +108,10 @@ def _analyze(arguments: Namespace, console: Console) -> None:
 def _compare(arguments: Namespace, console: Console) -> None:
     from cilref.config import digest
     from cilref.reports.comparing import comparison
-    from cilref.runs.store import _Run
+    from cilref.runs.store import Run
 
     folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
-    report = comparison([_Run(folder) for folder in folders])
+    report = comparison([Run(folder) for folder in folders])
     report.name += "-" + digest([folder.name for folder in folders])[:6]
     show(report, console, arguments.out or folders[0].parent)
 
@@ -139,9 +139,9 @@ def _download(arguments: Namespace, console: Console) -> None:
 
 
 def _tui(arguments: Namespace, console: Console) -> int:
-    from cilref.tui.app import _App
+    from cilref.tui.app import CilrefApp
 
-    app = _App(arguments.out or RUNS, grammar.options(arguments))
+    app = CilrefApp(arguments.out or RUNS, grammar.options(arguments))
     app.run()
     return app.return_code or 0
 

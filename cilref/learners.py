@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from cilref._parts import MergeAttention, RidgeHead, ridge_update
 from cilref.config import Config
 from cilref.memory import herd
-from cilref.networks import Network, _resnet, frozen_copy, linear, trainable_copy
-from cilref.training import Schedule, Step, _features, fit
+from cilref.networks import Network, frozen_copy, linear, resnet, trainable_copy
+from cilref.training import Schedule, Step, features_of, fit
 
 
 class Learner(nn.Module):
@@ -57,13 +57,13 @@ class Learner(nn.Module):
 
     def _remember(self, step: Step) -> None:
         """Share the memory equally: an old class keeps its first exemplars, a new one is herded."""
-        quota, labels = len(self.exemplars) // step.seen, step._data.train.labels[step._images]
-        kept = [step._images[labels == label][:quota] for label in range(step.old)]
+        quota, labels = len(self.exemplars) // step.seen, step.data.train.labels[step.images]
+        kept = [step.images[labels == label][:quota] for label in range(step.old)]
         for label in range(step.old, step.seen if quota else 0):
-            images = step._images[labels == label]
-            features = _features(self.network, step._data, images, self.config.batch_size)
+            images = step.images[labels == label]
+            features = features_of(self.network, step.data, images, self.config.batch_size)
             kept.append(images[herd(features, quota)])
-        chosen = torch.cat([step._images[:0], *kept])
+        chosen = torch.cat([step.images[:0], *kept])
         self.exemplars.fill_(-1)[: len(chosen)] = chosen
 
 
@@ -234,7 +234,7 @@ class TagFex(DER):
 
     def __init__(self, config: Config, backbone: nn.Sequential, width: int) -> None:
         super().__init__(config, backbone, width)
-        self.a: nn.Sequential = _resnet(config.backbone, config.size)[0]
+        self.a: nn.Sequential = resnet(config.backbone, config.size)[0]
         self.g = nn.Sequential(linear(width, 4 * width), nn.ReLU(), linear(4 * width, 2 * width))
         self.p = linear(width, width)
 

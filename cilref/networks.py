@@ -60,12 +60,12 @@ def trainable_copy(module: _Module) -> _Module:
     return copy.deepcopy(module).requires_grad_(True)
 
 
-def _is_frozen(module: nn.Module) -> bool:
+def is_frozen(module: nn.Module) -> bool:
     learns = [parameter.requires_grad for parameter in module.parameters()]
     return bool(learns) and not any(learns)
 
 
-def _resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
+def resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
     """A ResNet without its head (stem, stage1, …, pool), and its feature count."""
     blocks, width = BACKBONES[name]
     bottleneck, inputs = name == "resnet50", min(width, 64)
@@ -83,9 +83,9 @@ def _resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
     return nn.Sequential(layers), inputs
 
 
-def _drop_last_relu(resnet: nn.Module) -> None:
+def drop_last_relu(backbone: nn.Module) -> None:
     """Its features can then be negative too."""
-    [part for part in resnet.modules() if isinstance(part, _Block)][-1].rectified = False
+    [part for part in backbone.modules() if isinstance(part, _Block)][-1].rectified = False
 
 
 class _Block(nn.Module):

@@ -23,7 +23,7 @@ def step_sizes(split: str, classes: int) -> tuple[int, ...]:
         rest, steps = classes - first, int(named[2])
         if not 1 <= steps <= rest:
             raise ValueError(f"split {split} cannot spread {rest} classes over {steps} steps")
-        sizes = [first] * (named[1] == "50") + _spread(rest, steps)
+        sizes = [first] * (named[1] == "50") + spread(rest, steps)
     elif re.fullmatch(r"[0-9]{1,6}(\+[0-9]{1,6})*", split):
         sizes = [int(size) for size in split.split("+")]
         if sum(sizes) > classes:
@@ -48,9 +48,9 @@ def step_classes(sizes: Sequence[int]) -> list[range]:
 def split_name(sizes: Sequence[int]) -> str:
     """The inverse of `step_sizes`: (4, 3, 3) is `b0-3`, and (6, 2, 2) is `6+2+2`."""
     classes, steps = sum(sizes), len(sizes)
-    if list(sizes) == _spread(classes, steps):
+    if list(sizes) == spread(classes, steps):
         return f"b0-{steps}"
-    if list(sizes) == [classes // 2, *_spread(classes - classes // 2, steps - 1)]:
+    if list(sizes) == [classes // 2, *spread(classes - classes // 2, steps - 1)]:
         return f"b50-{steps - 1}"
     return "+".join(map(str, sizes))
 
@@ -61,5 +61,5 @@ def draw_patches(n: int = 12, seed: int = 0) -> tuple[int, ...]:
     return tuple(sorted(int(cell) for cell in np.random.RandomState(seed).permutation(central)[:n]))
 
 
-def _spread(classes: int, steps: int) -> list[int]:
+def spread(classes: int, steps: int) -> list[int]:
     return [classes // steps + (step < classes % steps) for step in range(steps)]

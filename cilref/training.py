@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from cilref.config import Config, RunError, digest
 from cilref.data.augment import AUGMENTATIONS, Augmentation
-from cilref.data.tensors import _Data
-from cilref.networks import _is_frozen
+from cilref.data.tensors import Data
+from cilref.networks import is_frozen
 from cilref.penalty import interaction_loss, penalised_loss
 
 
@@ -27,7 +27,7 @@ class Schedule:
     warm_up: float = 0  # the share of the epochs over which the rate first rises
 
 
-class _Journal:
+class Journal:
     """Where `fit` reports, and keeps its progress. This one forgets; a run's writes files."""
 
     def restore(self, phase: int) -> dict[str, Any] | None:
@@ -48,42 +48,42 @@ class Step:
     old: int
     seen: int
     previous: Any  # the network f_{t−1}, frozen; None at the first step
-    _images: Tensor  # indices into the training set: exemplars, then the new classes in order
-    _config: Config
-    _data: _Data
-    _journal: _Journal = field(default_factory=_Journal)
-    _phases: int = 0
+    images: Tensor  # indices into the training set: exemplars, then the new classes in order
+    config: Config
+    data: Data
+    journal: Journal = field(default_factory=Journal)
+    phases: int = 0
 
     @property
     def counts(self) -> Tensor:
         """How many of this step's images, exemplars included, each class has. -> [seen]."""
-        return self._data.train.labels[self._images].bincount(minlength=self.seen)
+        return self.data.train.labels[self.images].bincount(minlength=self.seen)
 
-    def batches(self, augmentation: str = "standard") -> "_Batches":
+    def batches(self, augmentation: str = "standard") -> "Batches":
         """This step's images as (x, y), once for each iteration.
 
         "standard" and "two views" shuffle. "none" keeps them sorted by class.
         """
         if augmentation not in AUGMENTATIONS:
             raise ValueError(f"augmentation is one of {AUGMENTATIONS}, not {augmentation!r}")
-        return _Batches(self, self._images, augmentation)
+        return Batches(self, self.images, augmentation)
 
-    def _seed(self, *moment: int | str) -> None:
+    def seed(self, *moment: int | str) -> None:
         """Randomness depends only on the seed and the moment, so a resumed run draws the same."""
-        torch.manual_seed(int(digest([self._config.seed, self.index, *moment]), 16))
+        torch.manual_seed(int(digest([self.config.seed, self.index, *moment]), 16))
 
 
 @dataclass
-class _Batches:
+class Batches:
     step: Step
     images: Tensor
     augmentation: Augmentation
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        images, data = self.images, self.step._data
+        images, data = self.images, self.step.data
         if self.augmentation != "none":
             images = images[torch.randperm(len(images))].repeat(2 if len(images) == 1 else 1)
-        batches = list(images.split(self.step._config.batch_size))
+        batches = list(images.split(self.step.config.batch_size))
         if len(batches[-1]) == 1:  # BatchNorm cannot train on one image
             batches[-2:] = [torch.cat(batches[-2:])]
         return data.batches(data.train, batches, self.augmentation)
@@ -92,7 +92,7 @@ class _Batches:
 def fit(
     module: nn.Module,
     loss: Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]],
-    batches: _Batches,
+    batches: Batches,
     schedule: Schedule,
     *,
     penalised: bool = True,
@@ -103,9 +103,9 @@ def fit(
     The run's penalty (Eq. 10) is added unless `penalised` is False. Frozen parts stay in eval mode.
     The last epoch is kept or, given a `score` to call after each, the highest-scoring one.
     """
-    step, config, journal = batches.step, batches.step._config, batches.step._journal
-    step._phases += 1
-    phase, epochs = step._phases, config.epochs or schedule.epochs
+    step, config, journal = batches.step, batches.step.config, batches.step.journal
+    step.phases += 1
+    phase, epochs = step.phases, config.epochs or schedule.epochs
     optimiser = _optimiser(module, schedule)
     learning = _learning_state(module)
     progress = journal.restore(phase) or {"epoch": 0, "best": {}, "score": -math.inf}
@@ -114,7 +114,7 @@ def fit(
         optimiser.load_state_dict(progress["optimiser"])
 
     for epoch in range(progress["epoch"] + 1, epochs + 1):
-        step._seed(phase, epoch)
+        step.seed(phase, epoch)
         _train_mode(module)
         optimiser.param_groups[0]["lr"] = _rate(schedule, config, epoch - 1)
         losses = []
@@ -138,16 +138,16 @@ def fit(
 
     optimiser.zero_grad()
     module.eval().load_state_dict(progress["best"], strict=False)
-    step._seed(phase, "end")
+    step.seed(phase, "end")
 
 
 def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor:
     """Eq. 9. Where masked passes update BatchNorm, the unmasked one is run again and does too."""
-    assert step._config.penalty
-    update, (m1, m2) = step._config.batchnorm == "update", step._config.penalty
+    assert step.config.penalty
+    update, (m1, m2) = step.config.batchnorm == "update", step.config.penalty
     clean = None if update else logits
     return interaction_loss(
-        module, x, step._data.baseline, m1, m2, logits=clean, update_batchnorm=update
+        module, x, step.data.baseline, m1, m2, logits=clean, update_batchnorm=update
     )
 
 
@@ -172,18 +172,18 @@ def _rate(schedule: Schedule, config: Config, epochs_done: int) -> float:
 def _train_mode(module: nn.Module) -> None:
     module.train()
     for part in module.modules():
-        if part.training and _is_frozen(part):
+        if part.training and is_frozen(part):
             part.eval()
 
 
 def _learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
     """Gives the state that training can change, which leaves out frozen parts."""
-    frozen = tuple(f"{name}." for name, part in module.named_modules() if _is_frozen(part))
+    frozen = tuple(f"{name}." for name, part in module.named_modules() if is_frozen(part))
     return lambda: {k: v for k, v in module.state_dict().items() if not k.startswith(frozen)}
 
 
 @torch.no_grad()
-def _features(network: Any, data: _Data, images: Tensor, batch_size: int) -> Tensor:
+def features_of(network: Any, data: Data, images: Tensor, batch_size: int) -> Tensor:
     """What the head reads for these training images: unaugmented, in eval mode. -> [N, D]."""
     batches = data.batches(data.train, images.split(batch_size))
     return torch.cat([network.eval().features(x) for x, _ in batches])

@@ -15,11 +15,11 @@ from rich.console import Console
 from cilref.config import PENALTIES, SCALES, Config
 from cilref.interactions import harsanyi_literal
 from cilref.reports.report import Chart, Report
-from cilref.reports.terminal import _Bars
+from cilref.reports.terminal import Bars
 from cilref.reproduce import rules
 from cilref.reproduce.pooling import Cell
 from cilref.reproduce.rules import FAILS, HOLDS, OPEN, Part
-from cilref.reproduce.targets import _BASELINE, _Model
+from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
@@ -94,17 +94,17 @@ def high(value):
     return np.where(ORDER >= 9, value, 1.0)
 
 
-ALL, MEMO, LWF = _Model(other_ruling=True), _Model("memo"), _Model("lwf")
-KEEPS_LOW, KEEPS_HIGH = _Model(penalty=LOW), _Model(penalty=HIGH)
+ALL, MEMO, LWF = Model(other_ruling=True), Model("memo"), Model("lwf")
+KEEPS_LOW, KEEPS_HIGH = Model(penalty=LOW), Model(penalty=HIGH)
 PLANTED = {  # the claim: its effect, and the opposite one
-    1: ({_BASELINE: {"salient": 50, "error": 0.03}}, {_BASELINE: {"salient": 50}}),
+    1: ({BASELINE: {"salient": 50, "error": 0.03}}, {BASELINE: {"salient": 50}}),
     2: (
-        {model: {"forget": 0 * ORDER + 6.0} for model in (_BASELINE, ALL)},
-        {model: {"forget": 0 * ORDER + 1.5} for model in (_BASELINE, ALL)},
+        {model: {"forget": 0 * ORDER + 6.0} for model in (BASELINE, ALL)},
+        {model: {"forget": 0 * ORDER + 1.5} for model in (BASELINE, ALL)},
     ),
     3: (
-        {_BASELINE: {"forget": low(2), "forget_share": low(2)}},
-        {_BASELINE: {"forget": low(2), "forget_share": low(2) * high(3)}},
+        {BASELINE: {"forget": low(2), "forget_share": low(2)}},
+        {BASELINE: {"forget": low(2), "forget_share": low(2) * high(3)}},
     ),
     4: ({LWF: {"forget": low(0.8)}}, {LWF: {"forget": high(0.8)}}),
     5: (
@@ -123,7 +123,7 @@ PLANTED = {  # the claim: its effect, and the opposite one
 
 
 def decide(claim, planted):
-    models = {_BASELINE: {}} | planted
+    models = {BASELINE: {}} | planted
     column = {model: Planted(model, **readings) for model, readings in models.items()}
     return rules.verdict(rules.CLAIMS[claim][1](column))
 
@@ -197,7 +197,7 @@ def test_spread_seed_control_and_rounding_floor(cli, npz):
 def test_the_level_and_the_marks_in_a_terminal():
     console = Console(width=44, record=True)
     chart = Chart("", {"a": [4, 1]}, "", errors={"a": [0.5, 0.25]}, control=[2, 3], rounded=[2])
-    console.print(_Bars(chart))
+    console.print(Bars(chart))
     assert [line.rstrip() for line in console.export_text().splitlines()[1:3]] == [
         "    1 4.00000 ±0.50000 │██████████◆█████████",
         "   ~2 1.00000 ±0.25000 │█████          ◆",

@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
 from cilref.enumeration import sharing, tables, winograd
-from cilref.enumeration.paths import _exact, _plain, _shared
+from cilref.enumeration.paths import exact_mode, plain_outputs, shared_outputs
 from cilref.interactions import harsanyi, harsanyi_literal, log_odds, patch_variables
-from cilref.networks import Network, _resnet, linear
+from cilref.networks import Network, linear, resnet
 from cilref.splits import draw_patches
 
 PATCHES = [9, 30, 27, 54]
@@ -33,8 +33,8 @@ def settled(model, size=32):
     return model.eval()
 
 
-def resnet(name, size=32):
-    backbone, width = _resnet(name, size)
+def classifier(name, size=32):
+    backbone, width = resnet(name, size)
     return settled(Network([backbone], linear(width, 10)), size)
 
 
@@ -98,17 +98,22 @@ def test_a_planted_and_is_the_only_interaction(device):
     ("name", "size", "n"), [("resnet8", 32, 8), ("resnet18", 32, 5), ("resnet18", 96, 5)]
 )
 def test_sharing_has_at_most_twice_the_plain_error(name, size, n, device):
-    model, (x, baseline) = resnet(name, size).to(device), torch.randn(2, 3, size, size).to(device)
+    model, (x, baseline) = (
+        classifier(name, size).to(device),
+        torch.randn(2, 3, size, size).to(device),
+    )
     variables = patch_variables(draw_patches(n), size, size)
-    with _exact(model):
-        plain, shared = (path(model, x, baseline, variables, n) for path in (_plain, _shared))
-        exact = _plain(model.double(), x.double(), baseline.double(), variables, n)
+    with exact_mode(model):
+        plain, shared = (
+            path(model, x, baseline, variables, n) for path in (plain_outputs, shared_outputs)
+        )
+        exact = plain_outputs(model.double(), x.double(), baseline.double(), variables, n)
     error = [(harsanyi(found.T) - harsanyi(exact.T)).abs().mean() for found in (shared, plain)]
     assert error[0] <= 2 * error[1]
 
 
 def test_sharing_is_the_default_and_saves_arithmetic():
-    model, x = resnet("resnet8"), torch.randn(3, 32, 32)
+    model, x = classifier("resnet8"), torch.randn(3, 32, 32)
     with FlopCounterMode(display=False) as one:
         model(x[None])
     with FlopCounterMode(display=False) as all_subsets:
@@ -120,7 +125,7 @@ def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
     monkeypatch.setattr(sharing, "_TABLE", 70_000)
     monkeypatch.setattr(tables, "_PRODUCTS", 1)
     monkeypatch.setattr(tables, "_MIN_BLOCK", 6)
-    check(resnet("resnet8"), patches=draw_patches(6))
+    check(classifier("resnet8"), patches=draw_patches(6))
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
@@ -210,8 +215,8 @@ def test_random_networks(seed, monkeypatch):
 
 def test_more_subsets_than_one_pass_holds(monkeypatch):
     monkeypatch.setattr(sharing, "_POOLED_BATCH", 8)
-    check(resnet("resnet8w8"), patches=draw_patches(5))
-    check(resnet("resnet18"), patches=draw_patches(4))
+    check(classifier("resnet8w8"), patches=draw_patches(5))
+    check(classifier("resnet18"), patches=draw_patches(4))
 
 
 def changed_through_a_view(x):
@@ -263,7 +268,7 @@ def test_models_that_depend_on_their_batch_run_one_image_at_a_time(function):
 
 
 def test_the_model_is_left_as_it_was_and_weights_are_never_cached():
-    model, x = resnet("resnet8w8").train(), torch.randn(3, 32, 32)
+    model, x = classifier("resnet8w8").train(), torch.randn(3, 32, 32)
     model.branches[0].stage1.eval()
     state, modes = copy.deepcopy(model.state_dict()), [m.training for m in model.modules()]
     precision = torch.backends.cudnn.conv.fp32_precision

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from cilref.config import Config
 from cilref.extensions import moco
 from cilref.extensions.exemplar_free import DSLDA, FeTrIL
-from cilref.networks import _resnet
+from cilref.networks import resnet
 from cilref.training import Schedule, _rate
 
 CONFIG = Config("data", (), (), "dslda", "resnet8", 8)
@@ -130,7 +130,7 @@ def test_bsil_keeps_old_weights_and_imprints_new_ones(npz):
 
 
 def test_mocos_loss_and_its_moving_average():
-    model, x = moco.MoCo(*_resnet("resnet8w8"), updates=4), torch.randn(6, 3, 16, 16)
+    model, x = moco.MoCo(*resnet("resnet8w8"), updates=4), torch.randn(6, 3, 16, 16)
     weight, average = model.encoder[1][0].weight, model.average[1][0].weight
     for momentum in (0.99, 1 - 0.01 * (1 + 0.5**0.5) / 2, 0.995):
         weight.data += 1
@@ -165,6 +165,6 @@ def test_resnet50_has_torchvisions_shapes():
     from torchvision.models import resnet50
 
     with torch.device("meta"):
-        (ours, width), theirs = _resnet("resnet50", 224), resnet50()
+        (ours, width), theirs = resnet("resnet50", 224), resnet50()
     shapes = [[p.shape for p in model.parameters()] for model in (ours, theirs)]
     assert shapes[0] == shapes[1][:-2] and width == 2048

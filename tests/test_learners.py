@@ -15,11 +15,11 @@ from torch.testing import assert_close
 from cilref import learners
 from cilref._parts import ridge_update
 from cilref.config import LEARNERS, Options
-from cilref.data.tensors import _sample
+from cilref.data.tensors import sample_by_class
 from cilref.memory import herd
-from cilref.networks import _resnet, frozen_copy
+from cilref.networks import frozen_copy, resnet
 from cilref.runs import checkpoints, journal, planning, setup
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.training import Schedule, Step, _rate, fit
 
 CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ class Bench:
         t, old = (self.step.index + 1, self.step.seen) if self.step else (1, 0)
         kept, previous = self.learner.exemplars, frozen_copy(self.learner.network)
         images = torch.cat(
-            [kept[kept >= 0], *_sample(self.data.train.labels, range(old, old + new), None)]
+            [kept[kept >= 0], *sample_by_class(self.data.train.labels, range(old, old + new), None)]
         )
         self.step = Step(t, old, old + new, previous, images, self.plan.config, self.data)
         self.learner.grow(new)
@@ -144,7 +144,7 @@ def test_der_freezes_old_backbones_and_ignores_its_auxiliary_head(npz):
 
 
 def test_memo_is_a_plain_resnet_first_and_its_trunk_keeps_learning(npz):
-    b, plain = Bench("memo", npz), _resnet("resnet8w8")[0].eval()
+    b, plain = Bench("memo", npz), resnet("resnet8w8")[0].eval()
     first, network = b.step.previous, b.learner.network
     plain.load_state_dict(first.trunk.state_dict() | first.branches[0].state_dict())
     assert torch.equal(first(b.x), first.head(plain(b.x)))
@@ -252,7 +252,7 @@ def test_schedules_and_the_best_epoch(npz):
     )
     assert [_rate(Schedule(10), paper, e) for e in (0, 5)] == pytest.approx([0.1, 0.05])
     states, scores = [], iter([1, 5, 2])
-    b.step._config = paper
+    b.step.config = paper
     fit(
         b.learner,
         b.learner.loss,
@@ -283,13 +283,13 @@ def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypat
 
     monkeypatch.setattr(journal, "SAVE_EVERY", 0)
     monkeypatch.setattr(journal.RunJournal, "epoch", interrupted)
-    stops = sum(event["event"] == "epoch" for event in _Run(Path("whole")).events()[0])
+    stops = sum(event["event"] == "epoch" for event in Run(Path("whole")).events()[0])
     for _ in range(stops):  # stopped after every single epoch, and none is trained twice
         train("broken", *flags, code=130)
     train("broken", *flags)
     assert results("broken") == results("whole")
     assert_close(
-        *(list(checkpoints.read(_Run(Path(f)))) for f in ("broken", "whole")), atol=0, rtol=0
+        *(list(checkpoints.read(Run(Path(f)))) for f in ("broken", "whole")), atol=0, rtol=0
     )
     assert all(
         len(results("whole")[key]) == 4 for key in ("forget", "preserve", "strength", "learned")

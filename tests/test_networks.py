@@ -38,14 +38,14 @@ def convolution_errors(backbone, x):
 
 if __name__ == "__main__":
     from cilref.config import BACKBONES
-    from cilref.networks import _resnet
+    from cilref.networks import resnet
 
     torch.manual_seed(0)
     BACKBONES["width 4"] = (1, 1, 1), 4  # AVX2 holds 8 channels, as AVX-512 holds 16
     for name, (_, width) in BACKBONES.items():
         cases = [(3, 16)] if width >= 64 else [(3, 33), (7, 16), (2, 72), (33, 32), (32, 32)]
         for batch, size in cases:
-            backbone = _resnet(name, size)[0].to(memory_format=torch.channels_last)
+            backbone = resnet(name, size)[0].to(memory_format=torch.channels_last)
             x = torch.randn(batch, size, size, 3).permute(0, 3, 1, 2)
             assert max(convolution_errors(backbone, x)) < 1e-4, (name, batch, size)
             print(f"{name}: {batch}")

@@ -16,14 +16,14 @@ import cilref
 
 BUILD = """
 from torch import nn
-from cilref.networks import Network, _resnet
+from cilref.networks import Network, resnet
 
 class Mine(Network):
     def forward(self, x):
         return {"logits": super().forward(x), "features": None}
 
 def build(steps):
-    return Mine([_resnet("resnet8w8")[0] for _ in steps], nn.Linear(32 * len(steps), sum(steps)))
+    return Mine([resnet("resnet8w8")[0] for _ in steps], nn.Linear(32 * len(steps), sum(steps)))
 """
 
 

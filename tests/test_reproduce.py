@@ -21,9 +21,9 @@ from cilref.config import Options
 from cilref.data.ave_files import FILES
 from cilref.extensions.ave import _AveData
 from cilref.reports.report import Chart
-from cilref.reports.terminal import _Bars
+from cilref.reports.terminal import Bars
 from cilref.runs import experiment, planning
-from cilref.runs.store import _Busy, _find_runs
+from cilref.runs.store import Busy, find_runs
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_figures_4_and_7_and_table_2(reproduce):
 def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
     printed = reproduce("--table", 1, "--alpha", 1e30, "--batch-size", 4, code=1)
     assert "finetune high-order (failed)" in printed and "step 1, epoch 1" in printed
-    assert [run.status() for run in _find_runs(Path("runs"))] == ["failed", "failed", "finished"]
+    assert [run.status() for run in find_runs(Path("runs"))] == ["failed", "failed", "finished"]
 
 
 def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
@@ -198,15 +198,13 @@ def test_two_workers_give_one_workers_table_even_after_a_kill(npz):
     ).stdout
     assert blocks("table-1", "two") == blocks("table-1", "one")
     assert printed.count(b"Table 1:") == 1
-    starts = [
-        sum(e["event"] == "start" for e in run.events()[0]) for run in _find_runs(Path("two"))
-    ]
+    starts = [sum(e["event"] == "start" for e in run.events()[0]) for run in find_runs(Path("two"))]
     assert sorted(starts) == [1, 1, 2]
 
 
 def test_bars_share_a_scale_and_a_zero_line():
     console = Console(width=36, record=True)
-    console.print(_Bars(Chart("", {"a": [3, -1, None, 1.5]}, "")))
+    console.print(Bars(Chart("", {"a": [3, -1, None, 1.5]}, "")))
     assert [line.rstrip() for line in console.export_text().splitlines()] == [
         "order a",
         "    1  3.00000      │███████████████",
@@ -257,11 +255,11 @@ def test_time_left_leaves_out_the_runs_that_another_worker_took(monkeypatch, npz
 
     def half_way(plan, data, listen, patience):  # a run takes 10 s
         if plan is plans[0] and patience > 0:
-            raise _Busy("taken")
+            raise Busy("taken")
         listen({"event": "progress", "doing": "", "done": 0.5, "left": 5})
         listen({"event": "note", "text": f"seed {plan.config.seed}"})
 
     monkeypatch.setattr(meter, "work_left", lambda plan: 100)
-    monkeypatch.setattr(experiment, "_run", half_way)
+    monkeypatch.setattr(experiment, "complete", half_way)
     workers.run_all(plans, console := Console(record=True))
     assert "seed 2  (15 s left)\n  seed 3  (5 s left)" in console.export_text()

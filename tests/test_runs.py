@@ -20,12 +20,12 @@ import cilref
 from cilref import files
 from cilref.config import LEARNERS
 from cilref.runs import checkpoints, measuring, planning, setup
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 
 
 def networks(folder):
     """Each step's network, rebuilt from the folder."""
-    run = _Run(Path(folder))
+    run = Run(Path(folder))
     options = run.saved().options
     plan = planning.plan(options, planning.open_source(options), Path())
     data = setup.data(plan, torch.device("cpu"))
@@ -88,8 +88,10 @@ def test_results_equal_the_equations_applied_by_hand(learner, train):
 
 
 def test_a_frozen_branch_is_enumerated_once_for_each_probe(train, monkeypatch):
-    calls, outputs = [], measuring._outputs
-    monkeypatch.setattr(measuring, "_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a))
+    calls, outputs = [], measuring.all_outputs
+    monkeypatch.setattr(
+        measuring, "all_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a)
+    )
     train("run", "--learner", "der", "--split", "2+2+2+2")
     assert calls.count(torch.float32) == 4 * 4 * 2  # branches, steps, probes
 
@@ -185,13 +187,13 @@ def test_changed_data_is_refused(train):
 
 
 def test_a_second_writer_is_told(train):
-    with _Run(Path("run")).writing(0):
+    with Run(Path("run")).writing(0):
         assert "another process" in train("run", code=2)
 
 
 def test_a_nan_loss_names_the_step_and_the_epoch(train):
     assert "at step 1, epoch 1" in train("run", "--lr", 1e30, "--batch-size", 8, code=1)
-    assert _Run(Path("run")).status() == "failed"
+    assert Run(Path("run")).status() == "failed"
     train("run")  # nothing had been learned, so the corrected command may have the folder
 
 
@@ -203,7 +205,7 @@ def test_a_truncated_file_is_made_again(name, train):
     file.write_bytes(file.read_bytes()[:-20])
     train("run", "--learner", "der")
     assert results("run") == expected and Path("run/step-1.pt").stat().st_mtime_ns == first
-    assert len(list(checkpoints.read(_Run(Path("run"))))) == 3
+    assert len(list(checkpoints.read(Run(Path("run"))))) == 3
     assert [json.loads(line) for line in Path("run/events.jsonl").read_text().splitlines()]
 
 
@@ -238,7 +240,7 @@ def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
 
 def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
     train("run")
-    expected = next(checkpoints.read(_Run(Path("run"))))
+    expected = next(checkpoints.read(Run(Path("run"))))
     with zipfile.ZipFile("run/step-1.pt") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile("run/step-1.pt", "w") as archive:
@@ -247,7 +249,7 @@ def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
                 assert b"X\x03\0\0\0cpu" in content
                 content = content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0")
             archive.writestr(name, content)
-    assert_close(next(checkpoints.read(_Run(Path("run")))), expected)
+    assert_close(next(checkpoints.read(Run(Path("run")))), expected)
 
 
 def test_a_format_1_folder_opens_and_resumes(cli):
@@ -294,8 +296,8 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch
     ]
     cli(*words, "--out", "whole")
     monkeypatch.setenv("CILREF_CACHE", "another")  # which has no initial training in it
-    events = _Run(Path("whole")).events()[0]
-    run, target = _Run(Path("killed")), chance.randrange(1, len(events) - 2)
+    events = Run(Path("whole")).events()[0]
+    run, target = Run(Path("killed")), chance.randrange(1, len(events) - 2)
     prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     prelude += f"; from cilref.runs import journal; journal.SAVE_EVERY = {chance.choice([0, 30])}"
     with spawn(*words, "--out", "killed", prelude=prelude) as process:
@@ -307,5 +309,5 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch
     cli(*words, "--out", "killed")
     assert results("killed") == results("whole")
     assert_close(
-        *(list(checkpoints.read(_Run(Path(f)))) for f in ("killed", "whole")), atol=0, rtol=0
+        *(list(checkpoints.read(Run(Path(f)))) for f in ("killed", "whole")), atol=0, rtol=0
     )

@@ -12,12 +12,12 @@ from conftest import SMALL, results, snapshot
 from torch.testing import assert_close
 
 from cilref.config import Config
-from cilref.data.tensors import _CIFAR, _IMAGENET
+from cilref.data.tensors import CIFAR_STATISTICS, IMAGENET_STATISTICS
 from cilref.extensions import initial, pretrained
 from cilref.factors import study
 from cilref.networks import Network
 from cilref.runs import checkpoints
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("sklearn")
@@ -43,17 +43,17 @@ def saved(kind):
 def features(source, pixels):
     """Of images in 0..1, which cilref normalises as CIFAR's."""
     return pretrained.backbone(str(Path(source).absolute()), pixels.shape[2])[0](
-        normalised(pixels, _CIFAR)
+        normalised(pixels, CIFAR_STATISTICS)
     )
 
 
-def normalised(pixels, statistics=_IMAGENET):
+def normalised(pixels, statistics=IMAGENET_STATISTICS):
     mean, std = torch.tensor(statistics).view(2, 3, 1, 1)
     return (pixels - mean) / std
 
 
 def backbones(folder):
-    states = checkpoints.read(_Run(Path(folder)))
+    states = checkpoints.read(Run(Path(folder)))
     return [{k: v for k, v in s.items() if k.startswith("network.branches.0.")} for s in states]
 
 
@@ -176,7 +176,7 @@ def test_initial_training_is_shared_and_changes_no_result(train, monkeypatch):
     def epochs(folder):
         return [
             e["phase"]
-            for e in _Run(Path(folder)).events()[0]
+            for e in Run(Path(folder)).events()[0]
             if e["event"] == "epoch" and e["step"] == 1
         ]
 

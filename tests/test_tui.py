@@ -17,9 +17,9 @@ from textual.widgets import Input, Select
 from cilref.cli import main
 from cilref.config import LEARNERS, Options
 from cilref.reports.topics import TOPICS
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.tui import jobs
-from cilref.tui.app import _App
+from cilref.tui.app import CilrefApp
 
 every_size = pytest.mark.parametrize(
     "size", [(60, 20), pytest.param((80, 24), marks=pytest.mark.slow), (120, 40)], ids=str
@@ -64,7 +64,7 @@ class Driver:
 
 @asynccontextmanager
 async def ui(out, size=(80, 24), **options):
-    app = _App(Path(out), Options(**options))
+    app = CilrefApp(Path(out), Options(**options))
     app.animation_level = "none"
     try:
         async with app.run_test(size=size, notifications=True) as pilot:
@@ -176,7 +176,7 @@ async def test_launching(size, launched):
 @every_size
 @in_a_loop
 async def test_following_stopping_resuming_and_failing(size, out, launched):
-    run, whole = _Run(out / "a"), results(out / "a")
+    run, whole = Run(out / "a"), results(out / "a")
     (run.folder / "results.json").unlink()
     async with ui(out, size) as d:
         with run.writing(1):
@@ -213,7 +213,7 @@ async def test_one_real_run(npz):
         await d.press("r")
         await d.sees("finished")
     (folder,) = Path("out").iterdir()
-    kinds = [event["event"] for event in _Run(folder).events()[0]]
+    kinds = [event["event"] for event in Run(folder).events()[0]]
     assert results(folder)["finished"] and kinds.count("start") == 2 and "stopped" in kinds
 
 
@@ -249,7 +249,7 @@ async def test_many_runs_a_damaged_one_and_one_that_names_code(out, launched):
     config = json.loads((out / "a/config.json").read_text())
     config["options"]["learner"] = "theirs.py:Learner"
     (out / "a/config.json").write_text(json.dumps(config))
-    _Run(out / "a").log("stopped")
+    Run(out / "a").log("stopped")
     (out / "c/results.json").write_text(json.dumps(results(out / "c") | {"accuracy": 7}))
     (out / "zz/events.jsonl").mkdir(parents=True)
     async with ui(out) as d:

@@ -10,7 +10,7 @@ from torch import nn
 from cilref.commands.meter import work_left
 from cilref.config import LARGE_IMAGES
 from cilref.extensions import ave
-from cilref.networks import _resnet
+from cilref.networks import resnet
 from cilref.reports.report import Report, Table, duration
 from cilref.runs import estimates, setup
 from cilref.runs.planning import Plan, model_name, other_rulings
@@ -47,7 +47,7 @@ def _pace(backbone: str, size: int, batch: int, device: torch.device) -> float:
         x = torch.randn(batch, size, size, 3, device=device).permute(0, 3, 1, 2)
         # Pretrained networks are taken to cost what a ResNet-50 with ImageNet's stem does.
         like = ("resnet50", LARGE_IMAGES) if backbone == "pretrained" else (backbone, size)
-        model = _resnet(*like)[0].to(device)
+        model = resnet(*like)[0].to(device)
     else:
         x, model = torch.randn(8, 1569, 768, device=device), ave.AudioVisual(768).to(device)
     for _ in range(2):  # the first pass is a warm-up

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from cilref import __version__
 from cilref.config import BACKBONES, EXEMPLAR_FREE, InputError, Options, flag
-from cilref.reproduce.targets import _TARGETS, _Request
+from cilref.reproduce.targets import TARGETS, Request
 
 ANALYZE = (
     "data device split classes size class_list class_order batch_size probes probe_seed "
@@ -43,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
     )
     target = reproduce.add_mutually_exclusive_group(required=True)
     for kind in ("table", "figure"):
-        numbers = [int(name.split()[1]) for name in _TARGETS if name.startswith(kind)]
+        numbers = [int(name.split()[1]) for name in TARGETS if name.startswith(kind)]
         target.add_argument(flag(kind), type=int, choices=numbers)
     target.add_argument(
         "--claims", type=int, nargs="*", choices=range(1, 8), metavar="N",
@@ -127,12 +127,12 @@ def options(arguments: argparse.Namespace) -> Options:
     return Options(**{name: value for name, value in vars(arguments).items() if name in names})
 
 
-def request(arguments: argparse.Namespace) -> _Request:
+def request(arguments: argparse.Namespace) -> Request:
     name = f"table {arguments.table}" if arguments.table else f"figure {arguments.figure}"
     if claims := arguments.claims is not None:
         name = "claims"
     narrowed = {key: tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones")}
-    return _Request(
+    return Request(
         name,
         options(arguments),
         arguments.seeds or (3 if claims else 1),

@@ -16,7 +16,7 @@ from cilref.runs.planning import Plan, title
 
 def work_left(plan: Plan) -> float:
     """In the units of `_estimates`."""
-    if experiment._is_finished(plan):
+    if experiment.is_finished(plan):
         return 0.0
     return estimates.work(plan, setup.learner_class(plan))
 

@@ -29,7 +29,7 @@ def with_data(options: Options, console: Console) -> Options:
 
 def show(report: Report, console: Console, out: Path | None = None, picture: Any = None) -> None:
     """In the terminal and, given a folder, as JSON, CSV and PNG."""
-    console.print("", terminal._report(report))
+    console.print("", terminal.draw_report(report))
     if out is None:
         return
     files = report.save(out)
@@ -37,7 +37,7 @@ def show(report: Report, console: Console, out: Path | None = None, picture: Any
         from cilref.reports import figures
 
         files.append(files[0].with_suffix(".png"))
-        figures._save(report, files[-1], picture)
+        figures.save(report, files[-1], picture)
     else:
         console.print('For a PNG too, install the plots extra: pip install ".[plots]"')
     console.print("\n".join(f"Saved {file}" for file in files), soft_wrap=True)

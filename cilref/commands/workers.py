@@ -9,7 +9,7 @@ from cilref.commands.meter import Meter
 from cilref.config import RunError
 from cilref.runs import experiment, setup
 from cilref.runs.planning import Plan, title
-from cilref.runs.store import _Busy
+from cilref.runs.store import Busy
 
 
 def is_first_worker() -> bool:
@@ -31,8 +31,8 @@ def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> Non
             for plan in list(pending):
                 meter.begin(plan, pending[pending.index(plan) :])  # others have those before it
                 try:
-                    experiment._run(plan, setup.data(plan, device), meter.listen, patience)
-                except _Busy:
+                    experiment.complete(plan, setup.data(plan, device), meter.listen, patience)
+                except Busy:
                     if alone:
                         raise
                     console.print(f"{title(plan.config)}: another process has it")

@@ -17,13 +17,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cilref.config import Options
 from cilref.data.shapes import Shapes
-from cilref.data.tensors import _CIFAR, _Resident
-from cilref.enumeration.paths import _exact, _shared
+from cilref.data.tensors import CIFAR_STATISTICS, Resident
+from cilref.enumeration.paths import exact_mode, shared_outputs
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
-from cilref.networks import Network, _resnet, linear
+from cilref.networks import Network, linear, resnet
 from cilref.runs import planning, setup
 from cilref.runs.measuring import Measurer
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.splits import draw_patches
 from cilref.training import Step
 
@@ -44,13 +44,13 @@ def enumeration(
     model, images, baseline, variables = _game(backbone, size, probes, 12, device)
 
     def ours(model: nn.Module, x: Tensor) -> Tensor:
-        return harsanyi(log_odds(_shared(model, x, baseline.to(x), variables, 12), 0))
+        return harsanyi(log_odds(shared_outputs(model, x, baseline.to(x), variables, 12), 0))
 
     def plain(subsets: Tensor, batch: int) -> Tensor:
         bits = variables.to(device)
         return torch.cat([model(mask(images[0], baseline, bits, S)) for S in subsets.split(batch)])
 
-    with _exact(model):
+    with exact_mode(model):
         with FlopCounterMode(display=False) as our_count:
             ours(model, images[0])
         timing = Timing(f"{backbone}, {size} px", [], peak=_peak(device))
@@ -80,8 +80,8 @@ def enumeration(
 
 def growth(backbone: str, n: int, device: torch.device, quick: bool) -> list[Timing]:
     model, images, baseline, variables = _game(backbone, 32, 1, n, device)
-    with _exact(model):
-        once = partial(_shared, model, images[0], baseline, variables, n)
+    with exact_mode(model):
+        once = partial(shared_outputs, model, images[0], baseline, variables, n)
         times = [_seconds(once, device)]
         if times[0] < 30:  # or else the index tables are a negligible part of it
             times = [_seconds(once, device) for _ in range(3)]
@@ -100,13 +100,13 @@ def growing_network(device: torch.device, quick: bool) -> list[Timing]:
             return super()._values(network, x, label, {})
 
     plan = _plan(Options(split="b0-10", classes=20, probes=1 if quick else 4))
-    data, branches = setup.data(plan, device), [_resnet("resnet8")[0] for _ in range(10)]
+    data, branches = setup.data(plan, device), [resnet("resnet8")[0] for _ in range(10)]
     networks = [Network(branches[:t], linear(64 * t, 2 * t)).to(device) for t in range(1, 11)]
 
     def measure(kind: type[Measurer]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             measurer = kind(
-                _Run(Path(folder)), plan.config, plan.probing, data, lambda *_: None, lambda: None
+                Run(Path(folder)), plan.config, plan.probing, data, lambda *_: None, lambda: None
             )
             for t, network in enumerate(networks, 1):
                 measurer.add(t, network)
@@ -145,7 +145,7 @@ def epochs(device: torch.device, quick: bool) -> list[Timing]:
 
     plan = _plan(Options(split="4", epochs=1))
     data, images = setup.data(plan, device), torch.arange(0, 2000, 4 if quick else 1)
-    assert isinstance(data.train, _Resident)
+    assert isinstance(data.train, Resident)
 
     def ours(penalty: tuple[float, float] | None) -> Callable[[], None]:
         config, learner = replace(plan.config, penalty=penalty), setup.learner(plan, data)
@@ -155,13 +155,13 @@ def epochs(device: torch.device, quick: bool) -> list[Timing]:
 
     pictures = [T.ToPILImage()(x.permute(2, 0, 1)) for x in data.train.pixels.cpu()[images]]
     augment = [T.RandomCrop(32, 4), T.RandomHorizontalFlip(), T.ColorJitter(63 / 255)]
-    transform = T.Compose([*augment, T.ToTensor(), T.Normalize(*_CIFAR)])
+    transform = T.Compose([*augment, T.ToTensor(), T.Normalize(*CIFAR_STATISTICS)])
     pairs: Any = list(zip(pictures, data.train.labels[images], strict=True))
     collate = lambda batch: torch.utils.data.default_collate([(transform(x), y) for x, y in batch])  # noqa: E731
     loader = torch.utils.data.DataLoader(
         pairs, plan.config.batch_size, shuffle=True, collate_fn=collate
     )
-    model = Network([_resnet("resnet8")[0]], linear(64, 4)).to(device)
+    model = Network([resnet("resnet8")[0]], linear(64, 4)).to(device)
     optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
 
     def usual() -> None:
@@ -183,7 +183,7 @@ def epochs(device: torch.device, quick: bool) -> list[Timing]:
 def peak_rate(device: torch.device) -> float:
     """Billions of float32 multiply-adds a second."""
     a = torch.randn(2048, 2048, device=device)
-    with _exact(nn.Identity()):
+    with exact_mode(nn.Identity()):
         return 2048**3 / min(_seconds(lambda: a @ a, device) for _ in range(8)) / 1e9
 
 
@@ -196,7 +196,7 @@ def _game(
 ) -> tuple[nn.Module, Tensor, Tensor, Tensor]:
     """A seeded network with real BatchNorm statistics, images, a baseline and the variables."""
     torch.manual_seed(0)
-    branch, width = _resnet(backbone, size)
+    branch, width = resnet(backbone, size)
     model = Network([branch], linear(width, 100)).to(device)
     pixels = torch.from_numpy(Shapes().read(range(8 + probes), size)).permute(0, 3, 1, 2)
     images = (pixels.contiguous().to(device) - 80.0) / 50

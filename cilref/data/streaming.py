@@ -17,13 +17,13 @@ from cilref.config import InputError, digest
 from cilref.data.augment import Augmentation
 from cilref.data.folders import Folder, cached_for, open_image
 from cilref.data.sources import normal
-from cilref.data.tensors import _Data, _images, _labels
+from cilref.data.tensors import Data, image_data, labels_for
 
 _WORKERS = 6  # at most; each holds two batches of bytes
 _FEW = 100  # images, for which starting workers is not worth it
 
 
-def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> _Data:
+def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> Data:
     """Every image is decoded once here, so that a damaged one is found before training."""
     items = [source.items(name) for name in classes]
     total, listing = np.zeros((2, size, size, 3)), []
@@ -34,15 +34,17 @@ def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.de
         ]
         listing.append(digest(files))
     parts = [
-        _Streamed([path for paths in part for path in paths], _labels(list(map(len, part))), size)
+        _Streamed(
+            [path for paths in part for path in paths], labels_for(list(map(len, part))), size
+        )
         for part in zip(*items, strict=True)
     ]
-    return _images(source, classes, parts, total[0], digest([listing, total.sum()]), device)
+    return image_data(source, classes, parts, total[0], digest([listing, total.sum()]), device)
 
 
 def _sum(train: Sequence[str], test: Sequence[str], size: int) -> np.ndarray:
     """Of the training images, and of the test images. -> [2, H, W, 3]."""
-    files = _Streamed([*train, *test], _labels([len(train), len(test)]), size)
+    files = _Streamed([*train, *test], labels_for([len(train), len(test)]), size)
     batches = torch.arange(len(files.paths)).split(8)
     total = torch.zeros(2, 3, size, size, dtype=torch.float64)
     for indices, images in zip(batches, files.load(batches, "none"), strict=True):

@@ -15,11 +15,11 @@ from cilref.data.augment import Augmentation
 from cilref.data.sources import Source
 from cilref.interactions import patch_variables
 
-_CIFAR = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
+IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class _Samples(Protocol):
+class Samples(Protocol):
     """A training set or a test set, sorted by class."""
 
     labels: Tensor  # on the CPU
@@ -29,10 +29,10 @@ class _Samples(Protocol):
 
 
 @dataclass
-class _Data:
+class Data:
     classes: list[str]  # their names
-    train: _Samples
-    test: _Samples
+    train: Samples
+    test: Samples
     average: Tensor  # of the training samples, before normalisation
     mean: Tensor  # and `std`: the normalisation
     std: Tensor
@@ -52,7 +52,7 @@ class _Data:
         return (x.to(self.device, non_blocking=True) - self.mean) / self.std
 
     def batches(
-        self, samples: _Samples, batches: Sequence[Tensor], augmentation: Augmentation = "none"
+        self, samples: Samples, batches: Sequence[Tensor], augmentation: Augmentation = "none"
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """(inputs, labels) on the device, for each tensor of indices."""
         for indices, x in zip(batches, samples.load(batches, augmentation), strict=True):
@@ -69,14 +69,14 @@ class _Data:
         return x.permute(1, 2, 0).round().byte().cpu().numpy()
 
 
-def _sample(labels: Tensor, classes: range, each: int | None) -> list[Tensor]:
+def sample_by_class(labels: Tensor, classes: range, each: int | None) -> list[Tensor]:
     """For each class, the indices of `each` of its samples (None: all), in a seeded order."""
     members = [torch.where(labels == label)[0] for label in classes]
     return [m[np.random.RandomState(0).permutation(len(m))[:each]] for m in members]
 
 
 @dataclass
-class _Resident:
+class Resident:
     """Images held on the device, and augmented there a batch at a time."""
 
     pixels: Tensor  # uint8 [N, H, W, 3]
@@ -88,7 +88,7 @@ class _Resident:
             yield augment.batch(images, augmentation).permute(0, 3, 1, 2)
 
 
-def _resident(source: Source, classes: Sequence[str], size: int, device: torch.device) -> _Data:
+def in_memory(source: Source, classes: Sequence[str], size: int, device: torch.device) -> Data:
     items = [source.items(name) for name in classes]
     if (needed := sum(len(a) + len(b) for a, b in items) * size * size * 3) > MAX_RESIDENT:
         raise InputError(
@@ -98,41 +98,41 @@ def _resident(source: Source, classes: Sequence[str], size: int, device: torch.d
         )
     fingerprint, parts, total = hashlib.sha256(), [], np.zeros((size, size, 3))
     for part in (0, 1):
-        labels = _labels([len(pair[part]) for pair in items])
+        labels = labels_for([len(pair[part]) for pair in items])
         pixels = np.empty((len(labels), size, size, 3), np.uint8)
         for label, pair in enumerate(items):
             pixels[labels.numpy() == label] = images = source.read(pair[part], size)
             total += images.sum(axis=0) * (part == 0)
         fingerprint.update(pixels.data)
         fingerprint.update(labels.numpy().data)
-        parts.append(_Resident(torch.from_numpy(pixels).to(device), labels))
-    return _images(source, classes, parts, total, fingerprint.hexdigest()[:16], device)
+        parts.append(Resident(torch.from_numpy(pixels).to(device), labels))
+    return image_data(source, classes, parts, total, fingerprint.hexdigest()[:16], device)
 
 
-def _labels(counts: list[int]) -> Tensor:
+def labels_for(counts: list[int]) -> Tensor:
     return torch.repeat_interleave(torch.tensor(counts))
 
 
-def _images(
+def image_data(
     source: Source,
     classes: Sequence[str],
-    parts: Sequence[_Samples],
+    parts: Sequence[Samples],
     total: np.ndarray,
     fingerprint: str,
     device: torch.device,
-) -> _Data:
+) -> Data:
     """Image data, given its two parts and the sum of the training images [H, W, 3]."""
     average = torch.from_numpy(total / len(parts[0].labels)).permute(2, 0, 1).float().to(device)
-    mean, std = _normalisation(*_statistics(len(total)), device)
+    mean, std = as_normalisation(*pixel_statistics(len(total)), device)
     names = [source.title(name) for name in classes]
-    return _Data(names, parts[0], parts[1], average, mean, std, fingerprint, source.notes)
+    return Data(names, parts[0], parts[1], average, mean, std, fingerprint, source.notes)
 
 
-def _statistics(size: int) -> tuple[Sequence[float], Sequence[float]]:
+def pixel_statistics(size: int) -> tuple[Sequence[float], Sequence[float]]:
     """The mean and standard deviation by which images of this size are normalised."""
-    return _IMAGENET if size >= LARGE_IMAGES else _CIFAR
+    return IMAGENET_STATISTICS if size >= LARGE_IMAGES else CIFAR_STATISTICS
 
 
-def _normalisation(mean: Sequence[float], std: Sequence[float], device: torch.device) -> Tensor:
+def as_normalisation(mean: Sequence[float], std: Sequence[float], device: torch.device) -> Tensor:
     """From values for pixels in 0..1 to tensors for pixels in 0..255. -> [2, 3, 1, 1]."""
     return 255 * torch.tensor([mean, std], device=device).view(2, 3, 1, 1)

@@ -1,7 +1,7 @@
 """All 2**n forward passes of one input, exactly.
 
-`_plain` is the definition. `_shared` gives the same values from far less arithmetic
-(docs/performance.md), and `_outputs` takes the fastest path that is right for the model.
+`plain_outputs` is the definition. `shared_outputs` gives the same values from far less arithmetic
+(docs/performance.md), and `all_outputs` takes the fastest path that is right for the model.
 """
 
 import copy
@@ -57,12 +57,12 @@ def extract_interactions(
         raise InputError("mps has no float64, which Eq. 2 needs: move the model to the CPU")
     if like.dtype.itemsize < 4:  # half precision would bury every order above the second
         model, like = copy.deepcopy(model).float(), like.float()
-    with _exact(model):
-        logits = _outputs(model, image.to(like), baseline.to(like), variables, len(patches))
+    with exact_mode(model):
+        logits = all_outputs(model, image.to(like), baseline.to(like), variables, len(patches))
         return harsanyi(log_odds(logits, int(label))).to(image.device)
 
 
-def _plain(
+def plain_outputs(
     model: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int, batch: int = 0
 ) -> Tensor:
     """model(x_S) for every S, by sending the masked inputs through in batches. -> [2**n, ...]."""
@@ -71,24 +71,28 @@ def _plain(
     return torch.cat([model(mask(x, baseline, variables, S)) for S in batches])
 
 
-def _shared(model: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int) -> Tensor:
+def shared_outputs(model: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int) -> Tensor:
     """The same, computing each distinct activation once."""
     return torch.cat(list(sharing.outputs(model, x, baseline, variables, n, _batch_size(x))))
 
 
-def _outputs(
+def all_outputs(
     model: nn.Module, x: Tensor, baseline: Tensor, variables: Tensor, n: int, ours: bool = False
 ) -> Tensor:
-    """model(x_S) for every S. Call it under `_exact`. `variables` is as in `mask`, on the CPU.
+    """model(x_S) for every S. Call it under `exact_mode`. `variables` is as in `mask`, on the CPU.
 
     f(x_S) means the model on x_S alone. So unless the model is `ours`, a path that batches must
     agree with one such pass, and a model that can branch on its input is never batched.
     """
 
     def f(batch: Tensor) -> Tensor:
-        return _logits(model(batch))
+        return logits_of(model(batch))
 
-    paths = [_shared, _plain] if x.dim() == 3 and variables.shape == x.shape[1:] else [_plain]
+    paths = (
+        [shared_outputs, plain_outputs]
+        if x.dim() == 3 and variables.shape == x.shape[1:]
+        else [plain_outputs]
+    )
     if ours:
         return paths[0](f, x, baseline, variables, n)
     subset = 2**n // 3  # every other variable
@@ -101,11 +105,11 @@ def _outputs(
                 return _finite(found)
     if not _agree(f(one)[0], alone):
         raise InputError("the model gives different outputs for one input, even in eval mode")
-    return _finite(_plain(f, x, baseline, variables, n, batch=1))
+    return _finite(plain_outputs(f, x, baseline, variables, n, batch=1))
 
 
 @contextmanager
-def _exact(model: nn.Module) -> Iterator[None]:
+def exact_mode(model: nn.Module) -> Iterator[None]:
     """Eval mode and true float32: no autocast and no TF32. Everything is put back afterwards."""
     b: Any = torch.backends
     backends = [b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn.conv, b.mkldnn.matmul]
@@ -139,7 +143,7 @@ def _batch_size(x: Tensor) -> int:
     return 2 ** max(size.bit_length() - 1, 1)
 
 
-def _logits(output: Any) -> Tensor:
+def logits_of(output: Any) -> Tensor:
     logits = output.get("logits") if isinstance(output, Mapping) else output
     if not isinstance(logits, Tensor) or len(logits.shape) != 2:
         found = (

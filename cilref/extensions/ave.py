@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from cilref.config import Config, InputError
 from cilref.data.ave_files import FILES, Ave
-from cilref.data.tensors import _Data, _labels, _Samples
+from cilref.data.tensors import Data, Samples, labels_for
 from cilref.learners import Finetune, Learner
 from cilref.training import Schedule, Step, fit
 
@@ -44,7 +44,7 @@ class _Baseline(Finetune):
     first = later = Schedule(150, (), weight_decay=1e-4, lr=1e-3, optimiser=torch.optim.Adam)
 
     def learn(self, step: Step) -> None:
-        data = step._data
+        data = step.data
         assert isinstance(data, _AveData) and data.validation
         validation = data.validation
         first = 0 if self.keeps_exemplars else step.old  # the baseline has no old clips at all
@@ -71,7 +71,7 @@ class _ICaRL(_Baseline):
         return loss, z
 
 
-def learner(config: Config, data: _Data) -> Learner:
+def learner(config: Config, data: Data) -> Learner:
     width = data.average.shape[1]
     return (_ICaRL if config.learner == "icarl" else _Baseline)(config, AudioVisual(width), width)
 
@@ -88,8 +88,8 @@ class _Clips:
 
 
 @dataclass
-class _AveData(_Data):
-    validation: _Samples | None = None
+class _AveData(Data):
+    validation: Samples | None = None
 
     def variables(self, patches: Sequence[int]) -> Tensor:
         rows, width = self.average.shape
@@ -101,7 +101,7 @@ class _AveData(_Data):
         return None
 
 
-def load(source: Ave, classes: Sequence[str], device: torch.device) -> _Data:
+def load(source: Ave, classes: Sequence[str], device: torch.device) -> Data:
     audio, video = source.load("audio"), source.load("video")
     fingerprint, shapes = hashlib.sha256(), set()
 
@@ -122,7 +122,7 @@ def load(source: Ave, classes: Sequence[str], device: torch.device) -> _Data:
 
     def clips(part: str) -> _Clips:
         by_class = [source.clips(part, name) for name in classes]
-        labels = _labels([len(clips) for clips in by_class])
+        labels = labels_for([len(clips) for clips in by_class])
         return _Clips([features(clip) for clips in by_class for clip in clips], labels)
 
     train, validation, test = clips("train"), clips("val"), clips("test")

@@ -8,7 +8,7 @@ from cilref.config import LARGE_IMAGES, Config
 from cilref.extensions import initial
 from cilref.extensions.feature_cache import features_by_class
 from cilref.learners import Learner
-from cilref.networks import _drop_last_relu
+from cilref.networks import drop_last_relu
 from cilref.training import Schedule, Step, fit
 
 
@@ -24,7 +24,7 @@ class BSIL(Learner):
         super().__init__(config, backbone, width)
         self.network.head = self.head = CosineHead(width)
         if config.init == "scratch":  # other weights were learned with that ReLU, and keep it
-            _drop_last_relu(backbone)
+            drop_last_relu(backbone)
 
     def grow(self, n_new: int) -> None:
         self.head.grow(n_new)
@@ -206,6 +206,6 @@ class FeTrIL(_OnFrozenFeatures):
 
 
 def _new_features(learner: Learner, step: Step, keep: bool = True) -> list[Tensor]:
-    data, labels = step._data, step._data.train.labels[step._images]
-    classes = [step._images[labels == label] for label in range(step.old, step.seen)]
+    data, labels = step.data, step.data.train.labels[step.images]
+    classes = [step.images[labels == label] for label in range(step.old, step.seen)]
     return features_by_class(learner.network, data, "train", classes, learner.config, keep)

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from cilref.config import Config, RunError, digest
 from cilref.data.sources import cached
-from cilref.data.tensors import _Data
-from cilref.enumeration.paths import _exact
+from cilref.data.tensors import Data
+from cilref.enumeration.paths import exact_mode
 from cilref.networks import Network
 from cilref.runs.checkpoints import digests
 
 
 def features_by_class(
     network: Network,
-    data: _Data,
+    data: Data,
     part: str,
     classes: Sequence[Tensor],
     config: Config,
@@ -29,7 +29,7 @@ def features_by_class(
     """
 
     def compute(images: Tensor) -> np.ndarray:
-        with _exact(network):
+        with exact_mode(network):
             batches = data.batches(getattr(data, part), images.split(config.batch_size))
             features = torch.cat([network.features(x) for x, _ in batches])
         if not features.isfinite().all():

@@ -19,7 +19,7 @@ from cilref.config import LARGE_IMAGES, Config, digest
 from cilref.data.sources import cache
 from cilref.networks import Network, linear
 from cilref.runs import checkpoints
-from cilref.training import Schedule, Step, _Batches, fit
+from cilref.training import Batches, Schedule, Step, fit
 
 SUPERVISED = Schedule(160, (80, 120), weight_decay=5e-4)  # LUCIR's, on CIFAR-100
 _SUPERVISED_LARGE = Schedule(90, (30, 60), weight_decay=1e-4)  # and on ImageNet
@@ -46,17 +46,17 @@ def schedule(network: Network, config: Config) -> Schedule:
 
 def train_backbone(network: Network, width: int, step: Step) -> None:
     """All of the initial training, under a linear head that is then dropped."""
-    step._seed("initial head")
-    classifier = Network(network.branches, linear(width, step.seen).to(step._data.device))
+    step.seed("initial head")
+    classifier = Network(network.branches, linear(width, step.seen).to(step.data.device))
     pretrain(classifier.requires_grad_(True), step)
-    if not is_frozen(step._config):
+    if not is_frozen(step.config):
         tune(classifier, step)
     network.requires_grad_(False)
 
 
 def pretrain(network: Network, step: Step) -> None:
     """MoCo v3, if the run asks for it. Pretrained weights are in the backbone already."""
-    if step._config.init.startswith("moco:"):
+    if step.config.init.startswith("moco:"):
         from cilref.extensions import moco
 
         backbone = network.branches[0]
@@ -65,7 +65,7 @@ def pretrain(network: Network, step: Step) -> None:
 
 def tune(network: Network, step: Step) -> None:
     """Cross-entropy on the first step. Partial tuning trains the head and the last stage only."""
-    config, backbone = step._config, network.branches[0]
+    config, backbone = step.config, network.branches[0]
     assert isinstance(backbone, nn.Sequential)
     if config.init.endswith(":partial"):
         backbone.requires_grad_(False)[-2].requires_grad_(True)
@@ -79,17 +79,17 @@ def tune(network: Network, step: Step) -> None:
 
 def fit_head(head: nn.Module, features: list[Tensor], step: Step) -> None:
     """Train a head alone, on each class's frozen features."""
-    batches = _Features(step, step._images, "none", torch.cat(features))
-    fit(head, _cross_entropy(head), batches, _supervised(step._config), penalised=False)
+    batches = _Features(step, step.images, "none", torch.cat(features))
+    fit(head, _cross_entropy(head), batches, _supervised(step.config), penalised=False)
 
 
 @dataclass
-class _Features(_Batches):
+class _Features(Batches):
     rows: Tensor  # one for each of `images`
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        labels = self.step._data.train.labels[self.images].to(self.rows.device)
-        for batch in torch.randperm(len(labels)).split(self.step._config.batch_size):
+        labels = self.step.data.train.labels[self.images].to(self.rows.device)
+        for batch in torch.randperm(len(labels)).split(self.step.config.batch_size):
             yield self.rows[batch], labels[batch]
 
 
@@ -109,18 +109,18 @@ def _once(
     labels: bool = True,
 ) -> None:
     """One `fit` of the module, or its outcome from the cache if any run has done the same."""
-    config = step._config
+    config = step.config
     epochs = (from_random and config.init_epochs) or config.epochs
     settings = replace(config, epochs=epochs, init_epochs=None, test_per_class=None)
     settings = replace(settings, learner="", steps=(), pseudo_count=1, donor="euclidean")
     if not labels:
         settings = replace(settings, init="", lr=None, penalty=None, alpha=1.0, batchnorm="keep")
     start = checkpoints.digests(module.state_dict())
-    inputs = [step._data.fingerprint, step._images.tolist(), step._data.device.type]
+    inputs = [step.data.fingerprint, step.images.tolist(), step.data.device.type]
     file = cache() / "initial" / f"{digest([__version__, asdict(settings), start, inputs])}.pt"
     file.parent.mkdir(parents=True, exist_ok=True)
-    own = replace(step, _config=settings)
-    step._phases += 1  # whether or not it runs, so that later phases draw the same numbers
+    own = replace(step, config=settings)
+    step.phases += 1  # whether or not it runs, so that later phases draw the same numbers
     with FileLock(file.with_suffix(".lock")):
         with suppress(checkpoints.Damaged):
             module.eval().load_state_dict(checkpoints.load(file))

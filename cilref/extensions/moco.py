@@ -10,24 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision import transforms as T
 
-from cilref.training import Schedule, Step, _Batches, fit
+from cilref.training import Batches, Schedule, Step, fit
 
 _EPOCHS = 100
 
 
 def train(backbone: nn.Module, step: Step) -> None:
-    config, data = step._config, step._data
+    config, data = step.config, step.data
     with torch.no_grad():
         width = backbone.eval()(data.baseline[None]).shape[1]
-    step._seed("moco")
-    updates = (config.epochs or _EPOCHS) * math.ceil(len(step._images) / config.batch_size)
+    step.seed("moco")
+    updates = (config.epochs or _EPOCHS) * math.ceil(len(step.images) / config.batch_size)
     model = MoCo(backbone, width, updates).to(data.device)
     rate = 0.6 * config.batch_size / 256
     schedule = Schedule(_EPOCHS, None, weight_decay=1e-6, lr=rate, optimiser=Lars, warm_up=0.1)
     fit(
         model,
         model.loss,
-        _Batches(step, step._images, views(config.size)),
+        Batches(step, step.images, views(config.size)),
         schedule,
         penalised=False,
     )

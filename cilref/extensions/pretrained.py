@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import InputError
-from cilref.data.tensors import _IMAGENET, _statistics
+from cilref.data.tensors import IMAGENET_STATISTICS, pixel_statistics
 from cilref.extensions import renaming
 from cilref.extensions.settings import HUB_FILES
 from cilref.files import require
@@ -35,7 +35,7 @@ class Backbone(nn.Sequential):
 
 
 def backbone(source: str, size: int) -> tuple[nn.Sequential, int]:
-    """As `networks._resnet`. It takes images normalised as the data of this size are."""
+    """As `networks.resnet`. It takes images normalised as the data of this size are."""
     loaded = _load(source, size)
     return copy.deepcopy(loaded), loaded.width
 
@@ -51,10 +51,10 @@ def _load(source: str, size: int) -> Backbone:
     with torch.random.fork_rng(devices=[]):
         in_folder = path.name in HUB_FILES and path.with_name("config.json").exists()
         if path.is_file() and not in_folder:
-            parts, method, statistics = *_from_file(path), _IMAGENET
+            parts, method, statistics = *_from_file(path), IMAGENET_STATISTICS
         else:
             parts, method, statistics = _from_hub(str(path.parent) if path.is_file() else source)
-    made = Backbone(_Renormalise(_statistics(size), statistics), *parts).eval()
+    made = Backbone(_Renormalise(pixel_statistics(size), statistics), *parts).eval()
     with torch.no_grad():
         made.pretraining, made.width = method, made(torch.zeros(1, 3, size, size)).shape[1]
     return made
@@ -79,7 +79,10 @@ def _from_hub(name: str) -> tuple[list[nn.Module], str, Any]:
     processor: dict[str, Any] = {}
     with suppress(OSError):  # a folder need not have one
         processor = ImageProcessingMixin.get_image_processor_dict(name)[0]
-    mean, std = processor.get("image_mean", _IMAGENET[0]), processor.get("image_std", _IMAGENET[1])
+    mean, std = (
+        processor.get("image_mean", IMAGENET_STATISTICS[0]),
+        processor.get("image_std", IMAGENET_STATISTICS[1]),
+    )
     return parts, method, (mean, std)
 
 
@@ -124,10 +127,10 @@ def _from_file(path: Path) -> tuple[list[nn.Module], str]:
     try:
         if vit := renaming.as_transformer(tensors):
             return _from_transformers(None, *vit)
-        resnet = renaming.as_resnet(tensors)
+        network = renaming.as_resnet(tensors)
     except (ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"--init {path} cannot be loaded: {error}") from error
-    *early, last, _, _ = resnet.children()
+    *early, last, _, _ = network.children()
     names = " ".join(tensors)
     method = "byol" if "online" in names else "moco" if "base_encoder" in names else "supervised"
     return _convolutional(early, last), method

@@ -17,13 +17,13 @@ from cilref.commands import grammar
 from cilref.commands.meter import Meter
 from cilref.config import ANALYSED, RUNS, InputError, Options, digest
 from cilref.data import cifar
-from cilref.data.tensors import _Data, _normalisation
-from cilref.enumeration.paths import _exact, _logits
+from cilref.data.tensors import Data, as_normalisation
+from cilref.enumeration.paths import exact_mode, logits_of
 from cilref.files import load_object, python_file
 from cilref.runs import checkpoints, experiment, planning, setup
 from cilref.runs.journal import RunJournal
 from cilref.runs.planning import Plan
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 
 _Build = Callable[[list[int]], nn.Module]
 
@@ -64,7 +64,7 @@ def analyze(
     return results
 
 
-def from_files(arguments: Namespace, console: Console) -> _Run:
+def from_files(arguments: Namespace, console: Console) -> Run:
     files = arguments.checkpoints
     if missing := [file for file in files if not file.is_file()]:
         raise InputError(f"there is no checkpoint {missing[0]}")
@@ -118,7 +118,7 @@ def _measure(
     original_ids: bool,
     out: Path | None,
     console: Console,
-) -> _Run:
+) -> Run:
     device, steps = setup.device(plan.options.device), list(plan.config.steps)
     data = _normalised(setup.data(plan, device), *normalisation)
 
@@ -136,16 +136,16 @@ def _measure(
         weights.append(digest(checkpoints.digests(model.state_dict())))
     source = digest([code, weights, outputs, data.mean.tolist(), data.std.tolist()])
     config = replace(plan.config, source=source)
-    plan = replace(plan, config=config, run=_Run(out or RUNS / planning.folder_name(config)))
+    plan = replace(plan, config=config, run=Run(out or RUNS / planning.folder_name(config)))
 
-    def networks(_: Plan, __: _Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
+    def networks(_: Plan, __: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
         for t in range(1, len(steps) + 1):
             journal.begin(t, finished=True)
             yield network(t), True
 
     with Meter([plan], console) as meter:
         meter.begin(plan, [plan])
-        experiment._run(plan, data, meter.listen, networks=networks)
+        experiment.complete(plan, data, meter.listen, networks=networks)
     return plan.run
 
 
@@ -157,7 +157,7 @@ class _SeenClasses(nn.Module):
         self.model, self.outputs = model, outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, needed = _logits(self.model(x.contiguous())), max(self.outputs) + 1
+        logits, needed = logits_of(self.model(x.contiguous())), max(self.outputs) + 1
         if logits.shape[1] < needed:
             raise InputError(
                 f"a network has {logits.shape[1]} outputs where the split needs {needed}"
@@ -165,10 +165,10 @@ class _SeenClasses(nn.Module):
         return logits[:, self.outputs]
 
 
-def _try(model: nn.Module, data: _Data, t: int) -> None:
+def _try(model: nn.Module, data: Data, t: int) -> None:
     x, _ = next(data.batches(data.test, [torch.arange(2)]))
     try:
-        with _exact(model):
+        with exact_mode(model):
             model(x)
     except InputError:
         raise
@@ -178,13 +178,13 @@ def _try(model: nn.Module, data: _Data, t: int) -> None:
         ) from error
 
 
-def _normalised(data: _Data, mean: Sequence[float] | None, std: Sequence[float] | None) -> _Data:
+def _normalised(data: Data, mean: Sequence[float] | None, std: Sequence[float] | None) -> Data:
     if mean is None and std is None:
         return data
     if mean is None or std is None or not {len(mean), len(std)} <= {1, 3} or not min(std) > 0:
         raise InputError("--mean and --std go together, with one value or three, and std above 0")
     mean, std = ([float(v) for v in values] * (3 // len(values)) for values in (mean, std))
-    shift, scale = _normalisation(mean, std, data.device)
+    shift, scale = as_normalisation(mean, std, data.device)
     return replace(data, mean=shift, std=scale)
 
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from statsmodels.graphics.gofplots import ProbPlot
 
 from cilref.files import replacing
-from cilref.reports.figures import _STYLE
+from cilref.reports.figures import STYLE
 
 
 def save_diagnostics(rows: dict[str, np.ndarray], title: str, path: Path) -> None:
@@ -22,7 +22,7 @@ def save_diagnostics(rows: dict[str, np.ndarray], title: str, path: Path) -> Non
         ("Scale and location", "fitted value", rows["fitted"], f"√|{name}|", abs(r) ** 0.5),
         ("Leverage", "leverage", rows["leverage"].round(12), name, r),
     ]
-    with rc_context(_STYLE):
+    with rc_context(STYLE):
         figure = Figure(figsize=(10, 7.5), layout="constrained")
         figure.suptitle(title, fontweight="bold")
         axes = figure.subplots(2, 2).ravel()

@@ -167,4 +167,4 @@ def _split(scenario: str, classes: int) -> str:
     """A first step has two classes at least, and a later one has one."""
     share, steps = SCENARIOS[scenario]
     rest = classes - (first := max(int(share * classes), 2))
-    return "+".join(map(str, [first, *splits._spread(rest, min(steps, rest))]))
+    return "+".join(map(str, [first, *splits.spread(rest, min(steps, rest))]))

@@ -11,22 +11,22 @@ from cilref.forgetting import delta_forget, mean_over_steps
 from cilref.reports.report import ACCURACIES, Chart, Report, Table, past_rounding_floor
 from cilref.runs.planning import model_name, title
 from cilref.runs.probes import tensor
-from cilref.runs.store import _differences, _measured_pairs, _Run, _Saved
+from cilref.runs.store import Run, Saved, differences, measured_pairs
 
 
 @dataclass
 class _Compared:
     folder: str
-    saved: _Saved
+    saved: Saved
     results: dict[str, Any]
 
     def forget(self, pairs: list[tuple[int, int]]) -> Tensor:
         """Eq. 5 over some of the step pairs."""
-        own, undefined = _measured_pairs(self.results), [None] * len(self.saved.probing.patches)
+        own, undefined = measured_pairs(self.results), [None] * len(self.saved.probing.patches)
         return mean_over_steps({pair: tensor(own[pair]["forget"] or undefined) for pair in pairs})
 
 
-def comparison(folders: Sequence[_Run]) -> Report:
+def comparison(folders: Sequence[Run]) -> Report:
     base, *others = runs = [_read(run) for run in folders]
     for run in others:
         if reason := _incomparable(base.saved, run.saved):
@@ -62,7 +62,7 @@ def comparison(folders: Sequence[_Run]) -> Report:
     return Report("compare", f"Compared with {base_name}", data, scale, blocks, notes)
 
 
-def _read(run: _Run) -> _Compared:
+def _read(run: Run) -> _Compared:
     saved, results = run.saved(), run.results()
     if not results:
         raise InputError(f"{run.folder.name} has no results yet")
@@ -70,7 +70,7 @@ def _read(run: _Run) -> _Compared:
     return _Compared(run.folder.name, replace(saved, probing=probing), results)
 
 
-def _incomparable(a: _Saved, b: _Saved) -> str:
+def _incomparable(a: Saved, b: Saved) -> str:
     """The first thing that keeps two runs from being measured on the same terms."""
     first, second = a.config, b.config
     if first.data != second.data and a.fingerprint != b.fingerprint:
@@ -81,7 +81,7 @@ def _incomparable(a: _Saved, b: _Saved) -> str:
         return "class order"
     if a.fingerprint != b.fingerprint:
         return f"data: other images, or another size ({first.size} and {second.size} pixels)"
-    probing = _differences(replace(a.probing, precision=b.probing.precision), b.probing)
+    probing = differences(replace(a.probing, precision=b.probing.precision), b.probing)
     return probing and f"how they are probed: {probing}"
 
 
@@ -96,7 +96,7 @@ def _names(runs: list[_Compared]) -> list[str]:
 
 def _common_pairs(runs: list[_Compared]) -> list[tuple[int, int]]:
     """The step pairs that all of them have measured on as many probes."""
-    done = [{(key, p["probes"]) for key, p in _measured_pairs(r.results).items()} for r in runs]
+    done = [{(key, p["probes"]) for key, p in measured_pairs(r.results).items()} for r in runs]
     return sorted(pair for pair, _ in set.intersection(*done))
 
 

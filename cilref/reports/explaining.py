@@ -14,7 +14,7 @@ from cilref.config import InputError, Probing, defined
 from cilref.forgetting import forgotten_and_preserved, mean_by_order
 from cilref.reports.report import Chart, Report, Table, past_rounding_floor
 from cilref.runs.probes import Probes
-from cilref.runs.store import _measured_pairs, _Run
+from cilref.runs.store import Run, measured_pairs
 
 _PRINTED = 15
 
@@ -33,10 +33,10 @@ class Explanation:
     normalisers: Tensor  # [2, 1]
 
     @classmethod
-    def of(cls, run: _Run, steps: Sequence[int] | None, probe: int) -> "Explanation":
+    def of(cls, run: Run, steps: Sequence[int] | None, probe: int) -> "Explanation":
         run.saved()
         results = run.results()
-        pairs = _measured_pairs(results)
+        pairs = measured_pairs(results)
         if not pairs:
             raise InputError(
                 f"{run.folder} has no interactions yet: they need two steps and probes"

@@ -11,9 +11,9 @@ from matplotlib.patches import Rectangle
 
 from cilref.files import replacing
 from cilref.reports.report import Chart, Report, Table
-from cilref.reports.terminal import _colour, _texts
+from cilref.reports.terminal import series_colour, table_texts
 
-_STYLE: Any = {
+STYLE: Any = {
     "text.parse_math": False,  # a $ in a name stays a $
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -23,14 +23,14 @@ _STYLE: Any = {
 }
 
 
-def _save(report: Report, path: Path, picture: Any = None) -> None:
+def save(report: Report, path: Path, picture: Any = None) -> None:
     """A panel for each block. `picture` is an image and its patches, and comes first."""
     panels: list[Any] = [*[picture] * (picture is not None), *report.blocks]
     columns = min(len(panels), 2)
     rows = [panels[i : i + columns] for i in range(0, len(panels), columns)]
     heights = [max(map(_height, row)) for row in rows]
     notes = [line for note in report.notes[:12] for line in textwrap.wrap(note, 115 * columns)]
-    with rc_context(_STYLE):
+    with rc_context(STYLE):
         size = 7.5 * columns, sum(heights) + 0.6 + 0.16 * len(notes)
         figure = Figure(figsize=size, layout="constrained")
         figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=8)
@@ -60,13 +60,15 @@ def _chart(axes: Any, chart: Chart) -> None:
         errors = np.array(chart.errors.get(name, [None] * len(values)), dtype=float)
         x = np.arange(1, len(values) + 1)
         if chart.axis == "rank":
-            (drawn[name],) = axes.plot(x, values, color=_colour(i))
-            axes.fill_between(x, values - errors, values + errors, color=_colour(i), alpha=0.3)
+            (drawn[name],) = axes.plot(x, values, color=series_colour(i))
+            axes.fill_between(
+                x, values - errors, values + errors, color=series_colour(i), alpha=0.3
+            )
             continue
         if series:
             axes.set_xticks(x, [f"{'~' * (m in chart.rounded)}{m}" for m in x])
         x = x - 0.4 + (i + 0.5) * width
-        drawn[name] = axes.bar(x, values, width, color=_colour(i))
+        drawn[name] = axes.bar(x, values, width, color=series_colour(i))
         axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
         if chart.control and i == 0:
             level = np.array(chart.control, dtype=float)
@@ -85,7 +87,7 @@ def _table(axes: Any, table: Table, height: float) -> None:
     """`height` is its share of the panel's."""
     axes.set_title(table.title)
     axes.axis("off")
-    cells = [table.columns, *_texts(table)]
+    cells = [table.columns, *table_texts(table)]
     drawn = axes.table(cells, cellLoc="center", edges="horizontal", bbox=(0, 1 - height, 1, height))
     letters = sum(2 + max(map(len, column)) for column in zip(*cells, strict=True))
     drawn.auto_set_font_size(False)

@@ -6,14 +6,14 @@ from typing import Any
 
 from cilref.config import InputError, Probing, defined
 from cilref.reports.report import Values
-from cilref.runs.store import _measured_pairs, _Run
+from cilref.runs.store import Run, measured_pairs
 
 Controls = dict[tuple[int, int] | None, dict[str, Values]]  # by step pair (None: all), then view
 
 
-def seed_controls(run: _Run, results: dict[str, Any]) -> Controls:
+def seed_controls(run: Run, results: dict[str, Any]) -> Controls:
     """Nothing if there is no such run. Only then is torch needed, so it is imported late."""
-    if not _measured_pairs(results) or not (twin := _twin(run, results["probing"])):
+    if not measured_pairs(results) or not (twin := _twin(run, results["probing"])):
         return {}
     from cilref.runs import noise
     from cilref.runs.probes import Probes, as_views
@@ -29,12 +29,12 @@ def seed_controls(run: _Run, results: dict[str, Any]) -> Controls:
     }
 
 
-def _twin(run: _Run, probing: dict[str, Any]) -> _Run | None:
+def _twin(run: Run, probing: dict[str, Any]) -> Run | None:
     """The first finished one that is measured in the same way."""
     own = run.saved()
     for file in sorted(run.folder.absolute().parent.glob("*/config.json")):
         with suppress(InputError, OSError):  # not a run's
-            saved = (other := _Run(file.parent)).saved()
+            saved = (other := Run(file.parent)).saved()
             alike = replace(saved.config, seed=own.config.seed) == own.config != saved.config
             if alike and saved.fingerprint == own.fingerprint:
                 results = other.results()

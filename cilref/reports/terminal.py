@@ -18,7 +18,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 _NARROWEST = 19  # cells for one series
 
 
-def _report(report: Report) -> RenderableType:
+def draw_report(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(f"{report.title} ({report.context})", "bold")]
     for block in report.blocks:
         parts += [Text(), _block(block, report.context)]
@@ -27,37 +27,37 @@ def _report(report: Report) -> RenderableType:
 
 def _block(block: Table | Chart, context: str) -> RenderableType:
     title = Text.assemble((block.title, "bold"), (f" ({context})", "dim"))
-    return Group(title, _Bars(block) if isinstance(block, Chart) else _table(block))
+    return Group(title, Bars(block) if isinstance(block, Chart) else draw_table(block))
 
 
-def _table(table: Table) -> RichTable:
+def draw_table(table: Table) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, name in enumerate(table.columns):
         words = any(isinstance(row[i], str) for row in table.rows)
         drawn.add_column(Text(name), justify="left" if words else "right", overflow="fold")
-    for row in _texts(table):
+    for row in table_texts(table):
         drawn.add_row(*map(Text, row))
     return drawn
 
 
-def _texts(table: Table) -> list[list[str]]:
+def table_texts(table: Table) -> list[list[str]]:
     return [
         [
-            " ±".join(_cell(v, table.style) for v in pair[: 1 + (pair[1] is not None)])
+            " ±".join(cell_text(v, table.style) for v in pair[: 1 + (pair[1] is not None)])
             for pair in row
         ]
         for row in table.cells()
     ]
 
 
-def _cell(value: Any, style: str = ".2f") -> str:
+def cell_text(value: Any, style: str = ".2f") -> str:
     if value is None:
         return "–"
     return format(value, style) if isinstance(value, float) else str(value)
 
 
 @dataclass
-class _Bars:
+class Bars:
     """A line for each order, and the series side by side on one scale, as many as fit."""
 
     chart: Chart
@@ -81,7 +81,7 @@ class _Bars:
         width = (options.max_width - 5) // abreast
         for first in range(0, len(names), abreast):
             group = names[first : first + abreast]
-            heads = [(" " + _fit(name, width - 1), f"bold {_colour(i)}") for i, name in group]
+            heads = [(" " + _fit(name, width - 1), f"bold {series_colour(i)}") for i, name in group]
             yield Text.assemble((f"{chart.axis:>5}", "dim"), *heads)
             for line in lines:
                 cells = [self._entry(i, name, line, scale, width) for i, name in group]
@@ -117,7 +117,7 @@ def _bar(
     else:
         eighths = min(round(8 * cells), 8 * (room - left))
         before, after = "", "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
-    colour = _colour(series)
+    colour = series_colour(series)
     right = Text(after.ljust(room - left), colour)
     if level is not None and right:
         place = min(int(level / per_cell), len(right) - 1)
@@ -137,5 +137,5 @@ def _fit(name: str, width: int) -> str:
     return set_cell_size(name if len(name) <= width else name[: width - 1] + "…", width)
 
 
-def _colour(series: int) -> str:
+def series_colour(series: int) -> str:
     return _COLOURS[series % len(_COLOURS)]

@@ -6,7 +6,7 @@ from cilref.config import ANALYSED
 from cilref.reports.report import ACCURACIES, Chart, Report, Table, past_rounding_floor
 from cilref.reports.seed_control import Controls, seed_controls
 from cilref.runs.planning import model_name, title
-from cilref.runs.store import _measured_pairs, _Run
+from cilref.runs.store import Run, measured_pairs
 from cilref.splits import step_classes
 
 VIEWS = {"": "mean per subset", "_total": "total over subsets", "_share": "share of the strength"}
@@ -16,7 +16,7 @@ def forgetting_chart(
     results: dict[str, Any], controls: Controls, pair: tuple[int, int] | None = None, view: str = ""
 ) -> Chart:
     """Of one pair of steps, or of all."""
-    reading = _measured_pairs(results)[pair] if pair else results
+    reading = measured_pairs(results)[pair] if pair else results
     return Chart(
         f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs",
         {"forgotten": reading.get(f"forget{view}"), "preserved": reading.get(f"preserve{view}")},
@@ -29,7 +29,7 @@ def forgetting_chart(
 
 def seed_note(results: dict[str, Any], controls: Controls) -> list[str]:
     """One line, for the terminal UI's sake."""
-    if not _measured_pairs(results) or results["learner"] == ANALYSED:
+    if not measured_pairs(results) or results["learner"] == ANALYSED:
         return []
     if controls:
         return ["One seed. ◆ is Eq. 4 between two seeds: a reference, not to be subtracted."]
@@ -44,7 +44,7 @@ def _accuracy_table(results: dict[str, Any]) -> Table:
     )
 
 
-def run_report(run: _Run) -> Report:
+def run_report(run: Run) -> Report:
     config, results = run.saved().config, run.results()
     controls = seed_controls(run, results)
     scores = [model_name(config), *(results[key] for key in ACCURACIES.values())]

@@ -11,11 +11,11 @@ from torch import Tensor
 from cilref import forgetting, interactions
 from cilref.config import Options, defined
 from cilref.reports.report import Chart, Table, past_rounding_floor
-from cilref.reproduce.targets import _Model
+from cilref.reproduce.targets import Model
 from cilref.runs import noise
 from cilref.runs.planning import Plan, model_name
 from cilref.runs.probes import Probes, tensor
-from cilref.runs.store import _measured_pairs, _own_probes
+from cilref.runs.store import measured_pairs, own_probes
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Cell:
         readings = []
         for plan, results in zip(self.plans, self.results, strict=True):
             probing, reading = replace(plan.probing, other_cells=other_cells), {}
-            if counts := _own_probes(results):
+            if counts := own_probes(results):
                 own = [Probes.of(plan.run, probing).mean(k, k, n) for k, n in counts.items()]
                 reading["strength"] = defined(torch.stack(own).mean(dim=0))
                 reading["rounding"] = defined(noise.rounding_floor(plan.run, probing, results))
@@ -72,14 +72,14 @@ class Cell:
     @cached_property
     def seed_control(self) -> Tensor | None:
         """Each seed against the next, and the last against the first. -> [seeds, 2, n]."""
-        if len(self.plans) < 2 or not all(map(_measured_pairs, self.results)):
+        if len(self.plans) < 2 or not all(map(measured_pairs, self.results)):
             return None
         stores = [Probes.of(plan.run, plan.probing) for plan in self.plans]
         pairs = zip(stores, [*stores[1:], stores[0]], self.results, strict=True)
         return torch.stack([noise.seed_controls(*pair)[None] for pair in pairs])
 
 
-Column = dict[_Model, Cell]
+Column = dict[Model, Cell]
 Columns = dict[tuple[str, str], Column]  # by (backbone, split)
 
 
@@ -90,7 +90,7 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
         config, own = plan.config, plan.options
         other = (own.cross_entropy, own.batchnorm) != (options.cross_entropy, options.batchnorm)
         column = found.setdefault((config.backbone, str(own.split)), {})
-        cell = column.setdefault(_Model(config.learner, config.penalty, other), Cell())
+        cell = column.setdefault(Model(config.learner, config.penalty, other), Cell())
         cell.plans.append(plan)
         cell.results.append(plan.run.results() if plan.run.status() == "finished" else {})
     return found
@@ -126,7 +126,7 @@ def table(title: str, names: list[str], rows: Sequence[Sequence[Any]], topic: st
 
 
 def _sparsity(plan: Plan, results: dict[str, Any]) -> Tensor:
-    probes, counts = Probes.of(plan.run, plan.probing), _own_probes(results)
+    probes, counts = Probes.of(plan.run, plan.probing), own_probes(results)
     total = torch.zeros(2**probes.n + 1, dtype=torch.float64)
     for effects in (some for k, count in counts.items() for some in probes.effects(k, k, count)):
         kept = interactions.salient(effects)

@@ -14,7 +14,7 @@ from cilref.config import PENALTIES
 from cilref.reports.report import ROUNDING_LIMIT
 from cilref.reproduce.pooling import Cell, Column
 from cilref.reproduce.summaries import delta, delta_fm, ratio, ruling
-from cilref.reproduce.targets import _BASELINE, _Model
+from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "inconclusive"
@@ -47,38 +47,38 @@ def verdict(parts: Iterable[Part]) -> str:
 
 
 def sparse(column: Column) -> Iterator[Part]:
-    (ranked, salient, error), rounded = column[_BASELINE].sparsity, _rounded([column[_BASELINE]])
+    (ranked, salient, error), rounded = column[BASELINE].sparsity, _rounded([column[BASELINE]])
     yield Part("share that is salient", salient / ranked.shape[1], -math.inf, 0.1, rounded)
     yield Part("their matching error", error, -math.inf, 0.1, rounded)
 
 
 def more_is_forgotten(column: Column) -> Iterator[Part]:
-    for model in (_BASELINE, _Model(other_ruling=True)):
+    for model in (BASELINE, Model(other_ruling=True)):
         values, repeat = ratio(cell := column[model]), ruling(cell) * model.other_ruling
         yield Part("forgotten ÷ preserved", values, 1, math.inf, _rounded([cell]), repeat)
         yield Part("the same is about 6", values, 4, 9, _rounded([cell]), repeat)
 
 
 def low_orders_most(column: Column) -> Iterator[Part]:
-    cell = column[_BASELINE]
+    cell = column[BASELINE]
     for name, key in (("per subset", "forget"), ("as a share", "forget_share")):
         yield Part(f"low − others, {name}", _lead(cell.orders(key)), rounded=_rounded([cell]))
 
 
 def learners_forget_less(column: Column) -> Iterator[Part]:
     for model in column:
-        if model != _BASELINE:
+        if model != BASELINE:
             less, rounded = (
                 delta(column, model, "forget"),
-                _rounded([column[_BASELINE], column[model]]),
+                _rounded([column[BASELINE], column[model]]),
             )
             yield Part(f"{model.learner}: ΔI_forget", less.mean(dim=1), rounded=rounded)
             yield Part(f"{model.learner}: low − others", _lead(less), rounded=rounded)
 
 
 def memo_at_high_orders(column: Column) -> Iterator[Part]:
-    memo = _Model("memo")
-    rounded = _rounded([column[_BASELINE], column[memo]], ["high"])
+    memo = Model("memo")
+    rounded = _rounded([column[BASELINE], column[memo]], ["high"])
     for name, more in (
         ("−ΔI_forget, high", -delta(column, memo, "forget")),
         ("ΔI_learn, high", delta(column, memo, "learned")),
@@ -88,9 +88,9 @@ def memo_at_high_orders(column: Column) -> Iterator[Part]:
 
 def penalty_suppresses(column: Column) -> Iterator[Part]:
     for others in ("visible", "masked"):
-        plain = column[_BASELINE].with_other_cells(others)
+        plain = column[BASELINE].with_other_cells(others)
         for kept, targeted in (("high", "low"), ("low", "high")):
-            cell = column[_Model(penalty=PENALTIES[kept])].with_other_cells(others)
+            cell = column[Model(penalty=PENALTIES[kept])].with_other_cells(others)
             with_it, without = (_band(c.orders("strength"), targeted) for c in (cell, plain))
             name, rounded = (
                 f"fall of {targeted}, cells {others}",

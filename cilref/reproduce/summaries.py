@@ -11,7 +11,7 @@ from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table
 from cilref.reports.views import VIEWS
 from cilref.reproduce import pooling
 from cilref.reproduce.pooling import Cell, Column, Columns, chart, table
-from cilref.reproduce.targets import _BASELINE, _CIFAR_SPLITS, _PUBLISHED, _Model, _Request
+from cilref.reproduce.targets import BASELINE, CIFAR_SPLITS, PUBLISHED, Model, Request
 from cilref.runs.planning import Plan
 from cilref.runs.probes import as_views
 
@@ -19,7 +19,7 @@ Blocks = Iterator[Table | Chart]
 
 
 def report(
-    request: _Request,
+    request: Request,
     plans: Sequence[Plan],
     notes: list[str],
     summary: Callable[[Columns], Blocks] | None = None,
@@ -55,16 +55,16 @@ def stability(columns: Columns) -> Blocks:
     """Tables 1 and 2: ΔFM = FM(penalised model) − FM(the same learner, unpenalised)."""
     learners = list(dict.fromkeys(model.learner for column in columns.values() for model in column))
     for learner in learners:
-        paper = {b: values for (name, b), values in _PUBLISHED.items() if name == learner}
-        published = _CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
+        paper = {b: values for (name, b), values in PUBLISHED.items() if name == learner}
+        published = CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
         names = list(dict.fromkeys([*published, *(split for _, split in columns)]))
         rows: list[list[Any]] = []
         for backbone in dict.fromkeys(backbone for backbone, _ in columns):
             ours = [columns.get((backbone, split), {}) for split in names]
             for kept, penalty in PENALTIES.items():
-                row = [delta_fm(column, _Model(learner, penalty)) for column in ours]
+                row = [delta_fm(column, Model(learner, penalty)) for column in ours]
                 rows.append([f"ours, {backbone}", f"ΔFM_{kept}", *row])
-            ceilings = [1 - c[_Model(learner)].number("fm") if c else None for c in ours]
+            ceilings = [1 - c[Model(learner)].number("fm") if c else None for c in ours]
             rows.append([f"ours, {backbone}", "ceiling", *ceilings])
         for backbone, values in paper.items():
             for kept, row_values in zip(PENALTIES, values, strict=True):
@@ -75,7 +75,7 @@ def stability(columns: Columns) -> Blocks:
     yield from accuracies(columns)
     yield from delta_fm_parts(columns)
     where, column = next(iter(columns.items()))
-    if len(learners) == 1 and (plain := column[_Model(learners[0])]).plans[0].probing.probes:
+    if len(learners) == 1 and (plain := column[Model(learners[0])]).plans[0].probing.probes:
         yield forgetting_chart(plain, where)
         yield strength_chart(list(column.values()), ", ".join(where))
 
@@ -129,20 +129,20 @@ def ratio(cell: Cell, view: str = "") -> Tensor:
     return cell.orders(f"forget{view}").sum(dim=1) / cell.orders(f"preserve{view}").sum(dim=1)
 
 
-def delta(column: Column, model: _Model, key: str) -> Tensor:
+def delta(column: Column, model: Model, key: str) -> Tensor:
     """Eq. 6 for "forget", or Eq. 22 for "learned". -> [seeds, n]."""
     equation = delta_forget if key == "forget" else delta_learn
-    return equation(column[_BASELINE].orders(key), column[model].orders(key))
+    return equation(column[BASELINE].orders(key), column[model].orders(key))
 
 
-def delta_fm(column: Column, model: _Model, key: str = "fm") -> Tensor | None:
+def delta_fm(column: Column, model: Model, key: str = "fm") -> Tensor | None:
     if model not in column:
         return None
-    return column[model].number(key) - column[_Model(model.learner)].number(key)
+    return column[model].number(key) - column[Model(model.learner)].number(key)
 
 
 def forgetting_chart(
-    cell: Cell, where: tuple[str, str], view: str = "", model: _Model = _BASELINE
+    cell: Cell, where: tuple[str, str], view: str = "", model: Model = BASELINE
 ) -> Chart:
     series = {
         "forgotten": cell.orders(f"forget{view}"),
@@ -165,7 +165,7 @@ def delta_chart(column: Column, key: str, where: tuple[str, str]) -> Chart:
         "forget": ("ΔI_forget (Eq. 6); above 0 forgets less", "delta_forget"),
         "learned": ("ΔI_learn (Eq. 22); above 0 learns more", "delta_learn"),
     }[key]
-    series = {m.learner: delta(column, m, key) for m in column if m != _BASELINE}
+    series = {m.learner: delta(column, m, key) for m in column if m != BASELINE}
     return chart(f"{title}: {', '.join(where)}", series, topic, column.values())
 
 
@@ -185,7 +185,7 @@ def delta_fm_parts(columns: Columns) -> Blocks:
         rows = []
         for model, cell in column.items():
             if model.penalty:
-                plain = column[_Model(model.learner)]
+                plain = column[Model(model.learner)]
                 best, final = cell.best_and_final() - plain.best_and_final()
                 rest = 1 - plain.number("fm"), delta_fm(column, model, "fm_within_step")
                 rows.append([name(model, cell), delta_fm(column, model), best, final, *rest])
@@ -193,7 +193,7 @@ def delta_fm_parts(columns: Columns) -> Blocks:
         yield table(f"ΔFM = Δ best − Δ final accuracy: {', '.join(where)}", names, rows, "fm")
 
 
-def name(model: _Model, cell: Cell) -> str:
+def name(model: Model, cell: Cell) -> str:
     return cell.name + f", {ruling(cell)}" * model.other_ruling
 
 

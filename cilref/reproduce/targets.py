@@ -13,18 +13,18 @@ from cilref.data.sources import Source
 from cilref.runs import planning
 from cilref.runs.planning import Plan
 
-_CIFAR_SPLITS = ("b0-5", "b0-10", "b0-20", "b50-5", "b50-10")
+CIFAR_SPLITS = ("b0-5", "b0-10", "b0-20", "b50-5", "b50-10")
 _IMAGENET_SPLITS = ("b0-5", "b0-10", "b50-5")
 _SEVEN = ("lwf", "wa", "memo", "der", "foster", "tagfex", "dsal")
 
 
-class _Model(NamedTuple):
+class Model(NamedTuple):
     learner: str = "finetune"
     penalty: tuple[float, float] | None = None
     other_ruling: bool = False  # than the request's: on BatchNorm if penalised, else cross-entropy
 
 
-_BASELINE = _Model()
+BASELINE = Model()
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Target:
     learners: tuple[str, ...] = ("finetune",)
     against_baseline: bool = False
     penalised: bool = False  # each learner also as a low-order and a high-order model
-    splits: tuple[str, ...] = _CIFAR_SPLITS
+    splits: tuple[str, ...] = CIFAR_SPLITS
     data: str = "cifar100"
 
 
@@ -47,7 +47,7 @@ _FIGURE_4 = _Target(
     _SEVEN,
     against_baseline=True,
 )
-_TARGETS = {
+TARGETS = {
     "table 1": _Target(
         "Stability of the low-order and high-order models",
         "ΔFM_high is consistently larger than ΔFM_low.",
@@ -60,7 +60,7 @@ _TARGETS = {
         "stability",
         ("memo", "lwf", "der", "foster"),
         penalised=True,
-        splits=_CIFAR_SPLITS[:4],
+        splits=CIFAR_SPLITS[:4],
     ),
     "figure 2": _Target(
         "Forgotten and preserved interactions",
@@ -108,8 +108,8 @@ _NEEDS = {
     "https://github.com/weiguoPian/AV-CIL_ICCV2023",
 }
 
-# The paper's own values: (learner, backbone) -> ΔFM_low and ΔFM_high over `_CIFAR_SPLITS`.
-_PUBLISHED = {
+# The paper's own values: (learner, backbone) -> ΔFM_low and ΔFM_high over `CIFAR_SPLITS`.
+PUBLISHED = {
     ("finetune", "resnet18"): ((0.08, 0.08, 0.06, 0.02, 0.16), (0.22, 0.21, 0.24, 0.23, 0.31)),
     ("finetune", "resnet34"): ((0.10, 0.05, 0.08, 0.14, 0.08), (0.22, 0.30, 0.28, 0.30, 0.34)),
     ("memo", "resnet18"): ((0.08, 0.07, 0.08, 0.02), (0.17, 0.16, 0.20, 0.13)),
@@ -124,7 +124,7 @@ _PUBLISHED = {
 
 
 @dataclass(frozen=True)
-class _Request:
+class Request:
     """The flags of `reproduce`. Learners, splits and backbones replace the target's own."""
 
     name: str
@@ -162,7 +162,7 @@ class _Request:
 
     @property
     def target(self) -> _Target:
-        target = _TARGETS[self.name]
+        target = TARGETS[self.name]
         if self.imagenet or target.data == "imagenet":
             return replace(target, splits=_IMAGENET_SPLITS, data="imagenet")
         if self.name == "claims" and self.options.scale != "paper":
@@ -170,7 +170,7 @@ class _Request:
         return target
 
 
-def _runs(request: _Request, source: Source, out: Path) -> tuple[list[Plan], list[str]]:
+def runs_of(request: Request, source: Source, out: Path) -> tuple[list[Plan], list[str]]:
     """The runs of a table or figure, and notes on what they leave out."""
     target, options = request.target, request.options
     backbones = request.backbones or SCALES[options.scale].backbones
@@ -185,7 +185,7 @@ def _runs(request: _Request, source: Source, out: Path) -> tuple[list[Plan], lis
 
     columns, notes = (request.splits, []) if request.splits else _columns(target, options, source)
     seeds, plans = range(options.seed, options.seed + request.seeds), []
-    claims = _claim_models(request) if request.name == "claims" else {}
+    claims = claim_models(request) if request.name == "claims" else {}
     models = [model for each in claims.values() for model in each] or _models(request)
     measured = {model for number, each in claims.items() if number != 7 for model in each}
     for seed, backbone, split, model in product(seeds, backbones, columns, dict.fromkeys(models)):
@@ -201,30 +201,30 @@ def _runs(request: _Request, source: Source, out: Path) -> tuple[list[Plan], lis
     return list({plan.run: plan for plan in plans}.values()), notes
 
 
-def _models(request: _Request) -> list[_Model]:
+def _models(request: Request) -> list[Model]:
     target = request.target
     learners = ("finetune",) * target.against_baseline + (request.learners or target.learners)
     if target.against_baseline and set(learners) == {"finetune"}:
         raise InputError(f"{request.name} compares with finetune: name another --learner")
     penalties = [None, *PENALTIES.values()] if target.penalised else [None]
-    return [_Model(*pair) for pair in product(learners, penalties)]
+    return [Model(*pair) for pair in product(learners, penalties)]
 
 
-def _claim_models(request: _Request) -> dict[int, list[_Model]]:
+def claim_models(request: Request) -> dict[int, list[Model]]:
     """The models that each claim reads. `--learner` replaces those of claims 4 and 7."""
 
-    def penalised(learner: str, other_ruling: bool = False) -> list[_Model]:
-        return [_Model(learner), *(_Model(learner, p, other_ruling) for p in PENALTIES.values())]
+    def penalised(learner: str, other_ruling: bool = False) -> list[Model]:
+        return [Model(learner), *(Model(learner, p, other_ruling) for p in PENALTIES.values())]
 
     compared = [name for name in request.learners or _SEVEN if name != "finetune"]
-    table_2 = _TARGETS["table 2"].learners if request.options.scale == "paper" else ("lwf",)
+    table_2 = TARGETS["table 2"].learners if request.options.scale == "paper" else ("lwf",)
     stable = dict.fromkeys(["finetune", *(request.learners or table_2)])
     models = {
-        1: [_BASELINE],
-        2: [_BASELINE, _Model(other_ruling=True)],
-        3: [_BASELINE],
-        4: [_BASELINE, *map(_Model, compared)],
-        5: [_BASELINE, _Model("memo")],
+        1: [BASELINE],
+        2: [BASELINE, Model(other_ruling=True)],
+        3: [BASELINE],
+        4: [BASELINE, *map(Model, compared)],
+        5: [BASELINE, Model("memo")],
         6: penalised("finetune"),
         7: [model for name in stable for model in penalised(name)] + penalised("finetune", True),
     }
@@ -233,7 +233,7 @@ def _claim_models(request: _Request) -> dict[int, list[_Model]]:
     return {number: models[number] for number in request.claims or models}
 
 
-def _trained_as(model: _Model, options: Options) -> Options:
+def _trained_as(model: Model, options: Options) -> Options:
     options = replace(options, learner=model.learner, penalty=model.penalty)
     if model.other_ruling and model.penalty:
         return replace(options, batchnorm="update" if options.batchnorm == "keep" else "keep")

@@ -9,17 +9,17 @@ from cilref.reports.report import Report, Table
 from cilref.reproduce import rules, summaries
 from cilref.reproduce.pooling import Column, Columns
 from cilref.reproduce.summaries import Blocks
-from cilref.reproduce.targets import _BASELINE, _claim_models, _Model, _Request
+from cilref.reproduce.targets import BASELINE, Model, Request, claim_models
 from cilref.runs.noise import interval
 from cilref.runs.planning import Plan
 
 
-def report(request: _Request, plans: Sequence[Plan], notes: list[str]) -> Report:
+def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
     def summary(columns: Columns) -> Blocks:
         needed = {
             where: {
                 number: {m: column[m] for m in _named(models, plans) if m in column}
-                for number, models in _claim_models(request).items()
+                for number, models in claim_models(request).items()
             }
             for where, column in columns.items()
         }
@@ -43,7 +43,7 @@ def report(request: _Request, plans: Sequence[Plan], notes: list[str]) -> Report
     return summaries.report(request, plans, notes, summary)
 
 
-def _named(models: list[_Model], plans: Sequence[Plan]) -> list[_Model]:
+def _named(models: list[Model], plans: Sequence[Plan]) -> list[Model]:
     """A user's own learner goes by its file's name, without the path."""
     names = {plan.options.learner: plan.config.learner for plan in plans}
     return [model._replace(learner=names[model.learner]) for model in models]
@@ -89,7 +89,7 @@ def _evidence(number: int, column: Column, where: tuple[str, str]) -> Blocks:
     elif number == 2:
         yield from (summaries.forgetting_chart(c, where, model=m) for m, c in column.items())
     elif number == 3:
-        yield summaries.forgetting_chart(column[_BASELINE], where, "_share")
+        yield summaries.forgetting_chart(column[BASELINE], where, "_share")
     elif number == 4:
         yield summaries.delta_chart(column, "forget", where)
     elif number == 5:

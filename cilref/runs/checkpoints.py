@@ -16,14 +16,14 @@ from torch import Tensor
 
 from cilref.config import digest
 from cilref.files import replacing
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 
 
 class Damaged(Exception):
     """A file is missing, cut short, or holds more than tensors. One that can't be read is not."""
 
 
-def write(run: _Run, step: int, state: Mapping[str, Tensor], before: dict[str, str]) -> None:
+def write(run: Run, step: int, state: Mapping[str, Tensor], before: dict[str, str]) -> None:
     """`before` is the `digests` of the step before."""
     known, stored = {content: name for name, content in before.items()}, {}
     for name, content in digests(state).items():
@@ -36,7 +36,7 @@ def write(run: _Run, step: int, state: Mapping[str, Tensor], before: dict[str, s
     save(run.checkpoint(step), stored)
 
 
-def read(run: _Run) -> Iterator[dict[str, Tensor]]:
+def read(run: Run) -> Iterator[dict[str, Tensor]]:
     """The whole state of each step in turn, up to the first that is missing or damaged."""
     state: dict[str, Tensor] = {}
     for step in range(1, 10**6):

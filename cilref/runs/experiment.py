@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from cilref.config import ANALYSED, LEARNERS, InputError, Probing, RunError, defined
-from cilref.data.tensors import _Data, _sample
+from cilref.data.tensors import Data, sample_by_class
 from cilref.files import write_json
 from cilref.networks import frozen_copy
 from cilref.runs import checkpoints, estimates, noise, setup
@@ -22,15 +22,15 @@ from cilref.runs.notes import notes
 from cilref.runs.planning import Plan
 from cilref.runs.probes import Probes
 from cilref.runs.scores import Scores
-from cilref.runs.store import _FORMAT, _own_probes, _Saved
+from cilref.runs.store import FORMAT, Saved, own_probes
 from cilref.splits import step_classes
 from cilref.training import Step
 
 # Each step's network, and whether it comes from an earlier attempt at the run.
-_Networks = Callable[[Plan, _Data, RunJournal], Iterator[tuple[nn.Module, bool]]]
+_Networks = Callable[[Plan, Data, RunJournal], Iterator[tuple[nn.Module, bool]]]
 
 
-def _learn(plan: Plan, data: _Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
+def _learn(plan: Plan, data: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
     """Train step by step, loading the steps that already have a checkpoint."""
     config, run = plan.config, plan.run
     torch.manual_seed(config.seed)
@@ -38,12 +38,12 @@ def _learn(plan: Plan, data: _Data, journal: RunJournal) -> Iterator[tuple[nn.Mo
     states, before = checkpoints.read(run), dict[str, str]()
     for t, classes in enumerate(step_classes(config.steps), 1):
         old, seen, exemplars = classes.start, classes.stop, learner.exemplars.cpu()
-        new = _sample(data.train.labels, classes, config.per_class)
+        new = sample_by_class(data.train.labels, classes, config.per_class)
         images = torch.cat([exemplars[exemplars >= 0], *new])
         previous = frozen_copy(learner.network) if old else None
         step = Step(t, old, seen, previous, images, config, data, journal)
 
-        step._seed("grow")
+        step.seed("grow")
         learner.grow(seen - old)
         learner.to(data.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         state = next(states, None)
@@ -60,14 +60,14 @@ def _learn(plan: Plan, data: _Data, journal: RunJournal) -> Iterator[tuple[nn.Mo
         yield learner.network, state is not None
 
 
-def _run(
-    plan: Plan, data: _Data, listen: Listener, patience: float = 2, networks: _Networks = _learn
+def complete(
+    plan: Plan, data: Data, listen: Listener, patience: float = 2, networks: _Networks = _learn
 ) -> None:
     """Bring the plan's folder to its end. Waits `patience` seconds for the lock; −1 is for ever."""
     run = plan.run
     with run.writing(patience):
         run.check(plan.config, data.fingerprint)
-        if _is_finished(plan):
+        if is_finished(plan):
             return
         earlier = _earlier(plan)
         if earlier and not plan.probing.probes:  # "measure none" keeps what was measured
@@ -76,7 +76,7 @@ def _run(
         lost = next((file for file in files if not file.exists()), None)
         if lost and earlier.get("finished") and networks is _learn:
             raise InputError(f"{lost} is missing, and measuring this finished run again needs it")
-        saved = _Saved(plan.config, plan.probing, plan.options, data.fingerprint)
+        saved = Saved(plan.config, plan.probing, plan.options, data.fingerprint)
         journal = RunJournal(run, estimates.step_costs(plan, setup.learner_class(plan)), listen)
         if (run.folder / "config.json").exists():
             old = run.saved()
@@ -102,13 +102,13 @@ def _run(
 
 
 def _steps(
-    plan: Plan, data: _Data, journal: RunJournal, networks: _Networks, earlier: dict[str, Any]
+    plan: Plan, data: Data, journal: RunJournal, networks: _Networks, earlier: dict[str, Any]
 ) -> None:
     config, scores = plan.config, Scores(plan.config, data, earlier)
 
     def publish(finished: bool = False) -> None:
         results = {
-            "format": _FORMAT,
+            "format": FORMAT,
             "finished": finished,
             "data": config.data,
             "scale": "external" if config.learner == ANALYSED else plan.options.scale,
@@ -164,7 +164,7 @@ def _control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
     return wanted if probing.probes else {}
 
 
-def _is_finished(plan: Plan) -> bool:
+def is_finished(plan: Plan) -> bool:
     results = _earlier(plan)
     if not results.get("finished") or plan.run.status() != "finished":
         return False
@@ -179,7 +179,7 @@ def _is_finished(plan: Plan) -> bool:
             Probes.of(plan.run, control).has(k, i, t)
             for control, wanted in controls.items()
             for k, t in wanted
-            for i in range(min(_own_probes(results)[k], control.probes))
+            for i in range(min(own_probes(results)[k], control.probes))
         )
         and ("rounding" in results or not controls)
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 from cilref.runs import checkpoints
 from cilref.runs.estimates import StepCost
-from cilref.runs.store import _Run
-from cilref.training import _Journal
+from cilref.runs.store import Run
+from cilref.training import Journal
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -16,8 +16,8 @@ SAVE_EVERY = 30.0  # seconds between saves within a step; a save waits for its e
 _REPORT_EVERY = 1.0
 
 
-class RunJournal(_Journal):
-    def __init__(self, run: _Run, costs: list[StepCost], listen: Listener) -> None:
+class RunJournal(Journal):
+    def __init__(self, run: Run, costs: list[StepCost], listen: Listener) -> None:
         self._run, self._costs, self._listen = run, costs, listen
         self._total = sum(cost.training + cost.measuring for cost in costs) or 1.0
         self._began = self._saved = time.monotonic()

@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import LEARNERS, Config, Probing, RunError, digest
-from cilref.data.tensors import _Data, _sample
-from cilref.enumeration.paths import _exact, _outputs
+from cilref.data.tensors import Data, sample_by_class
+from cilref.enumeration.paths import all_outputs, exact_mode
 from cilref.interactions import log_odds
 from cilref.networks import Network, linear
 from cilref.runs.checkpoints import digests
 from cilref.runs.probes import Probes, Readings
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.splits import step_classes
-from cilref.training import _features
+from cilref.training import features_of
 
 
 class Measurer:
@@ -33,10 +33,10 @@ class Measurer:
 
     def __init__(
         self,
-        run: _Run,
+        run: Run,
         config: Config,
         probing: Probing,
-        data: _Data,
+        data: Data,
         on_probe: Callable[[float, bool], None],
         on_readings: Callable[[], None],
     ) -> None:
@@ -60,7 +60,7 @@ class Measurer:
             self._store.save(
                 "setup", patches=self._probing.patches, baseline=self._data.baseline.cpu()
             )
-            with _exact(network):
+            with exact_mode(network):
                 for k in range(1, t + 1):
                     self._measure(k)
             self._networks, self._waiting = {t: network}, []
@@ -71,7 +71,7 @@ class Measurer:
         probes = [(k, i, index) for k in steps for i, index in enumerate(self._indices(k))]
         if missing := [probe for probe in probes if not self._store.has(*probe[:2], t)]:
             images = self._samples.load([index[None] for *_, index in missing], "none")
-            with _exact(network := self._snapshot(network)):
+            with exact_mode(network := self._snapshot(network)):
                 for (k, i, index), x in zip(missing, images, strict=True):
                     label = int(self._samples.labels[index])
                     self._store.write(k, i, t, self._values(network, x[0], label, {}))
@@ -124,11 +124,11 @@ class Measurer:
         game = x, baseline, self._variables, self._store.n, ours
         if branches := _separable(network):
             assert isinstance(network, Network)
-            features.update({b: _outputs(b, *game) for b in branches if b not in features})
+            features.update({b: all_outputs(b, *game) for b in branches if b not in features})
             parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
             logits = torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
         else:
-            logits = _outputs(network, *game)
+            logits = all_outputs(network, *game)
         if not (values := log_odds(logits, label)).isfinite().all():
             raise RunError("a network's outputs on masked images are not finite")
         return values
@@ -136,7 +136,7 @@ class Measurer:
     def _indices(self, k: int) -> Tensor:
         """Step k's probes: its classes take turns, so any first few are balanced too."""
         trained_on = self._config.per_class if self._probing.images == "train" else None
-        each = _sample(self._samples.labels, self._classes(k), trained_on)
+        each = sample_by_class(self._samples.labels, self._classes(k), trained_on)
         if self._probing.seed:
             each = [m[np.random.RandomState(self._probing.seed).permutation(len(m))] for m in each]
         in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in each)))
@@ -167,8 +167,10 @@ class Measurer:
             return self._networks[k]
         single = copy.deepcopy(previous).float() if self._dtype == torch.float64 else previous
         features = [
-            _features(single, data, images, self._config.batch_size)
-            for images in _sample(data.train.labels, self._classes(k), self._config.per_class)
+            features_of(single, data, images, self._config.batch_size)
+            for images in sample_by_class(
+                data.train.labels, self._classes(k), self._config.per_class
+            )
         ]
         if isinstance(old := previous.head, nn.Linear):
             head: Any = linear(old.in_features, old.out_features + len(features)).to(old.weight)

@@ -27,7 +27,7 @@ from cilref.data.shapes import Shapes
 from cilref.data.sources import Source, normal
 from cilref.extensions import settings
 from cilref.files import python_file, slug
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
     source: Source
     config: Config
     probing: Probing
-    run: _Run
+    run: Run
     both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
 
 
@@ -99,7 +99,7 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     )
     if isinstance(source, Ave):
         config, probing = source.settings(options, config, probing)
-    run = _Run(folder or under / folder_name(config))
+    run = Run(folder or under / folder_name(config))
     return Plan(_from_anywhere(options), source, config, probing, run)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from cilref import forgetting, interactions
 from cilref.config import InputError, Probing, defined
 from cilref.files import replacing
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Probes:
     n: int
 
     @classmethod
-    def of(cls, run: _Run, probing: Probing) -> "Probes":
+    def of(cls, run: Run, probing: Probing) -> "Probes":
         return cls(run.probes(probing), len(probing.patches))
 
     def save(self, name: str, **arrays: Any) -> None:

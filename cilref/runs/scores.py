@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from cilref.config import Config, RunError, defined
-from cilref.data.tensors import _Data, _sample
-from cilref.enumeration.paths import _exact, _logits
+from cilref.data.tensors import Data, sample_by_class
+from cilref.enumeration.paths import exact_mode, logits_of
 from cilref.extensions.feature_cache import features_by_class
 from cilref.forgetting import forgetting_measure
-from cilref.networks import Network, _is_frozen
+from cilref.networks import Network, is_frozen
 from cilref.splits import step_classes
 
 
@@ -22,10 +22,12 @@ class Scores:
     within[k, i] chooses only among step k's own classes, so it is blind to a biased head.
     """
 
-    def __init__(self, config: Config, data: _Data, earlier: dict[str, Any]) -> None:
+    def __init__(self, config: Config, data: Data, earlier: dict[str, Any]) -> None:
         self._config, self._data, self._earlier = config, data, earlier
         self._classes = step_classes(config.steps)
-        self._images = [_sample(data.test.labels, c, config.test_per_class) for c in self._classes]
+        self._images = [
+            sample_by_class(data.test.labels, c, config.test_per_class) for c in self._classes
+        ]
         self.accuracy = torch.full((len(config.steps),) * 2, torch.nan, dtype=torch.float64)
         self._within, self._steps = self.accuracy.clone(), 0
 
@@ -35,7 +37,7 @@ class Scores:
             keys = "accuracy", "within_step_accuracy"
             pairs = [[self._earlier[key][k][i] for key in keys] for k in range(t)]
         else:
-            with _exact(network):
+            with exact_mode(network):
                 pairs = [self._score(z, k, t) for k, z in enumerate(self._logits(network, t))]
         for k, pair in enumerate(pairs):
             self.accuracy[k, i], self._within[k, i] = pair
@@ -60,16 +62,14 @@ class Scores:
     def _logits(self, network: nn.Module, t: int) -> Iterator[Tensor]:
         """On the test images of each step up to t."""
         data, config = self._data, self._config
-        if type(network) is Network and _is_frozen(
-            nn.ModuleList([network.trunk, network.branches])
-        ):
+        if type(network) is Network and is_frozen(nn.ModuleList([network.trunk, network.branches])):
             features = features_by_class(network, data, "test", [*chain(*self._images[:t])], config)
             for classes in self._classes[:t]:
                 yield torch.cat([network.head(features[label]) for label in classes])
         else:
             for images in self._images[:t]:
                 batches = data.batches(data.test, torch.cat(images).split(config.batch_size))
-                yield torch.cat([_logits(network(x)) for x, _ in batches])
+                yield torch.cat([logits_of(network(x)) for x, _ in batches])
 
     def _score(self, z: Tensor, k: int, t: int) -> list[float]:
         if z.shape[1] != self._classes[t - 1].stop or not z.isfinite().all():

@@ -11,12 +11,12 @@ from cilref.config import BACKBONES, EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, MAX_
 from cilref.data.ave_files import Ave
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
-from cilref.data.tensors import _Data, _resident
+from cilref.data.tensors import Data, in_memory
 from cilref.extensions import ave, exemplar_free, pretrained
 from cilref.extensions.settings import Init
 from cilref.files import load_object, require
 from cilref.learners import Learner
-from cilref.networks import _resnet
+from cilref.networks import resnet
 from cilref.runs import estimates
 from cilref.runs.planning import Plan
 
@@ -57,7 +57,7 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
             )
 
 
-def data(plan: Plan, on: torch.device) -> _Data:
+def data(plan: Plan, on: torch.device) -> Data:
     return _load(plan.source, plan.config.classes, plan.config.size, on)
 
 
@@ -65,7 +65,7 @@ def learner_class(plan: Plan) -> type[Learner]:
     return _learner_class(plan.options.learner, plan.config.source)
 
 
-def learner(plan: Plan, data: _Data) -> Learner:
+def learner(plan: Plan, data: Data) -> Learner:
     if isinstance(plan.source, Ave):
         return ave.learner(plan.config, data)
     return learner_class(plan)(plan.config, *_backbone(plan))
@@ -74,18 +74,18 @@ def learner(plan: Plan, data: _Data) -> Learner:
 def _backbone(plan: Plan) -> tuple[nn.Sequential, int]:
     if plan.config.backbone == "pretrained":
         return pretrained.backbone(Init.parse(plan.options.init).source, plan.config.size)
-    return _resnet(plan.config.backbone, plan.config.size)
+    return resnet(plan.config.backbone, plan.config.size)
 
 
 @lru_cache(1)
-def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> _Data:
+def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> Data:
     if isinstance(source, Ave):
         return ave.load(source, classes, on)
     if isinstance(source, Folder) and size >= LARGE_IMAGES:
         from cilref.data.streaming import streamed  # torchvision takes seconds to import
 
         return streamed(source, classes, size, on)
-    return _resident(source, classes, size, on)
+    return in_memory(source, classes, size, on)
 
 
 @cache

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from cilref.config import Config, InputError, Options, Probing, changed, digest
 from cilref.files import write_json
 
-_FORMAT = 1
+FORMAT = 1
 _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
     "eq4_gamma": "the signs of the interactions",
     "eq5_divisor": "T - 1",
@@ -27,12 +27,12 @@ _RESULTS = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "pro
 _Json = dict[str, Any]
 
 
-class _Busy(InputError):
+class Busy(InputError):
     """Another process is writing the run."""
 
 
 @dataclass(frozen=True)
-class _Saved:
+class Saved:
     """The content of config.json."""
 
     config: Config
@@ -42,15 +42,15 @@ class _Saved:
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     folder: Path
 
-    def saved(self) -> _Saved:
+    def saved(self) -> Saved:
         raw = self._read("config.json")
-        if isinstance(version := raw.get("format"), int) and version > _FORMAT:
+        if isinstance(version := raw.get("format"), int) and version > FORMAT:
             raise InputError(
                 f"{self.folder} has format {version}, which is newer than this cilref's format "
-                f"{_FORMAT}: upgrade cilref to open it"
+                f"{FORMAT}: upgrade cilref to open it"
             )
         try:
             settings = (
@@ -58,13 +58,13 @@ class _Run:
                 Probing(**raw["probing"]),
                 Options(**raw["options"]),
             )
-            return _Saved(*settings, raw["fingerprint"])
+            return Saved(*settings, raw["fingerprint"])
         except (KeyError, TypeError, InputError) as error:
             raise InputError(f"{self.folder / 'config.json'} is not a run's: {error}") from error
 
-    def save(self, saved: _Saved) -> None:
+    def save(self, saved: Saved) -> None:
         content = {
-            "format": _FORMAT,
+            "format": FORMAT,
             "training": asdict(saved.config),
             "probing": asdict(saved.probing),
             "options": changed(saved.options),
@@ -85,9 +85,9 @@ class _Run:
         learned = self.checkpoint(1).exists() or (self.folder / "results.json").exists()
         if not learned and self.status() == "failed":
             return  # nothing was learned, so a corrected command may have the folder
-        if differences := _differences(replace(saved.config, data=config.data), config):
+        if other := differences(replace(saved.config, data=config.data), config):
             raise InputError(
-                f"{self.folder} holds a run with other settings ({differences}): use another --out"
+                f"{self.folder} holds a run with other settings ({other}): use another --out"
             )
         if saved.fingerprint != fingerprint:
             raise InputError(
@@ -159,7 +159,7 @@ class _Run:
         try:
             lock.acquire(timeout=patience)
         except Timeout:
-            raise _Busy(f"another process is writing the run in {self.folder}") from None
+            raise Busy(f"another process is writing the run in {self.folder}") from None
         try:
             for leftover in [*self.folder.rglob("*.[0-9]*.partial"), self._stop]:
                 leftover.unlink(missing_ok=True)
@@ -192,24 +192,24 @@ class _Run:
         raise InputError(f"{path} is damaged: it holds no JSON object")
 
 
-def _find_runs(out: Path) -> list[_Run]:
+def find_runs(out: Path) -> list[Run]:
     """The runs in `out` itself and up to two levels below it."""
     marks = ("config.json", "events.jsonl")
     files = (f for depth in range(3) for mark in marks for f in out.glob("*/" * depth + mark))
-    return [_Run(folder) for folder in sorted({file.parent for file in files})]
+    return [Run(folder) for folder in sorted({file.parent for file in files})]
 
 
-def _measured_pairs(results: _Json) -> dict[tuple[int, int], _Json]:
+def measured_pairs(results: _Json) -> dict[tuple[int, int], _Json]:
     """The records of Eq. 4 in results.json, by (k, t)."""
     return {(p["k"], p["t"]): p for p in results.get("pairs", []) if p["k"] < p["t"]}
 
 
-def _own_probes(results: _Json) -> dict[int, int]:
+def own_probes(results: _Json) -> dict[int, int]:
     """How many probes each step has under its own network."""
     return {p["k"]: p["probes"] for p in results.get("pairs", []) if p["k"] == p["t"]}
 
 
-def _differences(first: Any, second: Any) -> str:
+def differences(first: Any, second: Any) -> str:
     """How two dataclasses of one type differ, in words."""
     words = {"source": "the learner's file or the weights", "classes": "classes or their order"}
     pairs = ((name, value, getattr(second, name)) for name, value in vars(first).items())

@@ -14,7 +14,7 @@ from textual.screen import Screen
 
 from cilref.config import InputError, Options
 from cilref.reports.topics import TOPICS, Topic
-from cilref.runs.store import _find_runs, _Run
+from cilref.runs.store import Run, find_runs
 from cilref.tui.dialogs import Quitting, equation_sheet, help_sheet
 from cilref.tui.home import Home
 from cilref.tui.jobs import Job
@@ -23,7 +23,7 @@ from cilref.tui.progress import JobPage
 from cilref.tui.watch import Watch
 
 
-class _App(App[None]):
+class CilrefApp(App[None]):
     TITLE = "cilref"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (80, "wide")]  # noqa: RUF012
@@ -43,7 +43,7 @@ class _App(App[None]):
     def get_default_screen(self) -> Screen[None]:
         return Home()
 
-    def open(self, target: _Run | Job) -> None:
+    def open(self, target: Run | Job) -> None:
         self.push_screen(_page(target))
 
     @work
@@ -89,9 +89,9 @@ class _App(App[None]):
                         run.request_stop()
         self.exit()
 
-    def _live_runs(self) -> list[_Run]:
+    def _live_runs(self) -> list[Run]:
         live = []
-        for run in _find_runs(self.out):
+        for run in find_runs(self.out):
             with suppress(OSError):
                 live += [run] * (run.status() == "running")
         return live
@@ -124,7 +124,7 @@ class _App(App[None]):
         return list(keys.values())
 
 
-def _page(target: _Run | Job) -> Page:
-    if isinstance(target, _Run):
+def _page(target: Run | Job) -> Page:
+    if isinstance(target, Run):
         return Watch(target)
     return Watch(target.runs[0]) if target.runs and not target.report else JobPage(target)

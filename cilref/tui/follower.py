@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cilref.runs.planning import title
-from cilref.runs.store import _measured_pairs, _Run
+from cilref.runs.store import Run, measured_pairs
 from cilref.tui import jobs
 
 
@@ -24,7 +24,7 @@ class State:
 
 
 class Follower:
-    def __init__(self, run: _Run, jobs: list[jobs.Job]) -> None:
+    def __init__(self, run: Run, jobs: list[jobs.Job]) -> None:
         self._run, self._jobs = run, jobs
         self._offset, self._state = 0, State()
 
@@ -54,7 +54,7 @@ class Follower:
             state = replace(
                 state,
                 results=results,
-                pairs=_measured_pairs(results),
+                pairs=measured_pairs(results),
                 steps=len(saved.config.steps),
             )
         events, self._offset = run.events(self._offset)

@@ -29,7 +29,7 @@ class Form(Page):
     ]
 
     def body(self) -> ComposeResult:
-        named = [(f"{name.capitalize()}: {t.title}", name) for name, t in targets._TARGETS.items()]
+        named = [(f"{name.capitalize()}: {t.title}", name) for name, t in targets.TARGETS.items()]
         data = SuggestFromList(["cifar100", "shapes"])
         fields = {
             "what": Select([("One run", "run"), *named], allow_blank=False),

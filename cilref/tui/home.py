@@ -9,7 +9,7 @@ from textual.binding import Binding
 from textual.widgets import Static
 
 from cilref.reports.report import Report
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.form import Form
 from cilref.tui.listing import Listing, Row
@@ -80,7 +80,7 @@ class Home(Page):
         self.app.push_screen(Form())
 
     def action_mark(self) -> None:
-        if (row := self.table.current) and isinstance(run := row.target, _Run):
+        if (row := self.table.current) and isinstance(run := row.target, Run):
             marked = self.table.marked
             marked.remove(run) if run in marked else marked.append(run)
             self.table.set_rows(self.table.listed)
@@ -93,7 +93,7 @@ class Home(Page):
             self.app.push_screen(Reading(partial(_compare, list(self.table.marked))))
 
 
-def _compare(runs: list[_Run]) -> Report:
+def _compare(runs: list[Run]) -> Report:
     from cilref.reports.comparing import comparison  # this loads torch, so not on the UI's thread
 
     return comparison(runs)

@@ -10,8 +10,8 @@ from textual.containers import Horizontal
 from textual.widgets import DataTable, Static
 
 from cilref.reports.portrait import portrait
-from cilref.reports.terminal import _cell
-from cilref.runs.store import _Run
+from cilref.reports.terminal import cell_text
+from cilref.runs.store import Run
 from cilref.tui.page import BACK, EQUATION, VIM_KEYS, Page
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Inspect(Page):
         BACK,
     ]
 
-    def __init__(self, run: _Run, pairs: list[tuple[int, int]], pair: tuple[int, int]) -> None:
+    def __init__(self, run: Run, pairs: list[tuple[int, int]], pair: tuple[int, int]) -> None:
         super().__init__()
         self._run, self._pairs, self._pair, self._probe = run, pairs, pair, 1
         self.found: Explanation | None = None
@@ -79,7 +79,8 @@ class Inspect(Page):
         )
         for letters, steps, before, after, forgotten, _ in self._rows:
             numbers = [
-                Text(_cell(value, ".3f"), justify="right") for value in (before, after, forgotten)
+                Text(cell_text(value, ".3f"), justify="right")
+                for value in (before, after, forgotten)
             ]
             self.table.add_row(Text(letters), *numbers[:2], Text(steps), numbers[2])
         self._draw()
@@ -91,7 +92,7 @@ class Inspect(Page):
         if self._rows:
             lit, _, before, _, forgotten, preserved = self._rows[self.table.cursor_row]
             share = f" ({forgotten / abs(before):.0%})" if before and forgotten is not None else ""
-            lost, kept = _cell(forgotten, ".3f"), _cell(preserved, ".3f")
+            lost, kept = cell_text(forgotten, ".3f"), cell_text(preserved, ".3f")
             fate = f"{lit}: forgotten {lost}{share}, preserved {kept}"
         self.show("#fate", Text(fate, "bold"))
         if found.image is not None:

@@ -17,7 +17,7 @@ from cilref.data.sources import cache
 from cilref.reports.report import file_stem
 from cilref.reproduce import targets
 from cilref.runs import planning
-from cilref.runs.store import _find_runs, _Run
+from cilref.runs.store import Run, find_runs
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Job:
     title: str
     words: list[str]  # its arguments
     log: Path
-    runs: list[_Run] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     report: Path | None = None  # what a table or figure saves at its end
     stopped: bool = False
     _process: subprocess.Popen[bytes] | None = None
@@ -101,7 +101,7 @@ def prepare(words: list[str], out: Path) -> Job:
         plan = planning.plan(options, planning.open_source(options), out)
         return _training(words, planning.title(plan.config), plan.run)
     request = grammar.request(arguments)
-    plans, _ = targets._runs(request, planning.open_source(options), out)
+    plans, _ = targets.runs_of(request, planning.open_source(options), out)
     stem = file_stem(request.file_name, plans[0].config.data, options.scale)
     words = [*words, *_out(out)]
     runs = [plan.run for plan in plans]
@@ -120,7 +120,7 @@ def data_at_hand(out: Path) -> str:
     """CIFAR-100 if it is in the cache, else the real data of the newest run, else shapes."""
     if cifar.on_disk():
         return "cifar100"
-    for run in sorted(_find_runs(out), key=lambda run: -run.folder.stat().st_mtime)[:20]:
+    for run in sorted(find_runs(out), key=lambda run: -run.folder.stat().st_mtime)[:20]:
         with suppress(InputError, OSError, TypeError):
             options = Options(data=run.saved().options.data)
             if options.data not in (None, "cifar100", "shapes") and planning.open_source(options):
@@ -128,13 +128,13 @@ def data_at_hand(out: Path) -> str:
     return "shapes"
 
 
-def resumption(run: _Run) -> Job:
+def resumption(run: Run) -> Job:
     """The command that goes on with a run, rebuilt from its settings."""
     saved = run.saved()
     return _training(["train", *saved.options.flags()], planning.title(saved.config), run)
 
 
-def check_resumable(run: _Run) -> None:
+def check_resumable(run: Run) -> None:
     """A folder may be someone else's, so nothing that it names is ever run from here."""
     saved, words = run.saved(), resumption(run).words
     if saved.config.learner == ANALYSED:
@@ -148,7 +148,7 @@ def download() -> Job:
     return Job("Download CIFAR-100", ["download"], cache() / "download.log")
 
 
-def _training(words: list[str], title: str, run: _Run) -> Job:
+def _training(words: list[str], title: str, run: Run) -> Job:
     return Job(title, [*words, *_out(run.folder)], run.folder / "log.txt", [run])
 
 

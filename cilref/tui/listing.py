@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from cilref.reports.report import Report
-from cilref.reports.terminal import _cell
+from cilref.reports.terminal import cell_text
 from cilref.runs.planning import title
-from cilref.runs.store import _find_runs, _Run
+from cilref.runs.store import Run, find_runs
 from cilref.tui.jobs import Job
 
 
 @dataclass(frozen=True)
 class Row:
-    target: _Run | Job | Path  # a Path is a saved report
+    target: Run | Job | Path  # a Path is a saved report
     status: str
     title: str
     data: str = ""
@@ -30,14 +30,14 @@ class Listing:
 
     def rows(self, jobs: Sequence[Job]) -> list[Row]:
         """What is running, then jobs that left no folder or report, then reports, then runs."""
-        runs = self.of(_find_runs(self._out))
+        runs = self.of(find_runs(self._out))
         reports = [row for file in sorted(self._out.glob("*.json")) if (row := self._report(file))]
         listed = {row.target for row in runs}
         pending = [job for job in jobs if job.report or not listed.intersection(job.runs)]
         rows = [Row(job, job.status, job.title) for job in pending if job.status != "finished"]
         return sorted(rows + reports + runs, key=lambda row: row.status != "running")
 
-    def of(self, runs: Sequence[_Run]) -> list[Row]:
+    def of(self, runs: Sequence[Run]) -> list[Row]:
         rows = []
         for run in runs:
             stamp = [
@@ -64,7 +64,7 @@ class Listing:
         return self._known[file][1]
 
 
-def _read(run: _Run) -> Row:
+def _read(run: Run) -> Row:
     try:
         saved, results = run.saved(), run.results()
         if results:
@@ -73,7 +73,9 @@ def _read(run: _Run) -> Row:
             done, last, fm = 0, None, None
         data = f"{saved.config.data}, {results.get('scale', saved.options.scale)}"
         steps = f"{done}/{len(saved.config.steps)}"
-        return Row(run, run.status(), title(saved.config), data, steps, _cell(last), _cell(fm))
+        return Row(
+            run, run.status(), title(saved.config), data, steps, cell_text(last), cell_text(fm)
+        )
     except Exception:  # whatever is wrong with one folder, the others are listed
         return Row(run, "damaged", run.folder.name)
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
-from cilref.reports.terminal import _cell
+from cilref.reports.terminal import cell_text
 
 
 @dataclass
@@ -17,11 +17,11 @@ class Matrix:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         results, rows = self.results, self.results["accuracy"]
         yield Text.assemble(
-            (f"FM {_cell(results['fm'])}", "bold"),
-            f"  within step {_cell(results['fm_within_step'])}",
+            (f"FM {cell_text(results['fm'])}", "bold"),
+            f"  within step {cell_text(results['fm_within_step'])}",
         )
         yield Text(
-            f"just learned {_cell(results['just_learned'])}  last {_cell(results['last_accuracy'])}"
+            f"just learned {cell_text(results['just_learned'])}  last {cell_text(results['last_accuracy'])}"
         )
         width = next((w for w in (5, 3) if 3 + w * len(rows) <= options.max_width), 1)
         heads = (
@@ -42,5 +42,5 @@ def _digits(accuracy: float | None, width: int) -> str:
     if accuracy is None:
         return "·"
     if width == 5:
-        return _cell(accuracy)
+        return cell_text(accuracy)
     return str(round(100 * accuracy) if width == 3 else min(int(10 * accuracy), 9))

@@ -12,7 +12,7 @@ from textual.screen import Screen
 from textual.widgets import Footer, Static
 
 if TYPE_CHECKING:
-    from cilref.tui.app import _App
+    from cilref.tui.app import CilrefApp
 
 _T = TypeVar("_T")
 BACK = Binding("escape", "app.pop_screen", "Back", show=False, tooltip="Go back; runs keep going")
@@ -33,8 +33,8 @@ class Page(Screen[None]):
     ABOUT = ""  # for the help screen
 
     @property
-    def ui(self) -> "_App":
-        return cast("_App", self.app)
+    def ui(self) -> "CilrefApp":
+        return cast("CilrefApp", self.app)
 
     def compose(self) -> ComposeResult:
         yield Static(Text("cilref", "bold"), id="heading")

@@ -8,7 +8,7 @@ from textual.binding import Binding
 from textual.widgets import Static
 
 from cilref.reports.report import Report
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.listing import Listing, Row
 from cilref.tui.page import BACK, Page
@@ -62,7 +62,7 @@ class JobPage(Page):
         )
 
     def on_data_table_row_selected(self) -> None:
-        if (row := self.table.current) and isinstance(row.target, _Run):
+        if (row := self.table.current) and isinstance(row.target, Run):
             self.ui.open(row.target)
 
     def action_stop(self) -> None:

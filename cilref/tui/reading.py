@@ -10,7 +10,7 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from cilref.reports.report import Chart, Report
-from cilref.reports.terminal import _Bars, _table
+from cilref.reports.terminal import Bars, draw_table
 from cilref.tui.page import BACK, EQUATION, Page, Panel
 
 
@@ -44,5 +44,5 @@ class Reading(Page):
             self.call_after_refresh(self.focus_next)
         for panel, block in zip(panels, report.blocks, strict=True):
             panel.border_title = Text(block.title)
-            self.show(panel, _Bars(block) if isinstance(block, Chart) else _table(block))
+            self.show(panel, Bars(block) if isinstance(block, Chart) else draw_table(block))
         self.show("#notes", "\n".join(report.notes))

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual.coordinate import Coordinate
 from textual.widgets import DataTable
 
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.tui.listing import Row
 from cilref.tui.page import STATUS_STYLES, VIM_KEYS
 
@@ -17,7 +17,7 @@ class RunsTable(DataTable[Text]):
     def __init__(self) -> None:
         super().__init__(cursor_type="row", cursor_foreground_priority="css")
         self.listed: list[Row] = []
-        self.marked: list[_Run] = []  # for comparing; the first is the base
+        self.marked: list[Run] = []  # for comparing; the first is the base
         self._cells: list[list[Text]] = []
 
     def on_mount(self) -> None:

@@ -13,9 +13,9 @@ from textual.widgets import ProgressBar, Sparkline, Static
 
 from cilref.reports.report import Chart, duration, past_rounding_floor
 from cilref.reports.seed_control import Controls, seed_controls
-from cilref.reports.terminal import _Bars, _cell
+from cilref.reports.terminal import Bars, cell_text
 from cilref.reports.views import VIEWS, classes_by_step, forgetting_chart, seed_note
-from cilref.runs.store import _Run
+from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.dialogs import Sheet
 from cilref.tui.follower import Follower, State
@@ -45,7 +45,7 @@ class Watch(Page):
         BACK,
     ]
 
-    def __init__(self, run: _Run) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.state = run, State()
         self._view, self._pair = "", (0, 0)  # (0, 0) is all pairs
@@ -118,11 +118,11 @@ class Watch(Page):
     def _draw_scores(self, results: dict[str, Any]) -> None:
         self.show("#accuracy", Matrix(results))
         self.show("#classes", _classes(results))
-        fm, new, last = (_cell(results[key]) for key in ("fm", "just_learned", "last_accuracy"))
+        fm, new, last = (cell_text(results[key]) for key in ("fm", "just_learned", "last_accuracy"))
         self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
         if strength := results["strength"]:
             chart = Chart("", {"strength": strength}, "", rounded=past_rounding_floor([results]))
-            self.show("#strength", _Bars(chart))
+            self.show("#strength", Bars(chart))
 
     def _draw_bars(self) -> None:
         pairs, panel = self.state.pairs, self.query_one("#bars", Panel)
@@ -137,7 +137,7 @@ class Watch(Page):
         pair = self._pair if self._pair in pairs else None
         chart = forgetting_chart(self.state.results, self._controls, pair, self._view)
         panel.border_title = Text(chart.title)
-        self.show(panel, _Bars(chart))
+        self.show(panel, Bars(chart))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action in ("view", "pair", "inspect"):
