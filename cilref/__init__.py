@@ -10,7 +10,11 @@ from typing import Any
 __version__ = "0.1.0"
 
 _MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
-_FUNCTIONS = {"extract_interactions": "enumeration", "analyze": "external.analysis"}
+_FUNCTIONS = {
+    "extract_interactions": "enumeration",
+    "analyze": "external.analysis",
+    "load": "runs.store",
+}
 
 
 def __getattr__(name: str) -> Any:

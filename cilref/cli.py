@@ -11,8 +11,15 @@ from rich.console import Console
 
 from cilref.commands import grammar
 from cilref.commands.showing import show, with_data
-from cilref.config import RUNS, InputError, Options, RunError
+from cilref.config import RUNS, InputError, RunError, digest
+from cilref.data import cifar
+from cilref.data.choosing import open_source
+from cilref.reports.views import run_report
+from cilref.reproduce import targets
 from cilref.runs import planning
+from cilref.runs.store import Run
+
+_BAD_INPUT = InputError, PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,9 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             grammar.parser().print_help()
             return 0
         return _COMMANDS[arguments.command](arguments, console) or 0
-    except InputError as error:
-        return _fail(f"error: {error}", 2)
-    except (PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError) as error:
+    except _BAD_INPUT as error:
         return _fail(f"error: {error}", 2)
     except RunError as error:
         return _fail(f"the run failed: {error}", 1)
@@ -43,32 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: Namespace, console: Console) -> None:
-    def plan(options: Options) -> planning.Plan:
-        return planning.plan(options, planning.open_source(options), RUNS, arguments.out)
-
     options = grammar.options(arguments)
-    plan(options)  # bad input is refused before any download
-    planned = plan(with_data(options, console))
+    planning.plan(options, open_source(options), RUNS, arguments.out)  # refuse before downloading
+    options = with_data(options, console)
+    planned = planning.plan(options, open_source(options), RUNS, arguments.out)
     from cilref.commands import workers
-    from cilref.reports import views
 
     workers.run_all([planned], console, alone=True)
-    show(views.run_report(planned.run), console)
-    console.print(f"Saved in {planned.run.folder}", soft_wrap=True)
+    _show_run(planned.run, console)
 
 
 def _reproduce(arguments: Namespace, console: Console) -> int:
-    from cilref.reproduce import targets
-
     request, out = grammar.request(arguments), arguments.out or RUNS
-    plans, notes = targets.runs_of(request, planning.open_source(request.options), out)
-    if (
-        not arguments.dry_run
-        and (options := with_data(request.options, console)) != request.options
-    ):
-        plans, notes = targets.runs_of(
-            replace(request, options=options), planning.open_source(options), out
-        )
+    plans, notes = targets.runs_of(request, out)  # bad input is refused before any download
+    if not arguments.dry_run:
+        request = replace(request, options=with_data(request.options, console))
+        plans, notes = targets.runs_of(request, out)
     from cilref.commands import dry_run, workers
     from cilref.reproduce import summaries, verdicts
 
@@ -86,7 +81,6 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
 def _explain(arguments: Namespace, console: Console) -> None:
     from cilref.reports.explaining import Explanation
     from cilref.reports.portrait import portrait
-    from cilref.runs.store import Run
 
     found = Explanation.of(Run(arguments.run), arguments.steps, arguments.probe)
     report = found.report(found.subset(arguments.visible))
@@ -97,18 +91,26 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 
 def _analyze(arguments: Namespace, console: Console) -> None:
+    from cilref.commands.meter import Meter
     from cilref.external import analysis
-    from cilref.reports import views
+    from cilref.runs import experiment
 
-    run = analysis.from_files(arguments, console)
-    show(views.run_report(run), console)
-    console.print(f"Saved in {run.folder}", soft_wrap=True)
+    options, files = grammar.options(arguments), arguments.checkpoints
+    if missing := [file for file in files if not file.is_file()]:
+        raise InputError(f"there is no checkpoint {missing[0]}")
+    if not (options.data and options.split):
+        raise InputError("analyze needs the --data and the --split that the networks learned")
+    plan = analysis.plan_for(options, len(files))
+    given = analysis.Given(plan, *analysis.from_files(arguments.model, files))
+    data = given.prepare(arguments.mean, arguments.std, arguments.original_ids, arguments.out)
+    with Meter([given.plan], [1], console) as meter:
+        meter.begin(given.plan, [])
+        experiment.complete(given, data, meter.listen)
+    _show_run(given.plan.run, console)
 
 
 def _compare(arguments: Namespace, console: Console) -> None:
-    from cilref.config import digest
     from cilref.reports.comparing import comparison
-    from cilref.runs.store import Run
 
     folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
     report = comparison([Run(folder) for folder in folders])
@@ -125,14 +127,13 @@ def _factors(arguments: Namespace, console: Console) -> int:
 def _bench(arguments: Namespace, console: Console) -> None:
     from cilref.commands import bench
 
-    report = bench.run(arguments.quick, arguments.only, arguments.device, console)
+    report = bench.run(arguments.quick, arguments.only, grammar.options(arguments).device, console)
     show(report, console)
     if arguments.out:
         report.save(arguments.out)
 
 
 def _download(arguments: Namespace, console: Console) -> None:
-    from cilref.data import cifar
 
     cifar.download()
     console.print("CIFAR-100 is ready.")
@@ -146,22 +147,24 @@ def _tui(arguments: Namespace, console: Console) -> int:
     return app.return_code or 0
 
 
+def _show_run(run: Run, console: Console) -> None:
+    show(run_report(run), console)
+    console.print(f"Saved in {run.folder}", soft_wrap=True)
+
+
 def _fail(message: str, code: int) -> int:
     print(f"cilref: {message}", file=sys.stderr)
     return code
 
 
 _COMMANDS = {
-    command.__name__[1:]: command
-    for command in (
-        _train,
-        _reproduce,
-        _explain,
-        _analyze,
-        _compare,
-        _factors,
-        _bench,
-        _download,
-        _tui,
-    )
+    "train": _train,
+    "reproduce": _reproduce,
+    "explain": _explain,
+    "analyze": _analyze,
+    "compare": _compare,
+    "factors": _factors,
+    "bench": _bench,
+    "download": _download,
+    "tui": _tui,
 }

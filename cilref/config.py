@@ -8,11 +8,11 @@ import hashlib
 import json
 import math
 import re
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-EXEMPLAR_FREE = {"bsil": "BSIL", "dslda": "DSLDA", "fetril": "FeTrIL"}  # in _factors/learners.py
+EXEMPLAR_FREE = {"bsil": "BSIL", "dslda": "DSLDA", "fetril": "FeTrIL"}  # in extensions/
 LEARNERS = {  # name: its class in learners.py
     "finetune": "Finetune",
     "lwf": "LwF",
@@ -39,6 +39,10 @@ ANALYSED = "analysed"  # stands for the learner of networks that were trained el
 PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
 
 RUNS = Path("runs")  # the default --out
+ANALYZE_OPTIONS = (  # those that apply to networks trained elsewhere
+    "data device split classes size class_list class_order batch_size probes probe_seed "
+    "probe_images variables patches other_cells precision"
+).split()
 
 MAX_VARIABLES = 16
 MAX_SIZE = 1024  # pixels along a side
@@ -128,12 +132,7 @@ class Options:
     probe_images: str = _flag("test", "where probes come from", choices=("test", "train"))
     variables: int = _count("n, the number of patches drawn", 1, MAX_VARIABLES, default=12)
     patches: tuple[int, ...] | None = _flag(
-        None,
-        "cells of the 8×8 grid, not drawn",
-        type=int,
-        nargs="+",
-        metavar="CELL",
-        within=(0, 63),
+        None, "cells of the 8×8 grid", type=int, nargs="+", metavar="CELL", within=(0, 63)
     )
     other_cells: str = _flag("visible", "cells that are no patch", choices=("visible", "masked"))
     precision: str = _flag("float32", "of the enumeration", choices=("float32", "float64"))
@@ -206,6 +205,24 @@ class Config:
 
     def __post_init__(self) -> None:
         _freeze_lists(self)
+
+    @property
+    def trained_here(self) -> bool:
+        return self.learner != ANALYSED
+
+    def in_effect(self) -> "Config":
+        """Without the settings that this run ignores. Runs that agree in the rest are one run."""
+        ignored = ["memory"] if self.learner in ("finetune", "lwf", "dsal") else []
+        if self.backbone == "audiovisual":
+            ignored += ["size"]
+        if self.learner in ("dslda", "fetril"):  # only their initial training has a loss
+            if frozen := self.init.endswith(":frozen"):
+                ignored += ["lr", "penalty", "alpha", "batchnorm"]
+            if frozen and self.backbone == "pretrained":
+                ignored += ["epochs", "mixed_precision"]
+            if self.init_epochs and (frozen or self.init == "scratch"):
+                ignored += ["epochs"]
+        return replace(self, **{name: getattr(Config, name) for name in ignored})
 
 
 @dataclass(frozen=True)

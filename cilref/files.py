@@ -1,19 +1,26 @@
-"""Writing a file whole or not at all, and loading code that may not be there."""
+"""Writing a file whole or not at all, and loading weights and code. torch is imported late."""
 
 import csv
+import hashlib
 import importlib.util
 import io
 import json
 import os
+import pickle
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from cilref.config import InputError, digest
+
+
+class Damaged(Exception):
+    """A file is missing, cut short, or holds more than tensors. One that can't be read is not."""
 
 
 @contextmanager
@@ -52,6 +59,44 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     csv.writer(text).writerows(map(inert, row) for row in rows)
     with replacing(path) as stream:
         stream.write(text.getvalue().encode("utf-8-sig"))  # the mark tells Excel it is UTF-8
+
+
+def write_tensors(path: Path, value: Any) -> None:
+    import torch
+
+    buffer = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
+    torch.save(value, buffer)
+    with replacing(path) as stream:
+        stream.write(buffer.getbuffer())
+
+
+def read_tensors(path: Path) -> Any:
+    """Onto the CPU, without running any code from the file."""
+    import torch
+
+    try:
+        return torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
+    except (FileNotFoundError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
+        if isinstance(error, RuntimeError) and _is_intact(path):
+            raise  # the fault is the machine's, as when memory runs out
+        raise Damaged(path) from error
+
+
+def _is_intact(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(n.endswith("/data.pkl") for n in archive.namelist()) and not archive.testzip()
+    return False
+
+
+def digests(state: Mapping[str, Any]) -> dict[str, str]:
+    """A name for the content of each tensor."""
+    import torch
+
+    def content(tensor: torch.Tensor) -> str:
+        raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return digest([str(tensor.dtype), tensor.shape, hashlib.sha256(raw.data).hexdigest()])
+
+    return {name: content(tensor) for name, tensor in state.items()}
 
 
 def slug(text: str) -> str:

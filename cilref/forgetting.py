@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from math import comb
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cilref.interactions import orders
@@ -81,6 +82,26 @@ def best_and_final(accuracy: Tensor) -> Tensor:
         return accuracy.new_full((2,), torch.nan, dtype=torch.float64)
     best = torch.stack([accuracy[k, k:-1].max() for k in range(len(accuracy) - 1)])
     return torch.stack([best.mean(), accuracy[:-1, -1].mean()])
+
+
+def delta_fm(base: Tensor, penalised: Tensor) -> Tensor:
+    """Tables 1 and 2: ΔFM = FM_penalised − FM_base. Positive: the penalised model forgets more."""
+    return penalised - base
+
+
+def delta_fm_ceiling(base: Tensor) -> Tensor:
+    """The largest ΔFM that a baseline leaves room for, since no FM can pass 1."""
+    return delta_fm(base, torch.ones_like(base))
+
+
+def extended_head(weight: Tensor, bias: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 21 reads f_{t−1} on classes that it has no output for, so its head gets a row for each.
+
+    A new row points along its class's mean feature, with the old rows' mean norm and mean bias.
+    weight: [K, D]; bias: [K]; means: [C − K, D] -> [C, D] and [C].
+    """
+    rows = weight.norm(dim=1).mean() * F.normalize(means, dim=1)
+    return torch.cat([weight, rows]), torch.cat([bias, bias.mean().expand(len(means))])
 
 
 def newly_learned(previous: Tensor, current: Tensor) -> Tensor:

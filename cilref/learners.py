@@ -4,15 +4,16 @@ At a step there are K old classes and C in all, and λ = K / C. z is the logits,
 previous network. Schedules are those of PyCIL, with which the paper was trained.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilref._parts import MergeAttention, RidgeHead, ridge_update
 from cilref.config import Config
-from cilref.memory import herd
+from cilref.memory import herd as herd  # programs import it from here too
 from cilref.networks import Network, frozen_copy, linear, resnet, trainable_copy
-from cilref.training import Schedule, Step, features_of, fit
+from cilref.training import Schedule, Step, fit
 
 
 class Learner(nn.Module):
@@ -27,6 +28,7 @@ class Learner(nn.Module):
     later = Schedule(170, (80, 120, 150))
     augmentation = "standard"
     keeps_exemplars = False  # if True, each step's batches include herded images of old classes
+    not_logits = ""  # what the network gives in their place, as a note for the results
     exemplars: Tensor
 
     def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
@@ -55,16 +57,16 @@ class Learner(nn.Module):
         schedule = self.later if step.old else self.first
         fit(self, self.loss, step.batches(self.augmentation), schedule)
 
-    def _remember(self, step: Step) -> None:
-        """Share the memory equally: an old class keeps its first exemplars, a new one is herded."""
-        quota, labels = len(self.exemplars) // step.seen, step.data.train.labels[step.images]
-        kept = [step.images[labels == label][:quota] for label in range(step.old)]
-        for label in range(step.old, step.seen if quota else 0):
-            images = step.images[labels == label]
-            features = features_of(self.network, step.data, images, self.config.batch_size)
-            kept.append(images[herd(features, quota)])
-        chosen = torch.cat([step.images[:0], *kept])
-        self.exemplars.fill_(-1)[: len(chosen)] = chosen
+    @classmethod
+    def epochs_in_step(cls, config: Config, first: bool) -> int:
+        """Over all its phases. It serves only to estimate time."""
+        published = (cls.first if first else cls.later).epochs
+        return (config.epochs or published) if published else 0
+
+
+def cross_entropy_of(model: nn.Module) -> Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]:
+    """The plain loss, for a model that is trained beside the learner's network."""
+    return lambda x, y, _: (F.cross_entropy(z := model(x), y), z)
 
 
 def distillation(student: Tensor, teacher: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -212,6 +214,11 @@ class FOSTER(Learner):
         if step.old:
             fit(self.student, self._compress, step.batches(), self.compression, penalised=False)
 
+    @classmethod
+    def epochs_in_step(cls, config: Config, first: bool) -> int:
+        compressing = 0 if first else config.epochs or cls.compression.epochs
+        return super().epochs_in_step(config, first) + compressing
+
     def _compress(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             teacher = self.network(x)
@@ -274,11 +281,61 @@ class TagFex(DER):
         return loss, z
 
 
+class MergeAttention(nn.Module):
+    """The task backbone's positions attend to their own and to the task-agnostic backbone's."""
+
+    def __init__(self, width: int, head: nn.Module) -> None:
+        super().__init__()
+        self.task_norm, self.agnostic_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        # the queries, then the keys and values of each backbone
+        self.weights = nn.Parameter(torch.randn(5, width, width) / width**0.5)  # Xavier-normal
+        self.head = head
+
+    def forward(self, task_map: Tensor, agnostic_map: Tensor) -> Tensor:
+        """[B, width, H, W] twice -> the logits of the new classes."""
+        task = self.task_norm(task_map.flatten(2).mT)
+        agnostic = self.agnostic_norm(agnostic_map.flatten(2).mT)
+        query, *pairs = (
+            (tokens @ weight).unflatten(2, (8, -1)).transpose(1, 2)  # 8 heads
+            for tokens, weight in zip([task] * 3 + [agnostic] * 2, self.weights, strict=True)
+        )
+        keys, values = torch.cat(pairs[0::2], dim=2), torch.cat(pairs[1::2], dim=2)
+        return self.head(F.scaled_dot_product_attention(query, keys, values).mean(dim=2).flatten(1))
+
+
 def _info_nce(v: Tensor, r: Tensor) -> Tensor:
     """Among all r_j with j ≠ i, v_i must pick out the other view of its own image."""
     cosines = F.normalize(v, dim=1) @ F.normalize(r, dim=1).T
     other_view = torch.arange(len(v), device=v.device).roll(len(v) // 2)
     return F.cross_entropy((cosines / 0.2).fill_diagonal_(-torch.inf), other_view)
+
+
+class RidgeHead(nn.Module):
+    """scores = ReLU(h) W₀ + 0.6 · tanh(h) W₁, where h is a fixed random projection. In float64.
+
+    These are regression scores near 0..1, not logits.
+    """
+
+    B: Tensor
+    W: Tensor
+
+    def __init__(self, features: int, hidden: int) -> None:
+        super().__init__()
+        uniform = torch.empty(features, hidden, dtype=torch.float64).uniform_(-1, 1)
+        self.register_buffer("B", uniform / features**0.5)
+        self.register_buffer("W", torch.zeros(2, hidden, 0, dtype=torch.float64))
+
+    @property
+    def out_features(self) -> int:
+        return self.W.shape[2]
+
+    def streams(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        h = features.double() @ self.B
+        return h.relu(), h.tanh_()
+
+    def forward(self, features: Tensor) -> Tensor:
+        main, compensation = self.streams(features)
+        return main @ self.W[0] + 0.6 * (compensation @ self.W[1])
 
 
 class DSAL(Learner):
@@ -289,6 +346,7 @@ class DSAL(Learner):
 
     first = Schedule(160, (120, 140), weight_decay=5e-4)
     later = Schedule(0)
+    not_logits = "DS-AL gives regression scores"
     R: Tensor
 
     def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
@@ -305,8 +363,7 @@ class DSAL(Learner):
         if not step.old:
             head = nn.Linear(self.width, step.seen, bias=False, device=self.R.device)
             network = Network(self.network.branches, head)
-            loss = lambda x, y, _: (F.cross_entropy(z := network(x), y), z)  # noqa: E731
-            fit(network, loss, step.batches(), self.first)
+            fit(network, cross_entropy_of(network), step.batches(), self.first)
         with torch.no_grad():
             encoded = [(self.network.eval().features(x), y) for x, y in step.batches("none")]
         features, labels = (torch.cat(column).split(4096) for column in zip(*encoded, strict=True))
@@ -322,3 +379,10 @@ class DSAL(Learner):
     def _head(self) -> RidgeHead:
         assert isinstance(self.network.head, RidgeHead)
         return self.network.head
+
+
+def ridge_update(R: Tensor, W: Tensor, X: Tensor, Y: Tensor) -> None:
+    """Recursive least squares, in place: R stays (XᵀX + γI)⁻¹ and W stays R XᵀY over all rows."""
+    XR = X @ R
+    R -= XR.T @ torch.linalg.solve(XR @ X.T + torch.eye(len(X), device=X.device), XR)
+    W += R @ (X.T @ (Y - X @ W))

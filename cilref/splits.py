@@ -23,7 +23,7 @@ def step_sizes(split: str, classes: int) -> tuple[int, ...]:
         rest, steps = classes - first, int(named[2])
         if not 1 <= steps <= rest:
             raise ValueError(f"split {split} cannot spread {rest} classes over {steps} steps")
-        sizes = [first] * (named[1] == "50") + spread(rest, steps)
+        sizes = [first, *spread(rest, steps)] if named[1] == "50" else spread(rest, steps)
     elif re.fullmatch(r"[0-9]{1,6}(\+[0-9]{1,6})*", split):
         sizes = [int(size) for size in split.split("+")]
         if sum(sizes) > classes:
@@ -38,6 +38,11 @@ def step_sizes(split: str, classes: int) -> tuple[int, ...]:
             "infinite: the first step needs at least two"
         )
     return tuple(sizes)
+
+
+def default_split(classes: int) -> str:
+    """Five equal steps, or as many as there can be with two classes in each."""
+    return f"b0-{max(min(5, classes // 2), 1)}"
 
 
 def step_classes(sizes: Sequence[int]) -> list[range]:
@@ -62,4 +67,5 @@ def draw_patches(n: int = 12, seed: int = 0) -> tuple[int, ...]:
 
 
 def spread(classes: int, steps: int) -> list[int]:
+    """Steps as equal as can be, the larger ones first."""
     return [classes // steps + (step < classes % steps) for step in range(steps)]

@@ -1,4 +1,4 @@
-"""The only training loop, and the `Step` that learners are given."""
+"""Algorithm 1: the loop over steps, the `Step` that a learner gets, and the loop over epochs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from cilref.config import Config, RunError, digest
 from cilref.data.augment import AUGMENTATIONS, Augmentation
-from cilref.data.tensors import Data
-from cilref.networks import is_frozen
+from cilref.data.tensors import Data, sample_by_class
+from cilref.memory import herd
+from cilref.networks import Network, frozen_copy, is_frozen
 from cilref.penalty import interaction_loss, penalised_loss
+from cilref.splits import step_classes
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,11 @@ class Schedule:
 
 
 class Journal:
-    """Where `fit` reports, and keeps its progress. This one forgets; a run's writes files."""
+    """Where training reports, and keeps its progress. This one forgets; a run's writes files."""
+
+    def resume(self, learner: nn.Module, step: int) -> bool:
+        """Load the step into the learner, if an earlier attempt has learned it."""
+        return False
 
     def restore(self, phase: int) -> dict[str, Any] | None:
         return None
@@ -89,6 +95,39 @@ class Batches:
         return data.batches(data.train, batches, self.augmentation)
 
 
+def learn_steps(
+    learner: Any, config: Config, data: Data, journal: Journal | None = None
+) -> Iterator[Network]:
+    """Class-incremental learning (§3.1). Gives f_1, f_2, …: one network, changed in place."""
+    journal = journal or Journal()
+    for t, classes in enumerate(step_classes(config.steps), 1):
+        exemplars = learner.exemplars.cpu()
+        new = sample_by_class(data.train.labels, classes, config.per_class)
+        images = torch.cat([exemplars[exemplars >= 0], *new])
+        previous = frozen_copy(learner.network) if t > 1 else None
+        step = Step(t, classes.start, classes.stop, previous, images, config, data, journal)
+
+        step.seed("grow")
+        learner.grow(len(classes))
+        learner.to(data.device, memory_format=torch.channels_last)
+        if not journal.resume(learner, t):
+            learner.learn(step)
+            remember(learner, step)
+        yield learner.network
+
+
+def remember(learner: Any, step: Step) -> None:
+    """Share the memory equally: an old class keeps its first exemplars, and a new one is herded."""
+    quota, labels = len(learner.exemplars) // step.seen, step.data.train.labels[step.images]
+    kept = [step.images[labels == label][:quota] for label in range(step.old)]
+    for label in range(step.old, step.seen if quota else 0):
+        images = step.images[labels == label]
+        features = features_of(learner.network, step.data, images, step.config.batch_size)
+        kept.append(images[herd(features, quota)])
+    chosen = torch.cat([step.images[:0], *kept])
+    learner.exemplars.fill_(-1)[: len(chosen)] = chosen
+
+
 def fit(
     module: nn.Module,
     loss: Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]],
@@ -107,7 +146,7 @@ def fit(
     step.phases += 1
     phase, epochs = step.phases, config.epochs or schedule.epochs
     optimiser = _optimiser(module, schedule)
-    learning = _learning_state(module)
+    learning = learning_state(module)
     progress = journal.restore(phase) or {"epoch": 0, "best": {}, "score": -math.inf}
     if progress["epoch"]:
         module.load_state_dict(progress["module"], strict=False)
@@ -176,7 +215,7 @@ def _train_mode(module: nn.Module) -> None:
             part.eval()
 
 
-def _learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
+def learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
     """Gives the state that training can change, which leaves out frozen parts."""
     frozen = tuple(f"{name}." for name, part in module.named_modules() if is_frozen(part))
     return lambda: {k: v for k, v in module.state_dict().items() if not k.startswith(frozen)}

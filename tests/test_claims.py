@@ -21,6 +21,7 @@ from cilref.reproduce.pooling import Cell
 from cilref.reproduce.rules import FAILS, HOLDS, OPEN, Part
 from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
+from cilref.runs.results import Parts
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
 ORDER = np.arange(1, 13)
@@ -75,12 +76,18 @@ class Planted(Cell):
         def noisy(value, seed):
             return (seed * value * (1 + 0.003 * torch.randn(np.shape(value)).numpy())).tolist()
 
-        seeds = [{k: noisy(v, seed) for k, v in readings.items()} for seed in (0.9, 1, 1.1)]
+        seeds = [Parts() for _ in range(3)]
+        for each, seed in zip(seeds, (0.9, 1, 1.1), strict=True):
+            vars(each).update({name: noisy(value, seed) for name, value in readings.items()})
         super().__init__([plan] * 3, seeds)
 
     @property
     def sparsity(self):
-        return torch.zeros(3, 4095), self.number("salient"), self.number("error")
+        return (
+            torch.zeros(3, 4095),
+            self.number(lambda r: r.salient),
+            self.number(lambda r: r.error),
+        )
 
     def with_other_cells(self, other_cells):
         return self

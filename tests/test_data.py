@@ -19,6 +19,7 @@ from torchvision.datasets import CIFAR100
 
 from cilref.config import InputError, Options
 from cilref.data import augment, folders, streaming
+from cilref.data.choosing import open_source
 from cilref.runs import planning, setup
 
 ORDER = [0, 2, 3, 1]  # of four classes, from seed 1993
@@ -26,9 +27,7 @@ ORDER = [0, 2, 3, 1]  # of four classes, from seed 1993
 
 def load(path, size=16, **options):
     options = Options(str(path), size=size, **options)
-    return setup.data(
-        planning.plan(options, planning.open_source(options), Path()), torch.device("cpu")
-    )
+    return setup.data(planning.plan(options, open_source(options), Path()), torch.device("cpu"))
 
 
 def test_folders_give_their_pixels_labels_and_mean():

@@ -13,14 +13,15 @@ from torch import nn
 from torch.testing import assert_close
 
 from cilref import learners
-from cilref._parts import ridge_update
 from cilref.config import LEARNERS, Options
+from cilref.data.choosing import open_source
 from cilref.data.tensors import sample_by_class
+from cilref.learners import ridge_update
 from cilref.memory import herd
 from cilref.networks import frozen_copy, resnet
 from cilref.runs import checkpoints, journal, planning, setup
 from cilref.runs.store import Run
-from cilref.training import Schedule, Step, _rate, fit
+from cilref.training import Schedule, Step, _rate, fit, remember
 
 CPU = torch.device("cpu")
 
@@ -31,7 +32,7 @@ class Bench:
     def __init__(self, name, npz, **options):
         needs(name)
         options = Options(str(npz), learner=name, split="5+2+1", size=16, epochs=1, **options)
-        self.plan = planning.plan(options, planning.open_source(options), Path())
+        self.plan = planning.plan(options, open_source(options), Path())
         self.data = setup.data(self.plan, CPU)
         self.learner, self.step = setup.learner(self.plan, self.data), None
         self.grow(5)
@@ -50,7 +51,7 @@ class Bench:
 
     def learn(self):
         self.learner.learn(self.step)
-        self.learner._remember(self.step)
+        remember(self.learner, self.step)
 
     def loss(self):
         return self.learner.eval().loss(self.x, self.y, self.step)
@@ -244,9 +245,7 @@ def test_info_nce_literally():
 
 def test_schedules_and_the_best_epoch(npz):
     b = Bench("finetune", npz)
-    paper = planning.plan(
-        Options("shapes", "paper"), planning.open_source(Options("shapes")), Path()
-    ).config
+    paper = planning.plan(Options("shapes", "paper"), open_source(Options("shapes")), Path()).config
     assert [_rate(Schedule(80, (40, 70)), paper, e) for e in (39, 40, 70)] == pytest.approx(
         [0.1, 0.01, 0.001]
     )

@@ -19,6 +19,7 @@ from rich.console import Console
 from cilref.commands import meter, workers
 from cilref.config import Options
 from cilref.data.ave_files import FILES
+from cilref.data.choosing import open_source
 from cilref.extensions.ave import _AveData
 from cilref.reports.report import Chart
 from cilref.reports.terminal import Bars
@@ -235,12 +236,11 @@ def test_bench_runs_a_named_row(cli):
 
 
 def test_time_left_keeps_a_pace_for_each_backbone(monkeypatch):
-    monkeypatch.setattr(meter, "work_left", lambda plan: 100)
     plans = [
         SimpleNamespace(run=i, config=SimpleNamespace(backbone=name, steps=[2, 2]))
         for i, name in enumerate(["small", "large", "small"])
     ]
-    shown = meter.Meter(plans, console := Console(record=True))
+    shown = meter.Meter(plans, [100] * 3, console := Console(record=True))
     for i, left in enumerate([5, 50]):  # half way, so a small run takes 10 s and a large one 100
         shown.begin(plans[i], plans[i:])
         shown.listen({"event": "progress", "doing": "", "done": 0.5, "left": left})
@@ -250,16 +250,17 @@ def test_time_left_keeps_a_pace_for_each_backbone(monkeypatch):
 
 def test_time_left_leaves_out_the_runs_that_another_worker_took(monkeypatch, npz):
     options = Options(data=str(npz), device="cpu")
-    source = planning.open_source(options)
+    source = open_source(options)
     plans = [planning.plan(replace(options, seed=s), source, Path("runs")) for s in (1, 2, 3)]
 
-    def half_way(plan, data, listen, patience):  # a run takes 10 s
+    def half_way(origin, data, listen, patience):  # a run takes 10 s
+        plan = origin.plan
         if plan is plans[0] and patience > 0:
             raise Busy("taken")
         listen({"event": "progress", "doing": "", "done": 0.5, "left": 5})
         listen({"event": "note", "text": f"seed {plan.config.seed}"})
 
-    monkeypatch.setattr(meter, "work_left", lambda plan: 100)
+    monkeypatch.setattr(workers, "work_left", lambda plan: 100)
     monkeypatch.setattr(experiment, "complete", half_way)
     workers.run_all(plans, console := Console(record=True))
     assert "seed 2  (15 s left)\n  seed 3  (5 s left)" in console.export_text()

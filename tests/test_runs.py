@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import cilref
 from cilref import files
 from cilref.config import LEARNERS
+from cilref.data.choosing import open_source
 from cilref.runs import checkpoints, measuring, planning, setup
 from cilref.runs.store import Run
 
@@ -27,7 +28,7 @@ def networks(folder):
     """Each step's network, rebuilt from the folder."""
     run = Run(Path(folder))
     options = run.saved().options
-    plan = planning.plan(options, planning.open_source(options), Path())
+    plan = planning.plan(options, open_source(options), Path())
     data = setup.data(plan, torch.device("cpu"))
     learner = setup.learner(plan, data)
     for size, state in zip(plan.config.steps, checkpoints.read(run), strict=True):

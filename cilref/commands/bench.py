@@ -1,4 +1,4 @@
-"""`bench`: each row of `_workloads` in a process of its own, so that its peak memory is its own."""
+"""`bench`: each row of `workloads` in a process of its own, so that its peak memory is its own."""
 
 import platform
 from concurrent.futures import ProcessPoolExecutor
@@ -30,18 +30,12 @@ def run(quick: bool, only: list[str], device_name: str | None, console: Console)
         for r in found
     ]
     detail = [[r.name, *r.detail] for r in found if r.detail]
-    blocks: list[Table | Chart] = [
-        Table(
-            "Median times",
-            ["work", "baseline ms", "± %", "ours ms", "± %", "times as fast", "peak MB"],
-            speed,
-        )
-    ]
+    columns = ["work", "baseline ms", "± %", "ours ms", "± %", "times as fast", "peak MB"]
+    blocks: list[Table | Chart] = [Table("Median times", columns, speed)]
     if detail:
         columns = ["work", "best batch", "plain GMAC", "our GMAC", "plain error", "our error"]
-        blocks.append(
-            Table("Multiply-adds, and mean |I − I_float64| in millionths", columns, detail)
-        )
+        title = "Multiply-adds, and mean |I − I_float64| in millionths"
+        blocks.append(Table(title, columns, detail))
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     notes = [
         f"{where}, {torch.get_num_threads()} threads, torch {torch.__version__}. A large matrix "

@@ -1,19 +1,17 @@
 """`--dry-run`: the runs of a table or figure, with estimated time on this device and disk."""
 
+import math
 import time
 from collections.abc import Sequence
 from functools import cache
 
 import torch
-from torch import nn
 
 from cilref.commands.meter import work_left
-from cilref.config import LARGE_IMAGES
-from cilref.extensions import ave
-from cilref.networks import resnet
 from cilref.reports.report import Report, Table, duration
 from cilref.runs import estimates, setup
-from cilref.runs.planning import Plan, model_name, other_rulings
+from cilref.runs.naming import model_name, other_rulings
+from cilref.runs.planning import Plan
 from cilref.splits import split_name
 
 
@@ -21,6 +19,7 @@ def report(plans: Sequence[Plan], target: str, notes: list[str]) -> Report:
     device, rows, seconds, space = setup.device(plans[0].options.device), [], 0.0, 0.0
     for number, plan in enumerate(plans, 1):
         setup.check(plan, device, download=False)
+        estimates.check_batch(plan, device)
         config, size, takes = plan.config, estimates.disk(plan), "done"
         if work := work_left(plan):
             needed = work * _pace(config.backbone, config.size, config.batch_size, device)
@@ -41,15 +40,10 @@ def report(plans: Sequence[Plan], target: str, notes: list[str]) -> Report:
 @cache
 def _pace(backbone: str, size: int, batch: int, device: torch.device) -> float:
     """Seconds to train on one image."""
-    model: nn.Module
-    if backbone != "audiovisual":
-        batch = batch if device.type == "cuda" else min(batch, max(2**15 // size**2, 2))
-        x = torch.randn(batch, size, size, 3, device=device).permute(0, 3, 1, 2)
-        # Pretrained networks are taken to cost what a ResNet-50 with ImageNet's stem does.
-        like = ("resnet50", LARGE_IMAGES) if backbone == "pretrained" else (backbone, size)
-        model = resnet(*like)[0].to(device)
-    else:
-        x, model = torch.randn(8, 1569, 768, device=device), ave.AudioVisual(768).to(device)
+    model, _, shape = setup.stand_in(backbone, size)
+    batch = batch if device.type == "cuda" else min(batch, max(3 * 2**15 // math.prod(shape), 2))
+    x = torch.randn(batch, *shape[1:], shape[0], device=device).movedim(-1, 1)  # channels-last
+    model.to(device)
     for _ in range(2):  # the first pass is a warm-up
         start = time.perf_counter()
         torch.autograd.grad(model(x).sum(), list(model.parameters()))[0].cpu()  # waits for a GPU

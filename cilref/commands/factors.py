@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _MODEL = ("learner", "init", "data")  # the supplement's Eq. 1: Incr + Train + Data
 _SCREENED = "scenario first_accuracy images_per_class upscaled width classes first_images".split()
 _WITHIN = ("data", "learner", "scenario")
+_Row = dict[str, Any]
+_Context = tuple[str, str]  # the data and the scale
 
 
 def main(arguments: Namespace, console: Console) -> int:
@@ -36,16 +38,15 @@ def _analyse_file(arguments: Namespace, console: Console) -> int:
     if not (arguments.response and arguments.factors):
         raise InputError("--csv needs --response COLUMN and --factors COLUMN…")
     given = {k for k, v in changed(grammar.options(arguments)).items() if v is not None}
-    if given := given | {
-        k.rstrip("s") for k in ("datas", "inits", "learners") if vars(arguments)[k]
-    }:
+    given |= {name for name in ("data", "init", "learner") if vars(arguments)[f"{name}s"]}
+    if given:
         raise InputError(f"{flag(min(given))} is for running the study, and does not go with --csv")
     if unknown := set(arguments.within) - set(arguments.factors):
         raise InputError(f"--within {min(unknown)} is not one of the --factors")
     table = spreadsheet.read(arguments.csv, arguments.response, arguments.factors)
     from cilref.factors.regression import Regression
 
-    context, out = (arguments.csv.name, ""), arguments.out or RUNS
+    context, out = (arguments.csv.name, ""), None if arguments.dry_run else arguments.out or RUNS
     _analyse(Regression(*table), arguments.response, arguments.within, context, out, console)
     return 0
 
@@ -101,11 +102,7 @@ def _is_at_hand(init: str, size: int) -> bool:
 
 
 def _conclude(
-    rows: list[dict[str, Any]],
-    context: tuple[str, str],
-    notes: list[str],
-    out: Path,
-    console: Console,
+    rows: list[_Row], context: _Context, notes: list[str], out: Path, console: Console
 ) -> None:
     """Write the table of runs, analyse both responses, and end with what explains each."""
     from cilref.factors.regression import Regression
@@ -127,9 +124,10 @@ def _conclude(
             model = Regression([row[response] for row in rows], factors, varying)
         except InputError as error:
             notes.append(f"There is no regression of {response}: {error}.")
-            for stale in ("factors.json", "diagnostics.png", "regression_*"):  # an earlier study's
-                for file in (folder / response).glob(stale):
-                    file.unlink()
+            stem = file_stem("regression", *context)
+            tables = f"{stem}.json", f"{stem}.csv", f"{stem}.png"
+            for stale in ("factors.json", "diagnostics.png", *tables):  # an earlier study's
+                (folder / response / stale).unlink(missing_ok=True)
             continue
         found = _analyse(model, response, within, context, folder / response, console)
         for name, term in found["terms"].items():
@@ -146,14 +144,16 @@ def _analyse(
     model: "Regression",
     response: str,
     within: Sequence[str],
-    context: tuple[str, str],
-    out: Path,
+    context: _Context,
+    out: Path | None,
     console: Console,
 ) -> dict[str, Any]:
     from cilref.factors import analysis
 
     found = analysis.analysis(model, response, within)
     showing.show(report := analysis.report(found, *context), console, out)
+    if out is None:
+        return found
     write_json(out / "factors.json", found)
     console.print(f"Saved {out / 'factors.json'}", soft_wrap=True)
     if showing.can_plot():

@@ -1,18 +1,16 @@
 """The command line's grammar. The terminal UI checks its form with the same parser."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from cilref import __version__
-from cilref.config import BACKBONES, EXEMPLAR_FREE, InputError, Options, flag
+from cilref.config import ANALYZE_OPTIONS, BACKBONES, EXEMPLAR_FREE, InputError, Options, flag
 from cilref.reproduce.targets import TARGETS, Request
 
-ANALYZE = (
-    "data device split classes size class_list class_order batch_size probes probe_seed "
-    "probe_images variables patches other_cells precision"
-).split()
+_SECOND_STUDY = ("init", "init_epochs", "pseudo_count", "donor")
+_RUN_FOLDER = "the run's folder (default: one under runs/)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,19 +26,14 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, help: str, out: str | None = None) -> Any:
         added = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         if out:
-            added.add_argument(
-                "--out", type=lambda p: Path(p).expanduser(), metavar="DIR", help=out
-            )
+            added.add_argument("--out", type=_path, metavar="DIR", help=out)
         return added
 
     tui = command("tui", "launch, follow and browse runs", "where the runs are (default runs/)")
     _add_options(tui, ["data", "scale", "device"])
 
-    reproduce = command(
-        "reproduce",
-        "a table or figure of the paper, or its claims",
-        "holds a folder for each run (default runs/)",
-    )
+    holds = "holds a folder for each run (default runs/)"
+    reproduce = command("reproduce", "a table or figure of the paper, or its claims", holds)
     target = reproduce.add_mutually_exclusive_group(required=True)
     for kind in ("table", "figure"):
         numbers = [int(name.split()[1]) for name in TARGETS if name.startswith(kind)]
@@ -49,67 +42,37 @@ def parser() -> argparse.ArgumentParser:
         "--claims", type=int, nargs="*", choices=range(1, 8), metavar="N",
         help="verdicts on the paper's seven claims, or on these; 3 seeds by default",
     )  # fmt: skip
-    reproduce.add_argument(
-        "--imagenet", action="store_true", help="the ImageNet panels of Figure 2 or 8"
-    )
+    reproduce.add_argument("--imagenet", action="store_true", help="Figure 2 or 8 on ImageNet")
     _grid_flags(reproduce)
     for name in ("learner", "split", "backbone"):
         choices = tuple(BACKBONES) if name == "backbone" else None
         _several(reproduce, name, "use these in place of the target's own", choices)
     narrowed = ("learner", "split", "backbone", "penalty", "init", "init_epochs")
-    _add_options(reproduce, [f.name for f in fields(Options) if f.name not in narrowed])
+    _add_training(reproduce, without=narrowed)
 
-    train = command("train", "one run", "the run's folder (default: one under runs/)")
-    _add_options(train, [f.name for f in fields(Options)])
+    train = command("train", "one run", _RUN_FOLDER)
+    _add_training(train)
 
-    explain = command(
-        "explain",
-        "one image: what was forgotten of it",
-        "where to save (default: in the run's folder)",
-    )
-    explain.add_argument("run", type=Path, metavar="RUN")
-    explain.add_argument(
-        "--steps", type=int, nargs=2, metavar=("K", "T"), help="default: first and last"
-    )
-    explain.add_argument(
-        "--probe", type=int, default=1, metavar="N", help="which of step K's probes, from 1"
-    )
-    explain.add_argument(
-        "--visible", metavar="LETTERS", help="patches for Theorem 2, such as ACD (default: all)"
-    )
+    where = "where to save (default: in the run's folder)"
+    add = command("explain", "one image: what was forgotten of it", where).add_argument
+    add("run", type=Path, metavar="RUN")
+    add("--steps", type=int, nargs=2, metavar=("K", "T"), help="default: first and last")
+    add("--probe", type=int, default=1, metavar="N", help="which of step K's probes, from 1")
+    add("--visible", metavar="LETTERS", help="patches for Theorem 2, such as ACD (default: all)")
 
-    analyze = command(
-        "analyze",
-        "measure checkpoints trained elsewhere",
-        "the run's folder (default: one under runs/)",
-    )
-    analyze.add_argument(
-        "--model", required=True, metavar="FILE.py:build", help="build(steps) returns the module"
-    )
-    analyze.add_argument(
-        "--checkpoints",
-        required=True,
-        nargs="+",
-        type=Path,
-        metavar="FILE",
-        help="one for each step, in order",
-    )
+    analyze = command("analyze", "measure checkpoints trained elsewhere", _RUN_FOLDER)
+    add, files = analyze.add_argument, {"nargs": "+", "type": Path, "metavar": "FILE"}
+    add("--model", required=True, metavar="FILE.py:build", help="build(steps) returns the module")
+    add("--checkpoints", required=True, help="one for each step, in order", **files)
     for name in ("mean", "std"):
-        analyze.add_argument(
-            flag(name), type=float, nargs="+", metavar="X", help="normalisation of pixels in 0..1"
-        )
-    analyze.add_argument(
-        "--original-ids",
-        action="store_true",
-        help="output i is the class of id i, not the i-th learned",
-    )
-    _add_options(analyze, ANALYZE)
+        add(flag(name), type=float, nargs="+", metavar="X", help="normalisation of pixels in 0..1")
+    add("--original-ids", action="store_true", help="output i is class id i, not the i-th learned")
+    _add_options(analyze, ANALYZE_OPTIONS)
 
-    compare = command(
-        "compare", "Eq. 6 and ΔFM between runs", "where to save (default: beside BASE)"
-    )
-    compare.add_argument("base", type=Path, metavar="BASE")
-    compare.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    where = "where to save (default: beside BASE)"
+    add = command("compare", "Eq. 6 and ΔFM between runs", where).add_argument
+    add("base", type=Path, metavar="BASE")
+    add("runs", type=Path, nargs="+", metavar="RUN")
 
     _factors(command("factors", "the second study, or its analysis of any table", "default: runs/"))
 
@@ -132,27 +95,23 @@ def request(arguments: argparse.Namespace) -> Request:
     if claims := arguments.claims is not None:
         name = "claims"
     narrowed = {key: tuple(getattr(arguments, key)) for key in ("learners", "splits", "backbones")}
-    return Request(
-        name,
-        options(arguments),
-        arguments.seeds or (3 if claims else 1),
-        imagenet=arguments.imagenet,
-        claims=tuple(sorted(set(arguments.claims or ()))),
-        **narrowed,
+    seeds = arguments.seeds or (3 if claims else 1)
+    numbers = tuple(sorted(set(arguments.claims or ())))
+    asked = Request(
+        name, options(arguments), seeds, imagenet=arguments.imagenet, claims=numbers, **narrowed
     )
+    if asked.target.data == "imagenet" and "size" not in arguments:
+        return replace(asked, options=replace(asked.options, size=224))
+    return asked
 
 
 def _factors(command: argparse.ArgumentParser) -> None:
     study = command.add_argument_group("the study; --scale sets the defaults")
     _several(study, "data", "the data sets, as for train")
-    _several(
-        study, "init", "scratch, or moco, a hub name or a file, with :partial or :full to tune"
-    )
+    _several(study, "init", "scratch, moco, a hub name or a file; :partial or :full tunes it")
     _several(study, "learner", "default: all three", tuple(EXEMPLAR_FREE))
     study.add_argument("--byol", metavar="FILE", help="add BYOL's three strategies")
-    study.add_argument(
-        "--subsets", type=_few, metavar="N", help="cut each data set into N, by class"
-    )
+    study.add_argument("--subsets", type=_few, metavar="N", help="cut each data set into N")
     study.add_argument("--size", type=int, metavar="N", help="the side of the images, in pixels")
     _grid_flags(study)
     shared = (
@@ -174,6 +133,10 @@ def _grid_flags(command: Any) -> None:
     command.add_argument("--dry-run", action="store_true", help="list the runs, with time and disk")
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _few(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= 1000):
         raise argparse.ArgumentTypeError(f"{text} is outside its limits, 1 to 1000")
@@ -186,10 +149,18 @@ def _several(command: Any, name: str, help: str, choices: tuple[str, ...] | None
     command.add_argument(flag(name), dest=f"{name}s", choices=choices, help=help, **rules)
 
 
+def _add_training(command: Any, without: tuple[str, ...] = ()) -> None:
+    names = [setting.name for setting in fields(Options) if setting.name not in without]
+    _add_options(command, [name for name in names if name not in _SECOND_STUDY])
+    study = command.add_argument_group("the second study's learners (docs/factors.md)")
+    _add_options(study, [name for name in names if name in _SECOND_STUDY])
+
+
 def _add_options(command: Any, names: list[str]) -> None:
+    """A flag that is not given stays out of the arguments, so it differs from any that is."""
     for setting in fields(Options):
         if setting.name in names:
             rules = {key: value for key, value in setting.metadata.items() if key != "within"}
             if setting.default is not None and setting.default is not False:
                 rules["help"] += f" (default {setting.default})"
-            command.add_argument(flag(setting.name), default=setting.default, **rules)
+            command.add_argument(flag(setting.name), default=argparse.SUPPRESS, **rules)

@@ -3,30 +3,31 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from cilref.reports.report import duration
-from cilref.runs import estimates, experiment, setup
-from cilref.runs.planning import Plan, title
+from cilref.runs import estimates, experiment
+from cilref.runs.naming import title
+from cilref.runs.planning import Plan
 
 
 def work_left(plan: Plan) -> float:
-    """In the units of `_estimates`."""
+    """In the units of `estimates`."""
     if experiment.is_finished(plan):
         return 0.0
-    return estimates.work(plan, setup.learner_class(plan))
+    return estimates.work(plan)
 
 
 class Meter:
     """A bar for all the runs in a terminal, and a line for each finished step anywhere."""
 
-    def __init__(self, plans: Sequence[Plan], console: Console) -> None:
+    def __init__(self, plans: Sequence[Plan], work: Iterable[float], console: Console) -> None:
         self._plans, self._console = plans, console
-        self._work = {plan.run: work_left(plan) for plan in plans}
+        self._work = dict(zip((plan.run for plan in plans), work, strict=True))
         self._total = sum(self._work.values())
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -52,8 +53,8 @@ class Meter:
 
     def begin(self, plan: Plan, pending: Sequence[Plan]) -> None:
         self._plan, self._later = plan, defaultdict[str, float](float)
-        for other in pending:
-            self._later[other.config.backbone] += self._work[other.run] * (other is not plan)
+        for other in (other for other in pending if other is not plan):
+            self._later[other.config.backbone] += self._work[other.run]
         self._place = f"[{self._plans.index(plan) + 1}/{len(self._plans)}]"
 
     def listen(self, event: dict[str, Any]) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from cilref.commands.meter import Meter
+from cilref.commands.meter import Meter, work_left
 from cilref.config import RunError
-from cilref.runs import experiment, setup
-from cilref.runs.planning import Plan, title
+from cilref.runs import estimates, experiment, setup
+from cilref.runs.naming import title
+from cilref.runs.origin import Origin
+from cilref.runs.planning import Plan
 from cilref.runs.store import Busy
 
 
@@ -21,17 +23,20 @@ def run_all(plans: Sequence[Plan], console: Console, alone: bool = False) -> Non
     device = setup.device(plans[0].options.device, int(os.environ.get("LOCAL_RANK", 0)))
     for plan in plans:
         setup.check(plan, device)
+        estimates.check_batch(plan, device)
     console.print(f"Loading {plans[0].config.data}…")
     for plan in plans:
         plan.run.check(plan.config, setup.data(plan, device).fingerprint)
 
-    with Meter(plans, console) as meter:
+    with Meter(plans, map(work_left, plans), console) as meter:
         pending = list(plans)
         for patience in [2] if alone else [0.2, -1]:  # take the free runs, then wait for the rest
             for plan in list(pending):
                 meter.begin(plan, pending[pending.index(plan) :])  # others have those before it
                 try:
-                    experiment.complete(plan, setup.data(plan, device), meter.listen, patience)
+                    experiment.complete(
+                        Origin(plan), setup.data(plan, device), meter.listen, patience
+                    )
                 except Busy:
                     if alone:
                         raise

@@ -27,6 +27,8 @@ from cilref.runs.store import Run
 from cilref.splits import draw_patches
 from cilref.training import Step
 
+_Work = Callable[[], Any]
+
 
 @dataclass
 class Timing:
@@ -69,10 +71,8 @@ def enumeration(
             seconds = _seconds(lambda: effects.extend(ours(model, x) for x in images), device)
             timing.ours.append(seconds / probes)
         exact = ours(model.double(), images[0].double())
-    errors = [
-        1e6 * float((found - exact).abs().mean())
-        for found in (harsanyi(log_odds(torch.cat(logits), 0)), effects[0])
-    ]
+    both = harsanyi(log_odds(torch.cat(logits), 0)), effects[0]
+    errors = [1e6 * float((found - exact).abs().mean()) for found in both]
     counts = [plain_count.get_total_flops() * 4096 / 2e9, our_count.get_total_flops() / 2e9]
     timing.detail = [batch, *counts, *errors]
     return [timing]
@@ -103,23 +103,16 @@ def growing_network(device: torch.device, quick: bool) -> list[Timing]:
     data, branches = setup.data(plan, device), [resnet("resnet8")[0] for _ in range(10)]
     networks = [Network(branches[:t], linear(64 * t, 2 * t)).to(device) for t in range(1, 11)]
 
+    def ignore(*_: Any) -> None:
+        pass
+
     def measure(kind: type[Measurer]) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            measurer = kind(
-                Run(Path(folder)), plan.config, plan.probing, data, lambda *_: None, lambda: None
-            )
+            measurer = kind(replace(plan, run=Run(Path(folder))), data, ignore, ignore)
             for t, network in enumerate(networks, 1):
                 measurer.add(t, network)
 
-    return [
-        _race(
-            "10-step DER run",
-            partial(measure, Ours),
-            partial(measure, Afresh),
-            device,
-            2,
-        )
-    ]
+    return [_race("10-step DER run", partial(measure, Ours), partial(measure, Afresh), device, 2)]
 
 
 def eq2(device: torch.device, quick: bool) -> list[Timing]:
@@ -171,13 +164,10 @@ def epochs(device: torch.device, quick: bool) -> list[Timing]:
             optimiser.step()
 
     repeats = 2 if quick else 5
-    return [
-        _race("training epoch", ours(None), usual, device, repeats),
-        *(
-            _race(f"penalty {m}", ours(m), ours(None), device, repeats)
-            for m in ((0, 0.3), (0.7, 1))
-        ),
-    ]
+    timings = [_race("training epoch", ours(None), usual, device, repeats)]
+    for m in ((0, 0.3), (0.7, 1)):
+        timings.append(_race(f"penalty {m}", ours(m), ours(None), device, repeats))
+    return timings
 
 
 def peak_rate(device: torch.device) -> float:
@@ -204,13 +194,7 @@ def _game(
     return model, images[8:], images[:8].mean(dim=0), patch_variables(draw_patches(n), size, size)
 
 
-def _race(
-    name: str,
-    ours: Callable[[], Any],
-    baseline: Callable[[], Any],
-    device: torch.device,
-    repeats: int,
-) -> Timing:
+def _race(name: str, ours: _Work, baseline: _Work, device: torch.device, repeats: int) -> Timing:
     ours()
     timing = Timing(name, [], peak=_peak(device))
     for _ in range(repeats):
@@ -219,7 +203,7 @@ def _race(
     return timing
 
 
-def _seconds(work: Callable[[], Any], device: torch.device) -> float:
+def _seconds(work: _Work, device: torch.device) -> float:
     start = time.perf_counter()
     work()
     if device.type == "cuda":
@@ -234,11 +218,8 @@ def _peak(device: torch.device) -> int | None:
         return None
     import resource
 
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        * (1 if sys.platform == "darwin" else 1024)
-        // 10**6
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit // 10**6
 
 
 ROWS: dict[str, Callable[[torch.device, bool], list[Timing]]] = {

@@ -30,9 +30,8 @@ def _crop_and_flip(images: Tensor) -> Tensor:
     rows, columns = torch.arange(side, device=device) + _integers(2 * pad + 1, images)
     columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
     padded = F.pad(images, (0, 0, pad, pad, pad, pad))
-    return padded[
-        torch.arange(count, device=device)[:, None, None], rows[..., None], columns[:, None]
-    ]
+    each = torch.arange(count, device=device)[:, None, None]
+    return padded[each, rows[..., None], columns[:, None]]
 
 
 def _brighten(images: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The published feature files of AVE. The rest of the audio-visual case is in `_ave`."""
+"""The published feature files of AVE. The rest of the audio-visual case is an extension."""
 
 import pickle
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cilref.config import Config, InputError, Options, Probing
-from cilref.data.sources import Source
+from cilref.data.sources import Settings, Source
 
 FILES = {
     "clips": "all_classId_vid_dict.npy",
@@ -26,7 +26,7 @@ def is_ave(path: Path) -> bool:
 class Ave(Source):
     """Classes go by their ids, and arrive in that order."""
 
-    name = "AVE"
+    name, fixed_protocol = "AVE", True
 
     def __init__(self, root: Path, trust_pickle: bool) -> None:
         if missing := [name for name in FILES.values() if not (root / name).is_file()]:
@@ -60,9 +60,7 @@ class Ave(Source):
     def title(self, name: str) -> str:
         return str(self._titles[name])
 
-    def settings(
-        self, options: Options, config: Config, probing: Probing
-    ) -> tuple[Config, Probing]:
+    def settings(self, options: Options, config: Config, probing: Probing) -> Settings:
         """AV-CIL's settings in place of those for images."""
         if config.learner not in ("finetune", "icarl") or config.penalty:
             raise InputError("AVE has two learners, finetune and icarl, and no penalty")

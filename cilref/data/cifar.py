@@ -31,7 +31,7 @@ def download() -> None:
         with FileLock(cache() / "download.lock"):  # workers start together
             CIFAR100(cache(), train=False, download=True)
     except (OSError, RuntimeError, HTTPException) as error:
-        folder = " For the folder here, write ./cifar100." * Path("cifar100").is_dir()
+        folder = " For the folder here, write ./cifar100." if Path("cifar100").is_dir() else ""
         raise InputError(
             f"CIFAR-100 could not be downloaded ({error}). Put {CIFAR100.url} at "
             f"{cache() / _ARCHIVE}, or use --data shapes.{folder}"

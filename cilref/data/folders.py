@@ -10,17 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cilref.config import InputError, digest
-from cilref.data.sources import (
-    HOLD_OUT,
-    TEST,
-    TRAIN,
-    Source,
-    as_rgb,
-    cached,
-    hold_out,
-    normal,
-    square,
-)
+from cilref.data import sources
+from cilref.data.sources import HOLD_OUT, TEST, TRAIN, Source, as_rgb, hold_out, normal, square
 
 # The last few need a Pillow plug-in. They are listed so that they fail by name, and are not lost.
 _IMAGES = tuple(
@@ -46,7 +37,7 @@ class Folder(Source):
         if train != root and tests:
             test = next((test for test in tests if _subfolders(test)), tests[0])
             self._test = _classes(test, like=self._train)
-            self.notes = (f"Test images come from {test.name}/.",) * (len(tests) > 1)
+            self.notes = (f"Test images come from {test.name}/.",) if len(tests) > 1 else ()
         if loose := sum(map(_is_image, os.listdir(train))):
             self.notes += (f"{loose} images in {train.name}/ are in no class folder, and unused.",)
 
@@ -81,7 +72,7 @@ def open_image(path: str, size: int) -> Image.Image:
 def cached_for(paths: Sequence[str], what: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     """`compute()`, kept on disk until one of the files changes."""
     stamps = [(os.path.abspath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in paths]
-    return cached(f"decoded/{what}-{digest(stamps)}", compute)
+    return sources.cached(f"decoded/{what}-{digest(stamps)}", compute)
 
 
 def _classes(folder: Path, like: dict[str, Path] | None = None) -> dict[str, Path]:

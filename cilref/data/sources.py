@@ -12,11 +12,12 @@ import numpy as np
 from PIL import Image, ImageOps
 from platformdirs import user_cache_path
 
-from cilref.config import InputError
+from cilref.config import Config, InputError, Options, Probing
 from cilref.files import replacing
 
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 HOLD_OUT = "There is no test set, so 20% of each class is held out (seed 0)."
+Settings = tuple[Config, Probing]
 
 
 class Source:
@@ -25,6 +26,7 @@ class Source:
     name: str  # as tables and folders show it
     classes: list[str]  # sorted, so that a class's place is its id
     notes: tuple[str, ...] = ()
+    fixed_protocol = False  # True: by default all its classes are used, in the order of their ids
 
     def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         """The training items and the test items of a class, listed once."""
@@ -43,6 +45,10 @@ class Source:
     def title(self, name: str) -> str:
         """The class's name for people."""
         return name
+
+    def settings(self, options: Options, config: Config, probing: Probing) -> Settings:
+        """Those of a run on this data. What is given is meant for images."""
+        return config, probing
 
     def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,7 @@ def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.de
         ]
         listing.append(digest(files))
     parts = [
-        _Streamed(
-            [path for paths in part for path in paths], labels_for(list(map(len, part))), size
-        )
+        _Streamed([*chain(*part)], labels_for([*map(len, part)]), size)
         for part in zip(*items, strict=True)
     ]
     return image_data(source, classes, parts, total[0], digest([listing, total.sum()]), device)
@@ -92,7 +91,7 @@ class _Batches(Dataset[Tensor | str]):
         if two_views := self.augmentation == "two views":
             steps += [T.ColorJitter(brightness=63 / 255), T.AutoAugment()]
         named = isinstance(self.augmentation, str)
-        changes: Any = [T.Compose(steps)] * (1 + two_views) if named else self.augmentation
+        changes: Any = [T.Compose(steps)] * (2 if two_views else 1) if named else self.augmentation
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed + batch)
             try:

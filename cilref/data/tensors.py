@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -75,6 +76,14 @@ def sample_by_class(labels: Tensor, classes: range, each: int | None) -> list[Te
     return [m[np.random.RandomState(0).permutation(len(m))[:each]] for m in members]
 
 
+def draw_probes(by_class: Sequence[Tensor], count: int, seed: int = 0) -> Tensor:
+    """The indices of a step's probes. Its classes take turns, so any first few are balanced too."""
+    if seed:
+        by_class = [m[np.random.RandomState(seed).permutation(len(m))] for m in by_class]
+    in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in by_class)))
+    return torch.tensor([index for index in in_turn if index is not None][:count])
+
+
 @dataclass
 class Resident:
     """Images held on the device, and augmented there a batch at a time."""
@@ -102,7 +111,8 @@ def in_memory(source: Source, classes: Sequence[str], size: int, device: torch.d
         pixels = np.empty((len(labels), size, size, 3), np.uint8)
         for label, pair in enumerate(items):
             pixels[labels.numpy() == label] = images = source.read(pair[part], size)
-            total += images.sum(axis=0) * (part == 0)
+            if part == 0:
+                total += images.sum(axis=0)
         fingerprint.update(pixels.data)
         fingerprint.update(labels.numpy().data)
         parts.append(Resident(torch.from_numpy(pixels).to(device), labels))

@@ -75,9 +75,9 @@ class Pass:
         else:
             whole = self.kept.setdefault(table.number, table.rows)
             rows = tables.select(whole, source, target, size, self.subsets.start // size)
-        return (
-            table if rows is table.rows else self.table(target, table.channels, False, lambda: rows)
-        )
+        if rows is table.rows:
+            return table
+        return self.table(target, table.channels, False, lambda: rows)
 
     def expand(self, table: Table) -> Tensor:
         """The ordinary batch. -> [B, C, H, W]."""
@@ -99,18 +99,14 @@ class Pass:
             if not source.whole and not self.subsets.start:  # every later pass needs them too
                 weight = winograd.transform(weight) if fast else tables.tap_major(weight)
                 self.kept["weights", number] = weight, bias
-            if plus:
-                return tables.convolve(
-                    source.rows, layout, conv.window, weight, plus.rows + bias, plus.layout
-                )
             if not fast:
-                return tables.convolve(source.rows, layout, conv.window, weight, bias[None])
+                addend = (plus.rows + bias, plus.layout) if plus else (bias[None], None)
+                return tables.convolve(source.rows, layout, conv.window, weight, *addend)
             x = source.rows.view(layout.height, layout.width, -1, source.channels)
             return winograd.convolve(x, weight, bias).flatten(0, 2)
 
-        return self.table(
-            layouts.slide(layout, conv.window), len(conv.weight), source.whole, compute
-        )
+        after = layouts.slide(layout, conv.window)
+        return self.table(after, len(conv.weight), source.whole, compute)
 
 
 def _fold(conv: Convolution) -> tuple[Tensor, Tensor]:

@@ -47,9 +47,7 @@ def extract_interactions(
             f"{image.dtype} {list(image.shape)} and {list(baseline.shape)}"
         )
     if max(image.shape[1:]) > MAX_SIZE:
-        raise InputError(
-            f"an image of {list(image.shape[1:])} is over the limit, {MAX_SIZE} pixels"
-        )
+        raise InputError(f"an image of {[*image.shape[1:]]} is over the limit, {MAX_SIZE} pixels")
     variables = patch_variables(patches, image.shape[1], image.shape[2])
     tensors = chain(model.parameters(), model.buffers())
     like = next((tensor for tensor in tensors if tensor.is_floating_point()), image)
@@ -88,11 +86,8 @@ def all_outputs(
     def f(batch: Tensor) -> Tensor:
         return logits_of(model(batch))
 
-    paths = (
-        [shared_outputs, plain_outputs]
-        if x.dim() == 3 and variables.shape == x.shape[1:]
-        else [plain_outputs]
-    )
+    is_image = x.dim() == 3 and variables.shape == x.shape[1:]
+    paths = [shared_outputs, plain_outputs] if is_image else [plain_outputs]
     if ours:
         return paths[0](f, x, baseline, variables, n)
     subset = 2**n // 3  # every other variable
@@ -173,19 +168,19 @@ class _Watched(Tensor):
     """
 
     was_read = False
-    READS = frozenset(
+    NAMES = (
         "item tolist numpy equal allclose is_nonzero __array__ __bool__ __contains__ __float__ "
-        "__index__ __int__ nonzero argwhere masked_select unique".split()
-    )
+        "__index__ __int__ nonzero argwhere masked_select unique"
+    ).split()
+    READS = frozenset(getattr(o, name, None) for name in NAMES for o in (torch, Tensor))
+    SELECTS = frozenset([Tensor.__getitem__, Tensor.where, torch.where])
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            name, last = getattr(func, "__name__", ""), args[-1] if args else None
+            last = args[-1] if args else None
             scalar = isinstance(result, Tensor) and result.dim() == 0
             by_mask = isinstance(last, cls) and last.dtype == torch.bool  # x[m] and where(m)
-        cls.was_read |= (
-            scalar or name in cls.READS or (by_mask and name in ("__getitem__", "where"))
-        )
+        cls.was_read |= scalar or func in cls.READS or (by_mask and func in cls.SELECTS)
         return result

@@ -6,6 +6,7 @@ densely from there.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from cilref.enumeration.passes import Convolution, Pass, Table, TooManySubsets, 
 _TABLE = 2**26  # elements in the largest whole table
 _CROWDED = 0.2  # above this share of the dense rows, a wide 3×3 convolution is faster dense
 _POOLED_BATCH = 4096
+_Function = Callable[..., Tensor]
 
 
 def outputs(
@@ -34,6 +36,7 @@ def outputs(
 
     x, baseline: [C, H, W]; variables: [H, W], on the CPU.
     """
+    tables.keep_freed_memory()
     layout, run = layouts.of_input(variables), Pass(range(min(_POOLED_BATCH, 2**n)), n, size)
     inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout)
     while run.subsets:
@@ -159,35 +162,26 @@ def _batch_norm(
         return scale, (0 if bias is None else bias) - running_mean * scale
 
     if isinstance(conv := x.value, Convolution) and not conv.affine:
-        return _wrap(
-            Convolution(conv.source, conv.window, conv.weight, conv.bias, affine), x.run, x
-        )
+        return _wrap(replace(conv, affine=affine), x.run, x)
     statistics = running_mean, running_var, weight, bias
     return x.derive(x.table().layout, lambda rows: F.batch_norm(rows, *statistics, eps=eps))
 
 
-def _pointwise(
-    func: Callable[..., Tensor], x: _Shared, *args: Any, **kwargs: Any
-) -> _Shared | None:
+def _pointwise(func: _Function, x: _Shared, *args: Any, **kwargs: Any) -> _Shared | None:
     """An operation on each element alone, with numbers or a value for each channel."""
     operands = [*args, *kwargs.values()]
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     per_channel = [(), (x.shape[1], 1, 1), (1, x.shape[1], 1, 1)]
-    if (
-        "out" in kwargs
-        or not _constants(x, *tensors)
-        or any(t.shape not in per_channel for t in tensors)
-    ):
+    fits = _constants(x, *tensors) and all(t.shape in per_channel for t in tensors)
+    if "out" in kwargs or not fits:
         return None
     flat = lambda a: a.reshape(-1) if isinstance(a, Tensor) else a  # noqa: E731
     args, kwargs = tuple(map(flat, args)), {key: flat(a) for key, a in kwargs.items()}
-    inplace = _is_inplace(func) or bool(kwargs.get("inplace"))
+    inplace = func in _INPLACE or bool(kwargs.get("inplace"))
     return x.derive(x.table().layout, lambda rows: func(rows, *args, **kwargs), inplace)
 
 
-def _arithmetic(
-    func: Callable[..., Tensor], x: _Shared, other: Any, **kwargs: Any
-) -> _Shared | None:
+def _arithmetic(func: _Function, x: _Shared, other: Any, **kwargs: Any) -> _Shared | None:
     """Such as a residual sum: each position of the result sees what it sees in either map."""
     if not _is_shared(other):
         return _pointwise(func, x, other, **kwargs)
@@ -198,21 +192,18 @@ def _arithmetic(
         layout = layouts.slide(conv.source.layout, conv.window)
         if conv.source.whole and b.whole and layouts.union(layout, b.layout) == layout:
             total = x.run.convolve(conv, plus=b)
-            x.value = total if _is_inplace(func) else conv
-            return x if _is_inplace(func) else _wrap(total, x.run, x)
+            x.value = total if func in _INPLACE else conv
+            return x if func in _INPLACE else _wrap(total, x.run, x)
     a = x.table()
     if a.whole != b.whole:
         x.value, other.value = a, b = x.run.cut(a), x.run.cut(b)
     layout = layouts.union(a.layout, b.layout)
 
     def compute(rows: Tensor) -> Tensor:
-        rows, others = (
-            tables.spread(rows, a.layout, layout),
-            tables.spread(b.rows, b.layout, layout),
-        )
-        return func(rows, others, **kwargs)
+        others = tables.spread(b.rows, b.layout, layout)
+        return func(tables.spread(rows, a.layout, layout), others, **kwargs)
 
-    return x.derive(layout, compute, _is_inplace(func))
+    return x.derive(layout, compute, func in _INPLACE)
 
 
 def _max_pool2d(
@@ -226,13 +217,8 @@ def _max_pool2d(
 ) -> _Shared | None:
     if ceil_mode or return_indices or _pair(dilation) != (1, 1):
         return None
-    window, layout = (
-        Window(*map(_pair, (kernel_size, stride or kernel_size, padding))),
-        x.table().layout,
-    )
-    return x.derive(
-        layouts.slide(layout, window), lambda rows: tables.pool(rows, layout, window, "max")
-    )
+    window = Window(*map(_pair, (kernel_size, stride or kernel_size, padding)))
+    return _pooled(x, window, "max")
 
 
 def _avg_pool2d(
@@ -246,14 +232,15 @@ def _avg_pool2d(
 ) -> _Shared | None:
     if ceil_mode or divisor_override or _pair(padding) != (0, 0):
         return None
-    window, layout = Window(_pair(kernel_size), _pair(stride or kernel_size)), x.table().layout
+    window = Window(_pair(kernel_size), _pair(stride or kernel_size))
     if window.kernel == x.shape[2:]:
         return _adaptive_avg_pool2d(x, 1)
-    taps = window.kernel[0] * window.kernel[1]
-    return x.derive(
-        layouts.slide(layout, window),
-        lambda rows: tables.pool(rows, layout, window, "sum").div_(taps),
-    )
+    return _pooled(x, window, "mean")
+
+
+def _pooled(x: _Shared, window: Window, mode: str) -> _Shared:
+    layout = x.table().layout
+    return x.derive(layouts.slide(layout, window), lambda r: tables.pool(r, layout, window, mode))
 
 
 def _adaptive_avg_pool2d(x: _Shared, output_size: Any) -> _Shared | None:
@@ -281,19 +268,13 @@ def _constants(x: _Shared, *tensors: Tensor | None) -> bool:
     return all(t is None or (not isinstance(t, _Shared) and t.dtype == x.dtype) for t in tensors)
 
 
-def _is_inplace(func: Callable[..., Tensor]) -> bool:
-    name = func.__name__
-    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-
-
 def _pair(value: Any) -> tuple[int, int]:
     return (value[0], value[-1]) if isinstance(value, tuple | list) else (value, value)
 
 
-def _functions(names: str) -> list[Callable[..., Tensor]]:
+def _functions(names: str, forms: str = "{} {}_ __{}__ __i{}__") -> list[Callable[..., Tensor]]:
     """Each spelling of these operations: torch.add, x.add, x.add_, x + y, x += y and F.relu."""
-    forms = ("{}", "{}_", "__{}__", "__i{}__")
-    spellings = [form.format(name) for name in names.split() for form in forms]
+    spellings = [form.format(name) for name in names.split() for form in forms.split()]
     return [getattr(o, s) for o in (torch, Tensor, F) for s in spellings if hasattr(o, s)]
 
 
@@ -305,6 +286,8 @@ _SUMS = set(_functions("add"))
 _ACTIVATIONS = (
     "relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh"
 )
+_ARITHMETIC = "add sub mul div truediv"
+_INPLACE = set(_functions(f"{_ACTIVATIONS} {_ARITHMETIC}", "{}_ __i{}__"))
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.conv2d: _conv2d,
     F.batch_norm: _batch_norm,
@@ -317,5 +300,5 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.dropout: _dropout,
     F.dropout2d: _dropout,
     **{func: partial(_pointwise, func) for func in _functions(_ACTIVATIONS)},
-    **{func: partial(_arithmetic, func) for func in _functions("add sub mul div truediv")},
+    **{func: partial(_arithmetic, func) for func in _functions(_ARITHMETIC)},
 }

@@ -4,6 +4,8 @@ A table is a tensor [rows, channels] with its `Layout`. Pointwise layers need no
 they act on the rows as they are.
 """
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,9 +16,13 @@ from cilref.enumeration.layouts import Layout, Window
 _PRODUCTS = 2**23  # elements of scratch for a convolution: 32 MiB, about a last-level cache
 _MIN_BLOCK = 32  # output channels at a time; fewer would starve the matrix product
 
-# glibc hands freed memory back to the system, and faults it in again for the next image, until it
-# has seen a block this large freed. That cost a third of a narrow ResNet's time.
-torch.empty(31 * 2**20, dtype=torch.uint8)
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system, and faults it in again for the next image, until
+    it has seen a block this large freed. That costs a third of a narrow ResNet's time.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> Tensor:
@@ -70,7 +76,7 @@ def convolve(
 
 
 def pool(rows: Tensor, layout: Layout, window: Window, mode: str) -> Tensor:
-    """The "sum" or the "max" over a window."""
+    """The "sum", the "mean" or the "max" over a window."""
     bags = layouts.pooling(layout, window, rows.device)
     return F.embedding_bag(bags.indices, rows, bags.offsets, mode=mode)
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilref.config import Config, InputError
+from cilref.config import InputError
 from cilref.data.ave_files import FILES, Ave
 from cilref.data.tensors import Data, Samples, labels_for
 from cilref.learners import Finetune, Learner
@@ -71,9 +71,7 @@ class _ICaRL(_Baseline):
         return loss, z
 
 
-def learner(config: Config, data: Data) -> Learner:
-    width = data.average.shape[1]
-    return (_ICaRL if config.learner == "icarl" else _Baseline)(config, AudioVisual(width), width)
+LEARNERS = {"finetune": _Baseline, "icarl": _ICaRL}
 
 
 @dataclass

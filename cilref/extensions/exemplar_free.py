@@ -12,10 +12,18 @@ from cilref.networks import drop_last_relu
 from cilref.training import Schedule, Step, fit
 
 
-class BSIL(Learner):
+class _Initialised(Learner):
+    """`--init` says how the first step is learned."""
+
+    @classmethod
+    def epochs_in_step(cls, config: Config, first: bool) -> int:
+        return initial.epochs(config) if first else super().epochs_in_step(config, first)
+
+
+class BSIL(_Initialised):
     """LUCIR (Hou et al. 2019) without a memory, under a balanced softmax (Jodelet et al. 2021).
 
-    `--init` says how the first step is learned. At later steps the whole backbone trains.
+    At later steps the whole backbone trains.
     """
 
     first = later = initial.SUPERVISED
@@ -34,9 +42,8 @@ class BSIL(Learner):
         z = self.network.features(x)
         s, m = self.head(z), step.counts.to(z)
         m[: step.old] = self.config.pseudo_count
-        weight = (10 if self.config.size >= LARGE_IMAGES else 5) * (
-            step.old / (step.seen - step.old)
-        ) ** 0.5
+        base = 10 if self.config.size >= LARGE_IMAGES else 5
+        weight = base * (step.old / (step.seen - step.old)) ** 0.5
         drift = 1 - F.cosine_similarity(z, step.previous.features(x))
         return F.cross_entropy(s + m.log(), y) + weight * drift.mean(), s
 
@@ -82,13 +89,13 @@ class CosineHead(nn.Module):
         norm = (self.old if len(self.old) else self.new).norm(dim=1).mean()
         self.new.copy_(norm * F.normalize(means))
 
-    def _extend(self, features: list[Tensor]) -> None:
+    def anticipate(self, features: list[Tensor]) -> None:
         """For Eq. 21: outputs for new classes, without training."""
         self.grow(len(features))
         self.imprint(features)
 
 
-class _OnFrozenFeatures(Learner):
+class _OnFrozenFeatures(_Initialised):
     """The backbone learns at the first step at most. After that, only the head changes."""
 
     first, later = initial.SUPERVISED, Schedule(0)
@@ -143,6 +150,7 @@ class SolvedHead(nn.Module):
 class DSLDA(_OnFrozenFeatures):
     """Hayes & Kanan 2020: streaming linear discriminant analysis, with one shared covariance Σ."""
 
+    not_logits = "DSLDA gives discriminant scores"
     shrinkage = 1e-4  # ε
     covariance: Tensor
     count: Tensor
@@ -183,6 +191,7 @@ class DSLDA(_OnFrozenFeatures):
 class FeTrIL(_OnFrozenFeatures):
     """Petit et al. 2023: stand in for an old class with a new one's features, moved to its mean."""
 
+    not_logits = "FeTrIL gives SVM scores"
     unit_features = True
 
     def solve(self, features: list[Tensor], old: int) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,8 @@ from cilref.config import Config, RunError, digest
 from cilref.data.sources import cached
 from cilref.data.tensors import Data
 from cilref.enumeration.paths import exact_mode
+from cilref.files import digests
 from cilref.networks import Network
-from cilref.runs.checkpoints import digests
 
 
 def features_by_class(

@@ -10,19 +10,20 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor, nn
 
 from cilref import __version__
 from cilref.config import LARGE_IMAGES, Config, digest
 from cilref.data.sources import cache
+from cilref.files import Damaged, digests, read_tensors, write_tensors
+from cilref.learners import cross_entropy_of
 from cilref.networks import Network, linear
-from cilref.runs import checkpoints
 from cilref.training import Batches, Schedule, Step, fit
 
 SUPERVISED = Schedule(160, (80, 120), weight_decay=5e-4)  # LUCIR's, on CIFAR-100
 _SUPERVISED_LARGE = Schedule(90, (30, 60), weight_decay=1e-4)  # and on ImageNet
+MOCO_EPOCHS = 100
 # Each pretraining's rate for each image in a batch. Supervised training's is 0.1 at any batch size.
 _BASE_RATES = {"byol": 0.3 / 256, "moco": 0.6 / 256, "deit": 5e-4 / 512, "dinov2": 4e-3 / 1024}
 
@@ -44,6 +45,17 @@ def schedule(network: Network, config: Config) -> Schedule:
     return recipe
 
 
+def epochs(config: Config) -> int:
+    """Of all the initial training, even if it is shared. MoCo's two views count as two."""
+    tuning = config.epochs or _supervised(config).epochs
+    if config.init == "scratch":
+        return config.init_epochs or tuning
+    total = 1 if is_frozen(config) else tuning  # frozen features take one pass
+    if config.init.startswith("moco:"):
+        total += 2 * (config.init_epochs or config.epochs or MOCO_EPOCHS)
+    return total
+
+
 def train_backbone(network: Network, width: int, step: Step) -> None:
     """All of the initial training, under a linear head that is then dropped."""
     step.seed("initial head")
@@ -60,7 +72,9 @@ def pretrain(network: Network, step: Step) -> None:
         from cilref.extensions import moco
 
         backbone = network.branches[0]
-        _once(backbone, step, True, lambda step: moco.train(backbone, step), labels=False)
+        _once(
+            backbone, step, True, lambda step: moco.train(backbone, step, MOCO_EPOCHS), labels=False
+        )
 
 
 def tune(network: Network, step: Step) -> None:
@@ -71,7 +85,7 @@ def tune(network: Network, step: Step) -> None:
         backbone.requires_grad_(False)[-2].requires_grad_(True)
 
     def train(step: Step) -> None:
-        fit(network, _cross_entropy(network), step.batches(), schedule(network, config))
+        fit(network, cross_entropy_of(network), step.batches(), schedule(network, config))
 
     _once(network, step, config.init == "scratch", train)
     backbone.requires_grad_(True)
@@ -80,7 +94,7 @@ def tune(network: Network, step: Step) -> None:
 def fit_head(head: nn.Module, features: list[Tensor], step: Step) -> None:
     """Train a head alone, on each class's frozen features."""
     batches = _Features(step, step.images, "none", torch.cat(features))
-    fit(head, _cross_entropy(head), batches, _supervised(step.config), penalised=False)
+    fit(head, cross_entropy_of(head), batches, _supervised(step.config), penalised=False)
 
 
 @dataclass
@@ -97,10 +111,6 @@ def _supervised(config: Config) -> Schedule:
     return _SUPERVISED_LARGE if config.size >= LARGE_IMAGES else SUPERVISED
 
 
-def _cross_entropy(model: nn.Module) -> Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]:
-    return lambda x, y, _: (F.cross_entropy(z := model(x), y), z)
-
-
 def _once(
     module: nn.Module,
     step: Step,
@@ -115,15 +125,15 @@ def _once(
     settings = replace(settings, learner="", steps=(), pseudo_count=1, donor="euclidean")
     if not labels:
         settings = replace(settings, init="", lr=None, penalty=None, alpha=1.0, batchnorm="keep")
-    start = checkpoints.digests(module.state_dict())
+    start = digests(module.state_dict())
     inputs = [step.data.fingerprint, step.images.tolist(), step.data.device.type]
     file = cache() / "initial" / f"{digest([__version__, asdict(settings), start, inputs])}.pt"
     file.parent.mkdir(parents=True, exist_ok=True)
     own = replace(step, config=settings)
     step.phases += 1  # whether or not it runs, so that later phases draw the same numbers
     with FileLock(file.with_suffix(".lock")):
-        with suppress(checkpoints.Damaged):
-            module.eval().load_state_dict(checkpoints.load(file))
+        with suppress(Damaged):
+            module.eval().load_state_dict(read_tensors(file))
             return
         train(own)
-        checkpoints.save(file, module.state_dict())
+        write_tensors(file, module.state_dict())

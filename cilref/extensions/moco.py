@@ -12,25 +12,18 @@ from torchvision import transforms as T
 
 from cilref.training import Batches, Schedule, Step, fit
 
-_EPOCHS = 100
 
-
-def train(backbone: nn.Module, step: Step) -> None:
+def train(backbone: nn.Module, step: Step, epochs: int) -> None:
     config, data = step.config, step.data
     with torch.no_grad():
         width = backbone.eval()(data.baseline[None]).shape[1]
     step.seed("moco")
-    updates = (config.epochs or _EPOCHS) * math.ceil(len(step.images) / config.batch_size)
+    updates = (config.epochs or epochs) * math.ceil(len(step.images) / config.batch_size)
     model = MoCo(backbone, width, updates).to(data.device)
     rate = 0.6 * config.batch_size / 256
-    schedule = Schedule(_EPOCHS, None, weight_decay=1e-6, lr=rate, optimiser=Lars, warm_up=0.1)
-    fit(
-        model,
-        model.loss,
-        Batches(step, step.images, views(config.size)),
-        schedule,
-        penalised=False,
-    )
+    schedule = Schedule(epochs, None, weight_decay=1e-6, lr=rate, optimiser=Lars, warm_up=0.1)
+    batches = Batches(step, step.images, views(config.size))
+    fit(model, model.loss, batches, schedule, penalised=False)
 
 
 class MoCo(nn.Module):

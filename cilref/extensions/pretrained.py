@@ -5,7 +5,6 @@ fine-tuning leaves frozen, those that it trains, and the pooling. No code is eve
 """
 
 import copy
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -20,7 +19,7 @@ from cilref.config import InputError
 from cilref.data.tensors import IMAGENET_STATISTICS, pixel_statistics
 from cilref.extensions import renaming
 from cilref.extensions.settings import HUB_FILES
-from cilref.files import require
+from cilref.files import Damaged, read_tensors, require
 
 _TRANSFORMERS = {"vit": "deit", "deit": "deit", "dinov2": "dinov2"}  # model type: its pretraining
 
@@ -79,10 +78,8 @@ def _from_hub(name: str) -> tuple[list[nn.Module], str, Any]:
     processor: dict[str, Any] = {}
     with suppress(OSError):  # a folder need not have one
         processor = ImageProcessingMixin.get_image_processor_dict(name)[0]
-    mean, std = (
-        processor.get("image_mean", IMAGENET_STATISTICS[0]),
-        processor.get("image_std", IMAGENET_STATISTICS[1]),
-    )
+    mean = processor.get("image_mean", IMAGENET_STATISTICS[0])
+    std = processor.get("image_std", IMAGENET_STATISTICS[1])
     return parts, method, (mean, std)
 
 
@@ -114,11 +111,8 @@ def _from_file(path: Path) -> tuple[list[nn.Module], str]:
     from safetensors.torch import load_file
 
     try:
-        if path.suffix == ".safetensors":
-            content = load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError) as error:
+        content = load_file(path) if path.suffix == ".safetensors" else read_tensors(path)
+    except (Damaged, SafetensorError, KeyError) as error:
         raise InputError(
             f"--init {path} is damaged, or holds more than tensors and plain values: save the "
             "model's state_dict() alone"
@@ -157,9 +151,7 @@ class _Renormalise(nn.Module):
 
     def __init__(self, given: Any, wanted: Any) -> None:
         super().__init__()
-        (mean, std), (own_mean, own_std) = (
-            torch.tensor(s).view(2, 3, 1, 1) for s in (given, wanted)
-        )
+        (mean, std), (own_mean, own_std) = torch.tensor([given, wanted]).view(2, 2, 3, 1, 1)
         self.register_buffer("scale", std / own_std)
         self.register_buffer("shift", (mean - own_mean) / own_std)
 

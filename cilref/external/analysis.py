@@ -2,30 +2,30 @@
 
 import copy
 import warnings
-from argparse import Namespace
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 from torch import Tensor, nn
 
-from cilref.commands import grammar
-from cilref.commands.meter import Meter
-from cilref.config import ANALYSED, RUNS, InputError, Options, digest
+from cilref.config import ANALYSED, ANALYZE_OPTIONS, RUNS, InputError, Options, digest
 from cilref.data import cifar
+from cilref.data.choosing import listed_classes, open_source
 from cilref.data.tensors import Data, as_normalisation
 from cilref.enumeration.paths import exact_mode, logits_of
-from cilref.files import load_object, python_file
-from cilref.runs import checkpoints, experiment, planning, setup
+from cilref.external.weights import load_weights
+from cilref.files import digests, load_object, python_file
+from cilref.runs import experiment, naming, planning, setup
+from cilref.runs.estimates import Costs
 from cilref.runs.journal import RunJournal
-from cilref.runs.planning import Plan
+from cilref.runs.origin import Origin
+from cilref.runs.results import Results
 from cilref.runs.store import Run
+from cilref.splits import step_classes
 
-_Build = Callable[[list[int]], nn.Module]
+_Build = Callable[[list[int]], nn.Module]  # from the class counts of the steps so far
 
 
 def analyze(
@@ -39,114 +39,106 @@ def analyze(
     original_ids: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Measure one module for each step, write the run folder `out`, and return its results.
+    """Measure one module for each step, write the run folder `out`, and return its results.json.
 
     The arguments are the flags of the `analyze` command, such as `class_order=[3, 0, 1, 2]`,
     `size=64` or `probes=20`. The modules are left as they were.
     """
-    if unknown := set(options) - set(grammar.ANALYZE):
+    if unknown := set(options) - set(ANALYZE_OPTIONS):
         raise TypeError(f"analyze() has no option {min(unknown)!r}")
     if (order := options.get("class_order")) is not None:
         options["class_order"] = (order,) if isinstance(order, str) else tuple(map(str, order))
-    asked = Options(data=str(data), split=split, **options)
-    plan = _plan(asked, len(models))
-
-    def network(steps: list[int]) -> nn.Module:
-        return copy.deepcopy(models[len(steps) - 1])
-
-    code = [repr(model) for model in models]
-    results = _measure(
-        plan, network, code, (mean, std), original_ids, Path(out), Console(quiet=True)
-    ).results()
-    for note in results["notes"]:
-        if note.startswith("Warning"):
-            warnings.warn(note, stacklevel=2)
-    return results
+    plan = plan_for(Options(data=str(data), split=split, **options), len(models))
+    given = Given(plan, lambda steps: copy.deepcopy(models[len(steps) - 1]), [*map(repr, models)])
+    experiment.complete(given, given.prepare(mean, std, original_ids, Path(out)), lambda _: None)
+    for note in given.notes(given.plan.run.scored()):
+        warnings.warn(note, stacklevel=2)
+    return given.plan.run.read("results.json")
 
 
-def from_files(arguments: Namespace, console: Console) -> Run:
-    files = arguments.checkpoints
-    if missing := [file for file in files if not file.is_file()]:
-        raise InputError(f"there is no checkpoint {missing[0]}")
-    if not (arguments.data and arguments.split):
-        raise InputError("analyze needs the --data and the --split that the networks learned")
-    plan = _plan(grammar.options(arguments), len(files))
-    build = load_object(arguments.model)
-
-    def network(steps: list[int]) -> nn.Module:
-        try:
-            model = build(steps)
-        except Exception as error:
-            raise InputError(f"{arguments.model}({steps}) raised {error!r}") from error
-        if not isinstance(model, nn.Module):
-            raise InputError(f"{arguments.model} returned {type(model).__name__}, not an nn.Module")
-        return _load_weights(model, files[len(steps) - 1])
-
-    code = [repr(python_file(arguments.model)[0].read_bytes().splitlines())]
-    return _measure(
-        plan,
-        network,
-        code,
-        (arguments.mean, arguments.std),
-        arguments.original_ids,
-        arguments.out,
-        console,
-    )
-
-
-def _plan(options: Options, networks: int) -> Plan:
+def plan_for(options: Options, networks: int) -> planning.Plan:
     """No scale cuts the data here: the networks have learned all the classes of their split."""
-    options = replace(
-        options, scale="small", probes=10 if options.probes is None else options.probes
-    )
-    plan = planning.plan(options, planning.open_source(options), RUNS)
+    probes = 10 if options.probes is None else options.probes
+    options = replace(options, scale="small", probes=probes)
+    plan = planning.plan(options, open_source(options), RUNS)
     if networks != len(steps := plan.config.steps):
-        raise InputError(
-            f"split {options.split} has {len(steps)} steps, and there are {networks} networks"
-        )
+        raise InputError(f"split {options.split} has {len(steps)} steps, for {networks} networks")
     if options.data == "cifar100":
         cifar.download()
     config = replace(plan.config, learner=ANALYSED, backbone="external", epochs=None, memory=0)
     return replace(plan, config=config)
 
 
-def _measure(
-    plan: Plan,
-    build: _Build,
-    code: list[str],
-    normalisation: tuple[Sequence[float] | None, Sequence[float] | None],
-    original_ids: bool,
-    out: Path | None,
-    console: Console,
-) -> Run:
-    device, steps = setup.device(plan.options.device), list(plan.config.steps)
-    data = _normalised(setup.data(plan, device), *normalisation)
+def from_files(spec: str, files: Sequence[Path]) -> tuple[_Build, list[str]]:
+    """What `Given` takes as `build` and `code`, from `--model` and `--checkpoints`."""
+    build = load_object(spec)
 
-    listed = planning.listed_classes(plan.options, plan.source)
-    outputs = [listed.index(c) if original_ids else i for i, c in enumerate(plan.config.classes)]
+    def network(steps: list[int]) -> nn.Module:
+        try:
+            model = build(steps)
+        except Exception as error:
+            raise InputError(f"{spec}({steps}) raised {error!r}") from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{spec} returned {type(model).__name__}, not an nn.Module")
+        return load_weights(model, files[len(steps) - 1])
 
-    def network(t: int) -> nn.Module:
+    return network, [repr(python_file(spec)[0].read_bytes().splitlines())]
+
+
+@dataclass
+class Given(Origin):
+    """Networks that are only measured. `code` is what identifies them besides their weights."""
+
+    build: _Build
+    code: list[str]
+
+    def prepare(self, mean: Any, std: Any, original_ids: bool, out: Path | None) -> Data:
+        """Try every network before anything is written, and name the run after them."""
+        plan, classes = self.plan, self.plan.config.classes
+        data = _normalised(setup.data(plan, setup.device(plan.options.device)), mean, std)
+        ids = listed_classes(plan.options, plan.source) if original_ids else classes
+        self._outputs, weights = [ids.index(name) for name in classes], []
+        for t in range(1, len(plan.config.steps) + 1):
+            _try(model := self._network(t, data), data, t)
+            weights.append(digest(digests(model.state_dict())))
+        source = digest([self.code, weights, self._outputs, data.mean.tolist(), data.std.tolist()])
+        config = replace(plan.config, source=source)
+        self.plan = replace(plan, config=config, run=Run(out or RUNS / naming.folder_name(config)))
+        return data
+
+    def networks(self, data: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
+        for t in range(1, len(self.plan.config.steps) + 1):
+            journal.begin(t)
+            yield self._network(t, data), True
+
+    def costs(self) -> Costs:
+        return Costs(images=[], training=[], measuring=1)
+
+    def check_finished(self) -> None:
+        pass
+
+    def notes(self, results: Results) -> Iterator[str]:
+        def guessing(accuracy: float | None, classes: int) -> bool:
+            return classes > 1 and (accuracy or 0) < 1 / classes + min(1 / classes, 0.15)
+
+        if steps := ", ".join(
+            str(k + 1)
+            for k, new in enumerate(step_classes(results.steps)[: results.steps_done])
+            if guessing(results.accuracy[k][k], new.stop)
+            or guessing(results.within_step_accuracy[k][k], len(new))
+        ):
+            yield (
+                f"Warning: accuracy is near chance on the classes just learned at step {steps}. "
+                "Likely causes: the class order (--class-order), the normalisation (--mean, "
+                "--std), the input size (--size), a head in the data's own order (--original-ids), "
+                "the --split, or checkpoints out of order."
+            )
+
+    def _network(self, t: int, data: Data) -> nn.Module:
+        steps = list(self.plan.config.steps[:t])
         with torch.random.fork_rng(devices=[]):
-            model = build(steps[:t])
-        return _SeenClasses(model, outputs[: sum(steps[:t])]).to(device, torch.float32).eval()
-
-    weights = []
-    for t in range(1, len(steps) + 1):  # every fault is found before anything is written
-        _try(model := network(t), data, t)
-        weights.append(digest(checkpoints.digests(model.state_dict())))
-    source = digest([code, weights, outputs, data.mean.tolist(), data.std.tolist()])
-    config = replace(plan.config, source=source)
-    plan = replace(plan, config=config, run=Run(out or RUNS / planning.folder_name(config)))
-
-    def networks(_: Plan, __: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
-        for t in range(1, len(steps) + 1):
-            journal.begin(t, finished=True)
-            yield network(t), True
-
-    with Meter([plan], console) as meter:
-        meter.begin(plan, [plan])
-        experiment.complete(plan, data, meter.listen, networks=networks)
-    return plan.run
+            model = _SeenClasses(self.build(steps.copy()), self._outputs[: sum(steps)])
+        return model.to(data.device, torch.float32).eval()
 
 
 class _SeenClasses(nn.Module):
@@ -159,9 +151,7 @@ class _SeenClasses(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         logits, needed = logits_of(self.model(x.contiguous())), max(self.outputs) + 1
         if logits.shape[1] < needed:
-            raise InputError(
-                f"a network has {logits.shape[1]} outputs where the split needs {needed}"
-            )
+            raise InputError(f"a network has {logits.shape[1]} outputs, for {needed} classes")
         return logits[:, self.outputs]
 
 
@@ -186,54 +176,3 @@ def _normalised(data: Data, mean: Sequence[float] | None, std: Sequence[float] |
     mean, std = ([float(v) for v in values] * (3 // len(values)) for values in (mean, std))
     shift, scale = as_normalisation(mean, std, data.device)
     return replace(data, mean=shift, std=scale)
-
-
-def _load_weights(model: nn.Module, file: Path) -> nn.Module:
-    try:
-        saved = checkpoints.load(file)
-    except (checkpoints.Damaged, KeyError, IndexError) as error:
-        raise InputError(
-            f"{file} is damaged, or holds more than tensors and plain values. Checkpoints load "
-            "with weights_only=True, so save model.state_dict() and not the model"
-        ) from error
-    wanted = model.state_dict()
-    plain = {_unwrapped(name): name for name in wanted}
-    plain = plain if len(plain) == len(wanted) else {}
-    found = {
-        where: {
-            name if name in wanted else plain.get(_unwrapped(name), name): v
-            for name, v in state.items()
-        }
-        for where, state in _state_dicts(saved, "")
-    }
-    if not found:
-        raise InputError(f"{file} holds no state dict")
-    overlap = {where: len(state.keys() & wanted.keys()) for where, state in found.items()}
-    best = [where for where in found if overlap[where] == max(overlap.values())]
-    if overlap[best[0]] and len({digest(checkpoints.digests(found[where])) for where in best}) > 1:
-        raise InputError(f"{file} holds several sets of weights ({', '.join(best)}): save only one")
-    state = OrderedDict(found[best[0]])
-    vars(state).update(vars(wanted))  # the modules' versions, which some of them insist on
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        faults = [line.strip()[:400] for line in str(error).splitlines()[1:]]
-        more = f" And {len(faults) - 6} more." * (len(faults) > 6)
-        raise InputError(f"{file} does not fit the model. {' '.join(faults[:6])}{more}") from error
-    return model
-
-
-def _state_dicts(saved: Any, where: str) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Every mapping of names to tensors, however deep."""
-    if isinstance(saved, Mapping):
-        if state := {
-            k: v for k, v in saved.items() if isinstance(k, str) and isinstance(v, Tensor)
-        }:
-            yield where or "the top level", state
-        for key, value in saved.items():
-            yield from _state_dicts(value, f"{where}[{key!r}]")
-
-
-def _unwrapped(name: str) -> str:
-    """Without the prefixes that DataParallel and torch.compile add."""
-    return ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))

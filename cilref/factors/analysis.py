@@ -1,6 +1,7 @@
 """The regression analysis of a table of runs, as factors.json and as a report."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,18 +48,12 @@ def report(found: dict[str, Any], data: str, scale: str) -> Report:
         [f, int(t["df"]), t["F"], t["eta2"], t["partial_eta2"], _p(t["p"])]
         for f, t in found["terms"].items()
     ]
+    table = partial(Table, style=".3f")
     blocks: list[Table | Chart] = [
-        Table(
-            "Each variable alone", ["variable", "R²", "adjusted R²", "p"], screening, style=".3f"
-        ),
-        Table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], candidates, style=".3f"),
-        Table(
-            "The additive model",
-            ["factor", "level", "coefficient", "SE", "p"],
-            coefficients,
-            style=".3f",
-        ),
-        Table("ANOVA, type II", ["factor", "df", "F", "η²", "partial η²", "p"], anova, style=".3f"),
+        table("Each variable alone", ["variable", "R²", "adjusted R²", "p"], screening),
+        table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], candidates),
+        table("The additive model", ["factor", "level", "coefficient", "SE", "p"], coefficients),
+        table("ANOVA, type II", ["factor", "df", "F", "η²", "partial η²", "p"], anova),
         *_matrices(found["gains"], ""),
     ]
     notes = [

@@ -58,9 +58,8 @@ class Regression:
         sums = [names for size in range(1, len(best) + 1) for names in combinations(best, size)]
         models = {" + ".join(names): self._model(names) for names in sums}
         for a, b in combinations(best, 2):
-            if prod(len(self.levels[name]) for name in {a, b} & self.levels.keys()) < min(
-                len(self._frame), 1000
-            ):
+            cells = prod(len(self.levels[name]) for name in {a, b} & self.levels.keys())
+            if cells < min(len(self._frame), 1000):
                 models[f"{' + '.join(best)} + {a} × {b}"] = self._model(best, (a, b))
         return [
             {"model": name, **_quality(model.fit())}
@@ -70,9 +69,8 @@ class Regression:
 
     def coefficients(self) -> list[dict[str, Any]]:
         """Each level against its factor's first."""
-        names = [("intercept", "")] + [
-            (f, level) for f, ls in self.levels.items() for level in ls[1:]
-        ]
+        names = [("intercept", "")]
+        names += [(factor, level) for factor, own in self.levels.items() for level in own[1:]]
         numbers = zip(self.fit.params, self.fit.bse, self.fit.pvalues, strict=True)
         return [
             {"factor": factor, "level": level, "value": value, "se": defined(se), "p": defined(p)}
@@ -85,9 +83,8 @@ class Regression:
         for name in self.levels:
             ss, df, f, p = table.loc[self._terms[name], ["sum_sq", "df", "F", "PR(>F)"]]
             shares = {"eta2": ss / self.fit.centered_tss, "partial_eta2": ss / (ss + self.fit.ssr)}
-            terms[name] = {
-                k: defined(v) for k, v in ({"ss": ss, "df": df, "F": f, "p": p} | shares).items()
-            }
+            numbers = {"ss": ss, "df": df, "F": f, "p": p} | shares
+            terms[name] = {key: defined(value) for key, value in numbers.items()}
         return terms
 
     def gains(self, factor: str) -> list[dict[str, Any]]:
@@ -102,9 +99,8 @@ class Regression:
             numbers = map(np.ravel, (test.effect, test.sd, test.pvalue))
             for over, gain, se, p in zip(levels, *numbers, strict=False):
                 tested = {"gain": gain, "se": se, "p": p, "p_bonferroni": np.minimum(p * pairs, 1)}
-                found.append(
-                    {"level": levels[i], "over": over} | {k: defined(v) for k, v in tested.items()}
-                )
+                tested = {key: defined(value) for key, value in tested.items()}
+                found.append({"level": levels[i], "over": over} | tested)
         return found
 
     def within(self, factor: str, level: str) -> "Regression":

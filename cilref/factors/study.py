@@ -9,6 +9,7 @@ from typing import Any
 
 from cilref import splits
 from cilref.config import EXEMPLAR_FREE, InputError, Options
+from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.sources import Source
 from cilref.runs import planning
 from cilref.runs.planning import Plan
@@ -74,11 +75,12 @@ def grid(
     classes, names = wanted.pop("classes", options.classes), list[str]()
     options = replace(options, **wanted, probes=options.probes or 0)
     for path in data:
-        source = planning.open_source(options := replace(options, data=path))
+        source = open_source(options := replace(options, data=path))
         count = subsets or (scale.subsets if len(data) == 1 else 1)
         name = source.name.rstrip("/")
         names.append(name)
-        name += f" ({names.count(name)})" * (names.count(name) > 1)
+        if names.count(name) > 1:
+            name += f" ({names.count(name)})"
         parts = _subsets(options, source, classes, count, exactly=bool(subsets))
         for (i, part), seed, learner, scenario, init in product(
             enumerate(parts, 1), range(seeds), learners or EXEMPLAR_FREE, SCENARIOS, inits
@@ -86,7 +88,7 @@ def grid(
             own = replace(options, class_order=part, classes=len(part), seed=options.seed + seed)
             own = replace(own, learner=learner, init=init, split=_split(scenario, len(part)))
             plan = planning.plan(own, source, out)
-            cell = Cell(plan, name + f" #{i}" * (len(parts) > 1), scenario)
+            cell = Cell(plan, f"{name} #{i}" if len(parts) > 1 else name, scenario)
             if origins.setdefault(plan.config.init, plan.options.init) != plan.options.init:
                 raise InputError(f"two of --init are called {plan.config.init}: rename one")
             if (twin := cells.setdefault(plan.run, cell)).data != cell.data:
@@ -99,7 +101,7 @@ def grid(
 
 def row(cell: Cell) -> dict[str, Any]:
     """One finished run: its factors, its responses, and the other variables that are screened."""
-    config, source, results = cell.plan.config, cell.plan.source, cell.plan.run.results()
+    config, source, results = cell.plan.config, cell.plan.source, cell.plan.run.scored()
     train = [source.items(name)[0][: config.per_class] for name in config.classes]
     width = fmean(source.width(item) or config.size for items in train for item in items[:10])
     return {
@@ -108,7 +110,7 @@ def row(cell: Cell) -> dict[str, Any]:
         "data": cell.data,
         "scenario": cell.scenario,
         "seed": config.seed,
-        **metrics(results["accuracy"], results["seen_accuracy"], config.steps),
+        **metrics(results.accuracy, results.seen_accuracy, config.steps),
         "images_per_class": fmean(map(len, train)),
         "upscaled": int(width < config.size),
         "width": width,
@@ -124,9 +126,8 @@ def over_seeds(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for each cell of the design. On frozen weights, seeds can repeat a run exactly."""
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for run in rows:
-        groups.setdefault((run["init"], run["learner"], run["data"], run["scenario"]), []).append(
-            run
-        )
+        cell = run["init"], run["learner"], run["data"], run["scenario"]
+        groups.setdefault(cell, []).append(run)
     responses = "accuracy", "forgetting", "first_accuracy"
     return [
         runs[0] | {key: fmean(run[key] for run in runs) for key in responses}
@@ -134,7 +135,7 @@ def over_seeds(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def metrics(a: list[list[float]], A: list[float], steps: Sequence[int]) -> dict[str, float]:
+def metrics(a: list[Any], A: Any, steps: Sequence[int]) -> dict[str, float]:
     """a[j][k] is step j's accuracy after step k, and A[k] is that on all classes seen by step k.
 
     f_j = max_{k ≥ j} a[j][k] − a[j][K]. Unlike Eq. 11 of the main paper, it is never negative.
@@ -153,7 +154,7 @@ def _subsets(
     options: Options, source: Source, classes: int | None, count: int, exactly: bool
 ) -> list[tuple[str, ...]]:
     """Runs of the class order that do not overlap: `count` of them, or as many as there can be."""
-    order = planning.chosen_classes(replace(options, classes=None, scale="paper"), source)
+    order = chosen_classes(replace(options, classes=None, scale="paper"), source)
     each = min(classes, len(order)) if classes else len(order) // count
     if (options.classes or 0) > len(order) or (exactly and count * each > len(order)) or each < 6:
         raise InputError(

@@ -2,77 +2,72 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
-from cilref.config import InputError, Probing, defined
-from cilref.forgetting import delta_forget, mean_over_steps
+from cilref.config import InputError, defined
+from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, mean_over_steps
 from cilref.reports.report import ACCURACIES, Chart, Report, Table, past_rounding_floor
-from cilref.runs.planning import model_name, title
+from cilref.runs.naming import model_name, title
 from cilref.runs.probes import tensor
-from cilref.runs.store import Run, Saved, differences, measured_pairs
+from cilref.runs.results import Results
+from cilref.runs.store import Run, differences
 
 
 @dataclass
 class _Compared:
     folder: str
-    saved: Saved
-    results: dict[str, Any]
+    fingerprint: str
+    results: Results
 
     def forget(self, pairs: list[tuple[int, int]]) -> Tensor:
         """Eq. 5 over some of the step pairs."""
-        own, undefined = measured_pairs(self.results), [None] * len(self.saved.probing.patches)
-        return mean_over_steps({pair: tensor(own[pair]["forget"] or undefined) for pair in pairs})
+        own, undefined = self.results.later_pairs, [None] * len(self.results.probing.patches)
+        return mean_over_steps({pair: tensor(own[pair].forget or undefined) for pair in pairs})
+
+    def delta_fm(self, base: "_Compared") -> float | None:
+        if self.results.steps_done != base.results.steps_done:
+            return None
+        return defined(delta_fm(tensor(base.results.fm), tensor(self.results.fm)))
 
 
 def comparison(folders: Sequence[Run]) -> Report:
-    base, *others = runs = [_read(run) for run in folders]
+    base, *others = runs = [
+        _Compared(run.folder.name, run.saved().fingerprint, run.scored()) for run in folders
+    ]
     for run in others:
-        if reason := _incomparable(base.saved, run.saved):
+        if reason := _incomparable(base, run):
             raise InputError(f"{base.folder} and {run.folder} differ in {reason}")
     named, pairs = dict(zip(_names(runs), runs, strict=True)), _common_pairs(runs)
-    base_name, fm = next(iter(named)), base.results["fm"]
+    base_name, ceiling = next(iter(named)), defined(delta_fm_ceiling(tensor(base.results.fm)))
 
     deltas = {
         name: defined(delta_forget(base.forget(pairs), run.forget(pairs))) if pairs else None
         for name, run in list(named.items())[1:]
     }
-    strengths = {name: run.results["strength"] for name, run in named.items()}
+    strengths = {name: run.results.strength for name, run in named.items()}
     rounded = past_rounding_floor(run.results for run in runs)
     rows = [
-        [name, *(run.results[key] for key in ACCURACIES.values()), _delta_fm(base, run)]
+        [name, *(read(run.results) for read in ACCURACIES.values()), run.delta_fm(base)]
         for name, run in named.items()
     ]
+    heading = f"ΔI_forget (Eq. 6); above 0 forgets less than {base_name}"
     blocks: list[Table | Chart] = [
-        Chart(
-            f"ΔI_forget (Eq. 6); above 0 forgets less than {base_name}",
-            deltas,
-            "delta_forget",
-            rounded=rounded,
-        ),
+        Chart(heading, deltas, "delta_forget", rounded=rounded),
         Chart("Strength of each order", strengths, "strength", rounded=rounded),
         Table(f"Accuracy, and ΔFM against {base_name}", ["model", *ACCURACIES, "ΔFM"], rows, "fm"),
     ]
-    notes = [] if fm is None else [f"ΔFM cannot pass its ceiling, 1 − FM = {1 - fm:.2f}."]
+    notes = [] if ceiling is None else [f"ΔFM cannot pass its ceiling, 1 − FM = {ceiling:.2f}."]
     notes.append("Each run is one seed, so there are no intervals: see reproduce --seeds.")
-    if not all(run.results["finished"] for run in runs):
+    if not all(run.results.finished for run in runs):
         notes.append(f"Some are unfinished: Eq. 6 is over the {len(pairs)} step pairs they share.")
-    data, scale = base.results["data"], " and ".join(sorted({r.results["scale"] for r in runs}))
+    data, scale = base.results.data, " and ".join(sorted({r.results.scale for r in runs}))
     return Report("compare", f"Compared with {base_name}", data, scale, blocks, notes)
 
 
-def _read(run: Run) -> _Compared:
-    saved, results = run.saved(), run.results()
-    if not results:
-        raise InputError(f"{run.folder.name} has no results yet")
-    probing = Probing(**results["probing"])  # config.json's may be one that is still under way
-    return _Compared(run.folder.name, replace(saved, probing=probing), results)
-
-
-def _incomparable(a: Saved, b: Saved) -> str:
+def _incomparable(a: _Compared, b: _Compared) -> str:
     """The first thing that keeps two runs from being measured on the same terms."""
-    first, second = a.config, b.config
+    first, second = a.results.config, b.results.config
     if first.data != second.data and a.fingerprint != b.fingerprint:
         return f"data: {first.data} against {second.data}"
     if first.steps != second.steps:
@@ -81,13 +76,14 @@ def _incomparable(a: Saved, b: Saved) -> str:
         return "class order"
     if a.fingerprint != b.fingerprint:
         return f"data: other images, or another size ({first.size} and {second.size} pixels)"
-    probing = differences(replace(a.probing, precision=b.probing.precision), b.probing)
+    one, other = a.results.probing, b.results.probing
+    probing = differences(replace(one, precision=other.precision), other)
     return probing and f"how they are probed: {probing}"
 
 
 def _names(runs: list[_Compared]) -> list[str]:
     """The shortest kind of name that tells the runs apart."""
-    configs = [run.saved.config for run in runs]
+    configs = [run.results.config for run in runs]
     for names in ([*map(model_name, configs)], [*map(title, configs)], [r.folder for r in runs]):
         if len(set(names)) == len(runs):
             return names
@@ -96,11 +92,5 @@ def _names(runs: list[_Compared]) -> list[str]:
 
 def _common_pairs(runs: list[_Compared]) -> list[tuple[int, int]]:
     """The step pairs that all of them have measured on as many probes."""
-    done = [{(key, p["probes"]) for key, p in measured_pairs(r.results).items()} for r in runs]
+    done = [{(key, p.probes) for key, p in r.results.later_pairs.items()} for r in runs]
     return sorted(pair for pair, _ in set.intersection(*done))
-
-
-def _delta_fm(base: _Compared, run: _Compared) -> float | None:
-    if run.results["steps_done"] != base.results["steps_done"]:
-        return None
-    return defined(tensor(run.results["fm"]) - tensor(base.results["fm"]))

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from cilref import interactions
-from cilref.config import InputError, Probing, defined
+from cilref.config import InputError, defined
 from cilref.forgetting import forgotten_and_preserved, mean_by_order
 from cilref.reports.report import Chart, Report, Table, past_rounding_floor
 from cilref.runs.probes import Probes
-from cilref.runs.store import Run, measured_pairs
+from cilref.runs.results import Results
+from cilref.runs.store import Run
 
 _PRINTED = 15
 
 
 @dataclass
 class Explanation:
-    results: dict[str, Any]
+    results: Results
     k: int
     t: int
     probe: int  # counted from 1
@@ -34,28 +35,21 @@ class Explanation:
 
     @classmethod
     def of(cls, run: Run, steps: Sequence[int] | None, probe: int) -> "Explanation":
-        run.saved()
         results = run.results()
-        pairs = measured_pairs(results)
-        if not pairs:
-            raise InputError(
-                f"{run.folder} has no interactions yet: they need two steps and probes"
-            )
+        if not results or not (pairs := results.later_pairs):
+            raise InputError(f"{run.folder} has no interactions yet: it needs two steps and probes")
         last = max(t for _, t in pairs)
         k, t = steps or (1, last)
         if (k, t) not in pairs:
             raise InputError(f"steps {k} and {t} are not measured: they need 1 ≤ K < T ≤ {last}")
-        if not 1 <= probe <= (count := pairs[k, t]["probes"]):
+        if not 1 <= probe <= (count := pairs[k, t].probes):
             raise InputError(f"there is no probe {probe}: step {k} has 1 to {count}")
-        probing = Probing(**results["probing"])
-        store = Probes.of(run, probing)
-        saved, patches = (
-            store.probe(k, probe - 1),
-            dict(zip(ascii_uppercase, probing.patches, strict=False)),
-        )
+        store = Probes.of(run, results.probing)
+        saved = store.probe(k, probe - 1)
+        patches = dict(zip(ascii_uppercase, results.probing.patches, strict=False))
         values = torch.stack([store.values(k, probe - 1, step) for step in (k, t)])
         scales = torch.stack([store.normaliser(k, step, count) for step in (k, t)])[:, None]
-        name = results["classes"][int(saved["label"])]
+        name = results.classes[int(saved["label"])]
         return cls(results, k, t, probe, count, name, saved.get("image"), patches, values, scales)
 
     @property
@@ -96,43 +90,24 @@ class Explanation:
         return [[f"step {step}", *row] for step, row in zip((self.k, self.t), numbers, strict=True)]
 
     def report(self, subset: int) -> Report:
-        salient = self.salient()
-        columns = [
-            "patches",
-            "salient at",
-            f"I at {self.k}",
-            f"I at {self.t}",
-            "forgotten",
-            "preserved",
-        ]
-        parts = (defined(mean_by_order(p)) for p in forgotten_and_preserved(*self._normalised()))
-        blocks: list[Table | Chart] = [
-            Table(
-                f"The strongest of {len(salient)} salient interactions",
-                columns,
-                salient[:_PRINTED],
-                "interactions",
-                ".3f",
-            ),
-            Table(
-                f"Theorem 2, with {self.letters(subset) or 'no patch'} visible",
-                ["network", "f(x_S)", "Σ I(U), U ⊆ S", "salient U only"],
-                self.theorem_2(subset),
-                "interactions",
-                ".4f",
-            ),
-            Chart(
-                "Eq. 4 on this image",
-                dict(zip(("forgotten", "preserved"), parts, strict=True)),
-                "forgetting",
-                rounded=past_rounding_floor([self.results]),
-            ),
-        ]
+        salient, rounded = self.salient(), past_rounding_floor([self.results])
+        effects = [f"I at {self.k}", f"I at {self.t}"]
+        columns = ["patches", "salient at", *effects, "forgotten", "preserved"]
+        heading = f"The strongest of {len(salient)} salient interactions"
+        strongest = Table(heading, columns, salient[:_PRINTED], "interactions", ".3f")
+
+        columns = ["network", "f(x_S)", "Σ I(U), U ⊆ S", "salient U only"]
+        heading = f"Theorem 2, with {self.letters(subset) or 'no patch'} visible"
+        theorem = Table(heading, columns, self.theorem_2(subset), "interactions", ".4f")
+
+        forget, preserve = map(mean_by_order, forgotten_and_preserved(*self._normalised()))
+        series = {"forgotten": defined(forget), "preserved": defined(preserve)}
+        bars = Chart("Eq. 4 on this image", series, "forgetting", rounded=rounded)
         notes = ["Listed interactions are normalised (Appendix H). Theorem 2 is in log-odds."]
         if self.image is None:
             notes.append("A to H are the video's time slices, and I to L the audio's slices.")
-        name, results = f"explain-{self.k}-{self.t}-{self.probe}", self.results
-        return Report(name, self.title, results["data"], results["scale"], blocks, notes)
+        name, blocks = f"explain-{self.k}-{self.t}-{self.probe}", (strongest, theorem, bars)
+        return Report(name, self.title, self.results.data, self.results.scale, [*blocks], notes)
 
     def _normalised(self) -> Tensor:
         return interactions.harsanyi(self.values) / self.normalisers

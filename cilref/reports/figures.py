@@ -25,7 +25,7 @@ STYLE: Any = {
 
 def save(report: Report, path: Path, picture: Any = None) -> None:
     """A panel for each block. `picture` is an image and its patches, and comes first."""
-    panels: list[Any] = [*[picture] * (picture is not None), *report.blocks]
+    panels: list[Any] = report.blocks if picture is None else [picture, *report.blocks]
     columns = min(len(panels), 2)
     rows = [panels[i : i + columns] for i in range(0, len(panels), columns)]
     heights = [max(map(_height, row)) for row in rows]
@@ -66,7 +66,7 @@ def _chart(axes: Any, chart: Chart) -> None:
             )
             continue
         if series:
-            axes.set_xticks(x, [f"{'~' * (m in chart.rounded)}{m}" for m in x])
+            axes.set_xticks(x, [chart.label(m) for m in x.tolist()])
         x = x - 0.4 + (i + 0.5) * width
         drawn[name] = axes.bar(x, values, width, color=series_colour(i))
         axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
@@ -75,12 +75,11 @@ def _chart(axes: Any, chart: Chart) -> None:
             marker = {"color": "white", "edgecolor": "black", "marker": "D", "s": 16, "zorder": 3}
             drawn["seed control: a reference level"] = axes.scatter(x, level, **marker)
     axes.axhline(0, color="black", linewidth=0.6)
-    across = chart.axis + " (~ rounding passes a tenth of the strength)" * bool(chart.rounded)
-    axes.set(title=chart.title, xlabel=across, ylabel=chart.unit)
+    mark = " (~ rounding passes a tenth of the strength)" if chart.rounded else ""
+    axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=chart.unit)
     below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}  # or its ◆ passes for data
-    axes.legend(
-        drawn.values(), drawn.keys(), ncols=max(1, 120 // (9 + max(map(len, drawn)))), **below
-    )
+    abreast = max(1, 120 // (9 + max(map(len, drawn))))
+    axes.legend(drawn.values(), drawn.keys(), ncols=abreast, **below)
 
 
 def _table(axes: Any, table: Table, height: float) -> None:

@@ -1,21 +1,21 @@
 """A report is plain data: tables, charts and notes. The terminal, PNG and CSV all show it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cilref.files import slug, write_csv, write_json
+from cilref.runs.results import Results, Values
 
-Values = list[float | None]
-
-ACCURACIES = {  # A model that learns less seems to forget less, so FM never stands alone.
-    "just learned": "just_learned",
-    "last": "last_accuracy",
-    "average": "average_accuracy",
-    "FM": "fm",
-    "FM within step": "fm_within_step",
+# A model that learns less seems to forget less, so FM never stands alone.
+ACCURACIES: dict[str, Callable[[Results], float | None]] = {
+    "just learned": lambda results: results.just_learned,
+    "last": lambda results: results.last_accuracy,
+    "average": lambda results: results.average_accuracy,
+    "FM": lambda results: results.fm,
+    "FM within step": lambda results: results.fm_within_step,
 }
 ROUNDING_LIMIT = 0.1  # of an order's strength
 SEED_CONTROL = (
@@ -30,7 +30,7 @@ class Table:
     title: str
     columns: list[str]
     rows: list[list[Any]]
-    topic: str = ""  # the entry of `_equations.TOPICS` that explains it
+    topic: str = ""  # the entry of `topics.TOPICS` that explains it
     style: str = ".2f"  # the format of its numbers
     errors: list[Values] = field(default_factory=list)  # like `rows`: half of each 95% interval
 
@@ -52,6 +52,9 @@ class Chart:
     errors: dict[str, Values] = field(default_factory=dict)  # half of each 95% interval
     control: Values | None = None  # the seed control, a level for the first series
     rounded: list[int] = field(default_factory=list)  # the orders that are past the rounding floor
+
+    def label(self, order: int) -> str:
+        return f"~{order}" if order in self.rounded else str(order)
 
 
 @dataclass
@@ -83,10 +86,10 @@ class Report:
         return cls(raw["name"], raw["title"], raw["data"], raw["scale"], blocks, raw["notes"])
 
 
-def past_rounding_floor(runs: Iterable[dict[str, Any]]) -> list[int]:
+def past_rounding_floor(runs: Iterable[Results]) -> list[int]:
     """The orders at which float32's error passes a tenth of the strength, in any of these runs."""
-    shares = [enumerate(results.get("rounding") or [], 1) for results in runs]
-    return sorted({m for run in shares for m, share in run if share > ROUNDING_LIMIT})
+    shares = [enumerate(results.rounding or [], 1) for results in runs]
+    return sorted({m for run in shares for m, share in run if (share or 0) > ROUNDING_LIMIT})
 
 
 def file_stem(name: str, data: str, scale: str) -> str:

@@ -41,13 +41,11 @@ def draw_table(table: Table) -> RichTable:
 
 
 def table_texts(table: Table) -> list[list[str]]:
-    return [
-        [
-            " ±".join(cell_text(v, table.style) for v in pair[: 1 + (pair[1] is not None)])
-            for pair in row
-        ]
-        for row in table.cells()
-    ]
+    def text(value: Any, error: float | None) -> str:
+        spread = "" if error is None else f" ±{cell_text(error, table.style)}"
+        return cell_text(value, table.style) + spread
+
+    return [[text(*pair) for pair in row] for row in table.cells()]
 
 
 def cell_text(value: Any, style: str = ".2f") -> str:
@@ -75,7 +73,7 @@ class Bars:
         ranks = sorted({*(2**i for i in range(length.bit_length())), length})
         lines = ranks if chart.axis == "rank" else range(1, length + 1)
         names = list(enumerate(chart.series))
-        narrowest = _NARROWEST + 6 * (scale[0] < 0) + 9 * bool(chart.errors)
+        narrowest = _NARROWEST + (6 if scale[0] < 0 else 0) + (9 if chart.errors else 0)
         rounds = -(-len(names) // max((options.max_width - 5) // narrowest, 1))
         abreast = -(-len(names) // rounds)
         width = (options.max_width - 5) // abreast
@@ -85,12 +83,14 @@ class Bars:
             yield Text.assemble((f"{chart.axis:>5}", "dim"), *heads)
             for line in lines:
                 cells = [self._entry(i, name, line, scale, width) for i, name in group]
-                yield Text.assemble(
-                    (f"{'~' * (line in chart.rounded)}{line}".rjust(5), "dim"), *cells
-                )
+                yield Text.assemble((chart.label(line).rjust(5), "dim"), *cells)
         yield Text(f"scale {scale[0]:.3g} to {scale[1]:.3g}, │ is 0; {chart.unit}", "dim")
-        keys = ["◆ seed control"] * bool(chart.control) + ["± 95% interval"] * bool(chart.errors)
-        if keys := keys + ["~ rounding passes a tenth"] * bool(chart.rounded):
+        marks = {
+            "◆ seed control": chart.control,
+            "± 95% interval": chart.errors,
+            "~ rounding passes a tenth": chart.rounded,
+        }
+        if keys := [key for key, shown in marks.items() if shown]:
             yield Text("; ".join(keys), "dim")
 
     def _entry(self, i: int, name: str, line: int, scale: tuple[float, float], width: int) -> Text:
@@ -98,8 +98,9 @@ class Bars:
         chart = self.chart
         lists = chart.series[name], chart.errors.get(name), chart.control if i == 0 else None
         value, error, level = (values[line - 1] if values else None for values in lists)
-        number = f" {_number(value):>{7 + (scale[0] < 0)}} "
-        number += f"±{_number(error):<7} " * bool(chart.errors)
+        number = f" {_number(value):>{8 if scale[0] < 0 else 7}} "
+        if chart.errors:
+            number += f"±{_number(error):<7} "
         return Text(number) + _bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
 
 

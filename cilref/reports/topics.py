@@ -61,7 +61,12 @@ TOPICS = {
         "bar to the right says that the model learns more of that order than the baseline does.",
         "new(S) = |I_t(S)| − Γ · min(|I_t(S)|, |I_t−1(S)|)\n"
         "ΔI_learn(m) = I_learn,CIL(m) − I_learn,base(m)",
-        ("forgetting.newly_learned", "forgetting.mean_learned", "forgetting.delta_learn"),
+        (
+            "forgetting.newly_learned",
+            "forgetting.extended_head",
+            "forgetting.mean_learned",
+            "forgetting.delta_learn",
+        ),
     ),
     "strength": Topic(
         "The strength of each order (Figure 5)",
@@ -99,7 +104,7 @@ TOPICS = {
         "to forget less, so read FM beside the just-learned accuracy. Within a step, a network "
         "chooses only among that step's classes.",
         "FM = mean over k < T of  max_{k ≤ i < T} Acc(k, i) − Acc(k, T)",
-        ("forgetting.forgetting_measure", "forgetting.best_and_final"),
+        ("forgetting.forgetting_measure", "forgetting.best_and_final", "forgetting.delta_fm"),
     ),
     "claims": Topic(
         "Verdicts on the paper's claims",

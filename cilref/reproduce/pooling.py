@@ -1,6 +1,6 @@
 """The runs of a grid, grouped over their seeds, and tables and charts of their mean and spread."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,10 @@ from cilref.config import Options, defined
 from cilref.reports.report import Chart, Table, past_rounding_floor
 from cilref.reproduce.targets import Model
 from cilref.runs import noise
-from cilref.runs.planning import Plan, model_name
+from cilref.runs.naming import model_name
+from cilref.runs.planning import Plan
 from cilref.runs.probes import Probes, tensor
-from cilref.runs.store import measured_pairs, own_probes
+from cilref.runs.results import Results, Values
 
 
 @dataclass
@@ -26,24 +27,36 @@ class Cell:
     """
 
     plans: list[Plan] = field(default_factory=list)
-    results: list[dict[str, Any]] = field(default_factory=list)  # empty for a run that failed
+    results: list[Results | None] = field(default_factory=list)  # None for a run that failed
 
     @property
     def name(self) -> str:
         return model_name(self.plans[0].config)
 
-    def number(self, key: str) -> Tensor:
+    def number(self, read: Callable[[Results], float | None]) -> Tensor:
         """-> [seeds]."""
-        return tensor([results.get(key) for results in self.results])
+        return tensor([results and read(results) for results in self.results])
 
-    def orders(self, key: str) -> Tensor:
+    def orders(self, read: Callable[[Results], Values | None]) -> Tensor:
         """-> [seeds, n]."""
         undefined = [None] * len(self.plans[0].probing.patches)
-        return tensor([results.get(key) or undefined for results in self.results])
+        return tensor([(results and read(results)) or undefined for results in self.results])
+
+    def parts(self, view: str = "mean") -> tuple[Tensor, Tensor]:
+        """What is forgotten, and what is preserved. -> [seeds, n] twice."""
+        return self.orders(lambda r: r.view(view)[0]), self.orders(lambda r: r.view(view)[1])
+
+    @property
+    def fm(self) -> Tensor:
+        return self.number(lambda results: results.fm)
+
+    @property
+    def strength(self) -> Tensor:
+        return self.orders(lambda results: results.strength)
 
     def best_and_final(self) -> Tensor:
         """The two terms of FM. -> [2, seeds]."""
-        matrices = [tensor(results.get("accuracy", [[None]])) for results in self.results]
+        matrices = [tensor(r.accuracy if r else [[None]]) for r in self.results]
         return torch.stack([forgetting.best_and_final(matrix) for matrix in matrices], dim=1)
 
     @cached_property
@@ -61,21 +74,23 @@ class Cell:
             return self
         readings = []
         for plan, results in zip(self.plans, self.results, strict=True):
-            probing, reading = replace(plan.probing, other_cells=other_cells), {}
-            if counts := own_probes(results):
+            probing = replace(plan.probing, other_cells=other_cells)
+            if results and (counts := results.probe_counts):
                 own = [Probes.of(plan.run, probing).mean(k, k, n) for k, n in counts.items()]
-                reading["strength"] = defined(torch.stack(own).mean(dim=0))
-                reading["rounding"] = defined(noise.rounding_floor(plan.run, probing, results))
-            readings.append(reading)
+                strength = defined(torch.stack(own).mean(dim=0))
+                rounding = defined(noise.rounding_floor(plan.run, probing, results))
+                results = replace(results, strength=strength, rounding=rounding)
+            readings.append(results)
         return Cell(self.plans, readings)
 
     @cached_property
     def seed_control(self) -> Tensor | None:
         """Each seed against the next, and the last against the first. -> [seeds, 2, n]."""
-        if len(self.plans) < 2 or not all(map(measured_pairs, self.results)):
+        measured = [results for results in self.results if results and results.later_pairs]
+        if not 2 <= len(measured) == len(self.plans):
             return None
         stores = [Probes.of(plan.run, plan.probing) for plan in self.plans]
-        pairs = zip(stores, [*stores[1:], stores[0]], self.results, strict=True)
+        pairs = zip(stores, [*stores[1:], stores[0]], measured, strict=True)
         return torch.stack([noise.seed_controls(*pair)[None] for pair in pairs])
 
 
@@ -92,7 +107,7 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
         column = found.setdefault((config.backbone, str(own.split)), {})
         cell = column.setdefault(Model(config.learner, config.penalty, other), Cell())
         cell.plans.append(plan)
-        cell.results.append(plan.run.results() if plan.run.status() == "finished" else {})
+        cell.results.append(plan.run.results() if plan.run.status() == "finished" else None)
     return found
 
 
@@ -106,7 +121,7 @@ def chart(
         {name: defined(mean) for name, (mean, _) in spreads.items()},
         topic,
         errors={name: e for name, (_, half) in spreads.items() if (e := defined(half))},
-        rounded=past_rounding_floor(results for cell in cells for results in cell.results),
+        rounded=past_rounding_floor(r for cell in cells for r in cell.results if r),
         **rest,
     )
 
@@ -125,14 +140,13 @@ def table(title: str, names: list[str], rows: Sequence[Sequence[Any]], topic: st
     return Table(title, names, means, topic, errors=errors if spread else [])
 
 
-def _sparsity(plan: Plan, results: dict[str, Any]) -> Tensor:
-    probes, counts = Probes.of(plan.run, plan.probing), own_probes(results)
+def _sparsity(plan: Plan, results: Results | None) -> Tensor:
+    probes, counts = Probes.of(plan.run, plan.probing), results.probe_counts if results else {}
     total = torch.zeros(2**probes.n + 1, dtype=torch.float64)
     for effects in (some for k, count in counts.items() for some in probes.effects(k, k, count)):
         kept = interactions.salient(effects)
         ranked = effects[:, 1:].abs().sort(descending=True).values
         salient = kept.sum(dim=1).double().where(ranked[:, 0].isfinite(), torch.nan)
-        total += torch.column_stack(
-            [ranked, salient, interactions.matching_error(effects, kept)]
-        ).sum(0)
+        error = interactions.matching_error(effects, kept)
+        total += torch.column_stack([ranked, salient, error]).sum(0)
     return total / sum(counts.values())

@@ -13,7 +13,7 @@ from torch import Tensor
 from cilref.config import PENALTIES
 from cilref.reports.report import ROUNDING_LIMIT
 from cilref.reproduce.pooling import Cell, Column
-from cilref.reproduce.summaries import delta, delta_fm, ratio, ruling
+from cilref.reproduce.summaries import fm_rise, less_forgotten, more_learned, ratio, ruling
 from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
 
@@ -54,24 +54,22 @@ def sparse(column: Column) -> Iterator[Part]:
 
 def more_is_forgotten(column: Column) -> Iterator[Part]:
     for model in (BASELINE, Model(other_ruling=True)):
-        values, repeat = ratio(cell := column[model]), ruling(cell) * model.other_ruling
+        values, repeat = ratio(cell := column[model]), ruling(cell) if model.other_ruling else ""
         yield Part("forgotten ÷ preserved", values, 1, math.inf, _rounded([cell]), repeat)
         yield Part("the same is about 6", values, 4, 9, _rounded([cell]), repeat)
 
 
 def low_orders_most(column: Column) -> Iterator[Part]:
     cell = column[BASELINE]
-    for name, key in (("per subset", "forget"), ("as a share", "forget_share")):
-        yield Part(f"low − others, {name}", _lead(cell.orders(key)), rounded=_rounded([cell]))
+    for name, view in (("per subset", "mean"), ("as a share", "share")):
+        yield Part(f"low − others, {name}", _lead(cell.parts(view)[0]), rounded=_rounded([cell]))
 
 
 def learners_forget_less(column: Column) -> Iterator[Part]:
     for model in column:
         if model != BASELINE:
-            less, rounded = (
-                delta(column, model, "forget"),
-                _rounded([column[BASELINE], column[model]]),
-            )
+            less = less_forgotten(column, model)
+            rounded = _rounded([column[BASELINE], column[model]])
             yield Part(f"{model.learner}: ΔI_forget", less.mean(dim=1), rounded=rounded)
             yield Part(f"{model.learner}: low − others", _lead(less), rounded=rounded)
 
@@ -79,11 +77,8 @@ def learners_forget_less(column: Column) -> Iterator[Part]:
 def memo_at_high_orders(column: Column) -> Iterator[Part]:
     memo = Model("memo")
     rounded = _rounded([column[BASELINE], column[memo]], ["high"])
-    for name, more in (
-        ("−ΔI_forget, high", -delta(column, memo, "forget")),
-        ("ΔI_learn, high", delta(column, memo, "learned")),
-    ):
-        yield Part(name, _band(more, "high"), rounded=rounded)
+    yield Part("−ΔI_forget, high", _band(-less_forgotten(column, memo), "high"), rounded=rounded)
+    yield Part("ΔI_learn, high", _band(more_learned(column, memo), "high"), rounded=rounded)
 
 
 def penalty_suppresses(column: Column) -> Iterator[Part]:
@@ -91,22 +86,19 @@ def penalty_suppresses(column: Column) -> Iterator[Part]:
         plain = column[BASELINE].with_other_cells(others)
         for kept, targeted in (("high", "low"), ("low", "high")):
             cell = column[Model(penalty=PENALTIES[kept])].with_other_cells(others)
-            with_it, without = (_band(c.orders("strength"), targeted) for c in (cell, plain))
-            name, rounded = (
-                f"fall of {targeted}, cells {others}",
-                _rounded([cell, plain], [targeted]),
+            with_it, without = (_band(c.strength, targeted) for c in (cell, plain))
+            rounded = _rounded([cell, plain], [targeted])
+            yield Part(
+                f"fall of {targeted}, cells {others}", 1 - with_it / without, rounded=rounded
             )
-            yield Part(name, 1 - with_it / without, rounded=rounded)
 
 
 def high_order_is_less_stable(column: Column) -> Iterator[Part]:
     for model, cell in column.items():
         if model.penalty == PENALTIES["high"]:
-            high, low = (
-                delta_fm(column, model._replace(penalty=PENALTIES[k])) for k in ("high", "low")
-            )
-            assert high is not None and low is not None
-            repeat = ruling(cell) * model.other_ruling
+            high = fm_rise(column, model)
+            low = fm_rise(column, model._replace(penalty=PENALTIES["low"]))
+            repeat = ruling(cell) if model.other_ruling else ""
             yield Part(f"{model.learner}: high − low", high - low, repeat=repeat)
 
 
@@ -136,7 +128,7 @@ def _lead(values: Tensor) -> Tensor:
 def _rounded(cells: list[Cell], bands: Sequence[str] = BANDS) -> bool:
     """Does float32's error pass a tenth of a band's strength, on average over the seeds?"""
     for cell in cells:
-        strength, share = cell.orders("strength"), cell.orders("rounding")
+        strength, share = cell.strength, cell.orders(lambda results: results.rounding)
         for band in bands:
             if (_band(share * strength, band) / _band(strength, band)).mean() > ROUNDING_LIMIT:
                 return True

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from cilref.config import PENALTIES, Options, defined
-from cilref.forgetting import delta_forget, delta_learn
+from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, delta_learn
 from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table
-from cilref.reports.views import VIEWS
 from cilref.reproduce import pooling
 from cilref.reproduce.pooling import Cell, Column, Columns, chart, table
 from cilref.reproduce.targets import BASELINE, CIFAR_SPLITS, PUBLISHED, Model, Request
 from cilref.runs.planning import Plan
-from cilref.runs.probes import as_views
+from cilref.runs.probes import as_parts, tensor
+from cilref.runs.results import VIEWS
 
 Blocks = Iterator[Table | Chart]
 
@@ -24,29 +24,25 @@ def report(
     notes: list[str],
     summary: Callable[[Columns], Blocks] | None = None,
 ) -> Report:
-    target, config, columns = (
-        request.target,
-        plans[0].config,
-        pooling.columns(plans, request.options),
-    )
-    blocks = list((summary or _SUMMARIES[target.summary])(columns))
-    results = [r for column in columns.values() for cell in column.values() for r in cell.results]
+    target, config, asked = request.target, plans[0].config, request.options
+    columns = pooling.columns(plans, asked)
+    blocks = list((summary or _SUMMARIES[request.name])(columns))
     seeds = f"the mean of {request.seeds} seeds ± its 95% interval, paired by seed for differences"
     if request.seeds == 1:
         seeds = "one seed, so with no interval and no seed control: --seeds 3 gives both"
-    asked = request.options
     rulings = Options(
         cross_entropy=asked.cross_entropy, batchnorm=asked.batchnorm, other_cells=asked.other_cells
     ).flags()
-    notes = [
-        *[f"The paper's claim: {target.claim}"] * bool(target.claim),
-        f"Ours: {len(config.classes)} classes of {config.data}, {seeds}.",
-        *[f"Rulings other than the defaults: {' '.join(rulings)}."] * bool(rulings),
-        *[SEED_CONTROL] * any(isinstance(block, Chart) and block.control for block in blocks),
-        *notes,
-        *dict.fromkeys(note for each in results for note in each.get("notes", [])),
-        *(plan.run.failure() for plan in plans if plan.run.status() != "finished"),
-    ]
+    first = [f"The paper's claim: {target.claim}"] if target.claim else []
+    first.append(f"Ours: {len(config.classes)} classes of {config.data}, {seeds}.")
+    if rulings:
+        first.append(f"Rulings other than the defaults: {' '.join(rulings)}.")
+    if any(isinstance(block, Chart) and block.control for block in blocks):
+        first.append(SEED_CONTROL)
+    results = [r for column in columns.values() for cell in column.values() for r in cell.results]
+    of_runs = dict.fromkeys(note for each in results if each for note in each.notes)
+    failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
+    notes = [*first, *notes, *of_runs, *failures]
     title = f"{request.name.capitalize()}: {target.title}"
     return Report(request.file_name, title, config.data, request.options.scale, blocks, notes)
 
@@ -62,9 +58,9 @@ def stability(columns: Columns) -> Blocks:
         for backbone in dict.fromkeys(backbone for backbone, _ in columns):
             ours = [columns.get((backbone, split), {}) for split in names]
             for kept, penalty in PENALTIES.items():
-                row = [delta_fm(column, Model(learner, penalty)) for column in ours]
+                row = [fm_rise(c, Model(learner, penalty)) if c else None for c in ours]
                 rows.append([f"ours, {backbone}", f"ΔFM_{kept}", *row])
-            ceilings = [1 - c[Model(learner)].number("fm") if c else None for c in ours]
+            ceilings = [delta_fm_ceiling(c[Model(learner)].fm) if c else None for c in ours]
             rows.append([f"ours, {backbone}", "ceiling", *ceilings])
         for backbone, values in paper.items():
             for kept, row_values in zip(PENALTIES, values, strict=True):
@@ -86,7 +82,7 @@ def forgetting(columns: Columns) -> Blocks:
     for where, column in columns.items():
         for cell in column.values():
             yield forgetting_chart(cell, where)
-            rows.append([cell.name, ", ".join(where), ratio(cell), ratio(cell, "_total")])
+            rows.append([cell.name, ", ".join(where), ratio(cell), ratio(cell, "total")])
     names = ["model", "column", "means per subset", "totals"]
     yield table("Forgotten ÷ preserved, summed over the orders", names, rows, "forgetting")
     yield from accuracies(columns)
@@ -94,13 +90,13 @@ def forgetting(columns: Columns) -> Blocks:
 
 def less_forgetting(columns: Columns) -> Blocks:
     """Figures 3, 4 and 6."""
-    yield from (delta_chart(column, "forget", where) for where, column in columns.items())
+    yield from (less_forgotten_chart(column, where) for where, column in columns.items())
     yield from accuracies(columns)
 
 
 def more_learning(columns: Columns) -> Blocks:
     """Figure 7."""
-    yield from (delta_chart(column, "learned", where) for where, column in columns.items())
+    yield from (more_learned_chart(column, where) for where, column in columns.items())
     yield from accuracies(columns)
 
 
@@ -125,57 +121,61 @@ def sparsity(columns: Columns) -> Blocks:
     yield table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
 
 
-def ratio(cell: Cell, view: str = "") -> Tensor:
-    return cell.orders(f"forget{view}").sum(dim=1) / cell.orders(f"preserve{view}").sum(dim=1)
+def ratio(cell: Cell, view: str = "mean") -> Tensor:
+    forget, preserve = cell.parts(view)
+    return forget.sum(dim=1) / preserve.sum(dim=1)
 
 
-def delta(column: Column, model: Model, key: str) -> Tensor:
-    """Eq. 6 for "forget", or Eq. 22 for "learned". -> [seeds, n]."""
-    equation = delta_forget if key == "forget" else delta_learn
-    return equation(column[BASELINE].orders(key), column[model].orders(key))
+def less_forgotten(column: Column, model: Model) -> Tensor:
+    """Eq. 6. -> [seeds, n]."""
+    return delta_forget(*(column[m].orders(lambda r: r.forget) for m in (BASELINE, model)))
 
 
-def delta_fm(column: Column, model: Model, key: str = "fm") -> Tensor | None:
-    if model not in column:
-        return None
-    return column[model].number(key) - column[Model(model.learner)].number(key)
+def more_learned(column: Column, model: Model) -> Tensor:
+    """Eq. 22. -> [seeds, n]."""
+    return delta_learn(*(column[m].orders(lambda r: r.learned) for m in (BASELINE, model)))
+
+
+def fm_rise(column: Column, model: Model) -> Tensor:
+    """ΔFM against the same learner without the penalty. -> [seeds]."""
+    return delta_fm(column[Model(model.learner)].fm, column[model].fm)
 
 
 def forgetting_chart(
-    cell: Cell, where: tuple[str, str], view: str = "", model: Model = BASELINE
+    cell: Cell, where: tuple[str, str], view: str = "mean", model: Model = BASELINE
 ) -> Chart:
-    series = {
-        "forgotten": cell.orders(f"forget{view}"),
-        "preserved": cell.orders(f"preserve{view}"),
-    }
-    control = None
+    series, control = dict(zip(("forgotten", "preserved"), cell.parts(view), strict=True)), None
     if (seeds := cell.seed_control) is not None:
-        control = defined(as_views(*seeds.unbind(dim=1))[f"forget{view}"].mean(dim=0))
-    title = f"Eq. 5{', as shares' * (view == '_share')}: {name(model, cell)}, {', '.join(where)}"
+        each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
+        control = defined(tensor(each).mean(dim=0))
+    title = f"{'Eq. 5, as shares' if view == 'share' else 'Eq. 5'}: {name(model, cell)}"
+    title += f", {', '.join(where)}"
     return chart(title, series, "forgetting", [cell], unit=VIEWS[view], control=control)
 
 
 def strength_chart(cells: list[Cell], where: str) -> Chart:
-    series = {cell.name: cell.orders("strength") for cell in cells}
+    series = {cell.name: cell.strength for cell in cells}
     return chart(f"Strength of each order: {where}", series, "strength", cells)
 
 
-def delta_chart(column: Column, key: str, where: tuple[str, str]) -> Chart:
-    title, topic = {
-        "forget": ("ΔI_forget (Eq. 6); above 0 forgets less", "delta_forget"),
-        "learned": ("ΔI_learn (Eq. 22); above 0 learns more", "delta_learn"),
-    }[key]
-    series = {m.learner: delta(column, m, key) for m in column if m != BASELINE}
-    return chart(f"{title}: {', '.join(where)}", series, topic, column.values())
+def less_forgotten_chart(column: Column, where: tuple[str, str]) -> Chart:
+    series = {m.learner: less_forgotten(column, m) for m in column if m != BASELINE}
+    title = f"ΔI_forget (Eq. 6); above 0 forgets less: {', '.join(where)}"
+    return chart(title, series, "delta_forget", column.values())
+
+
+def more_learned_chart(column: Column, where: tuple[str, str]) -> Chart:
+    series = {m.learner: more_learned(column, m) for m in column if m != BASELINE}
+    title = f"ΔI_learn (Eq. 22); above 0 learns more: {', '.join(where)}"
+    return chart(title, series, "delta_learn", column.values())
 
 
 def accuracies(columns: Columns) -> Blocks:
     for where, column in columns.items():
-        rows = [
-            [name(model, cell) + " (failed)" * (not all(cell.results))]
-            + [cell.number(key) for key in ACCURACIES.values()]
-            for model, cell in column.items()
-        ]
+        rows = []
+        for model, cell in column.items():
+            label = name(model, cell) if all(cell.results) else f"{name(model, cell)} (failed)"
+            rows.append([label, *map(cell.number, ACCURACIES.values())])
         yield table(f"Accuracy and FM: {', '.join(where)}", ["model", *ACCURACIES], rows, "fm")
 
 
@@ -187,27 +187,30 @@ def delta_fm_parts(columns: Columns) -> Blocks:
             if model.penalty:
                 plain = column[Model(model.learner)]
                 best, final = cell.best_and_final() - plain.best_and_final()
-                rest = 1 - plain.number("fm"), delta_fm(column, model, "fm_within_step")
-                rows.append([name(model, cell), delta_fm(column, model), best, final, *rest])
+                within = delta_fm(*(c.number(lambda r: r.fm_within_step) for c in (plain, cell)))
+                rest = delta_fm_ceiling(plain.fm), within
+                rows.append([name(model, cell), fm_rise(column, model), best, final, *rest])
         names = ["model", "ΔFM", "Δ best", "Δ final", "ceiling", "ΔFM within step"]
         yield table(f"ΔFM = Δ best − Δ final accuracy: {', '.join(where)}", names, rows, "fm")
 
 
 def name(model: Model, cell: Cell) -> str:
-    return cell.name + f", {ruling(cell)}" * model.other_ruling
+    return f"{cell.name}, {ruling(cell)}" if model.other_ruling else cell.name
 
 
 def ruling(cell: Cell) -> str:
     """The one that a repeated model is trained under."""
     config = cell.plans[0].config
-    return (
-        f"batchnorm {config.batchnorm}"
-        if config.penalty
-        else f"cross-entropy {config.cross_entropy}"
-    )
+    if config.penalty:
+        return f"batchnorm {config.batchnorm}"
+    return f"cross-entropy {config.cross_entropy}"
 
 
 _SUMMARIES = {
-    summary.__name__: summary
-    for summary in (stability, forgetting, less_forgetting, more_learning, strengths, sparsity)
+    **dict.fromkeys(["table 1", "table 2"], stability),
+    "figure 2": forgetting,
+    **dict.fromkeys(["figure 3", "figure 4", "figure 6"], less_forgetting),
+    "figure 5": strengths,
+    "figure 7": more_learning,
+    "figure 8": sparsity,
 }

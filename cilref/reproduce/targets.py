@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cilref import splits
 from cilref.config import PENALTIES, SCALES, InputError, Options
 from cilref.data.ave_files import Ave
+from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
 from cilref.runs import planning
@@ -31,7 +32,7 @@ BASELINE = Model()
 class _Target:
     title: str
     claim: str  # the paper's
-    summary: str  # its function in `_summaries`
+
     learners: tuple[str, ...] = ("finetune",)
     against_baseline: bool = False
     penalised: bool = False  # each learner also as a low-order and a high-order model
@@ -43,7 +44,6 @@ _FIGURE_4 = _Target(
     "How much less each learner forgets than the baseline",
     "Every CIL method forgets fewer interactions than the baseline, most of all at low orders. "
     "MEMO often forgets more at high orders.",
-    "less_forgetting",
     _SEVEN,
     against_baseline=True,
 )
@@ -51,13 +51,11 @@ TARGETS = {
     "table 1": _Target(
         "Stability of the low-order and high-order models",
         "ΔFM_high is consistently larger than ΔFM_low.",
-        "stability",
         penalised=True,
     ),
     "table 2": _Target(
         "Stability of low-order and high-order CIL models",
         "ΔFM_high is consistently larger than ΔFM_low, for each CIL method.",
-        "stability",
         ("memo", "lwf", "der", "foster"),
         penalised=True,
         splits=CIFAR_SPLITS[:4],
@@ -66,20 +64,17 @@ TARGETS = {
         "Forgotten and preserved interactions",
         "Forgotten interactions are on average about 6 times as strong as preserved ones, and "
         "low orders are forgotten most.",
-        "forgetting",
     ),
     "figure 3": replace(_FIGURE_4, title=f"{_FIGURE_4.title}, on ImageNet-100", data="imagenet"),
     "figure 4": _FIGURE_4,
     "figure 5": _Target(
         "The strength of each order under the penalty",
         "The penalty (0, 0.3) weakens orders 0 to 0.3n, and (0.7, 1) weakens orders 0.7n to n.",
-        "strengths",
         penalised=True,
     ),
     "figure 6": _Target(
         "How much less iCaRL forgets than the baseline, on audio-visual AVE",
         "iCaRL forgets fewer interactions than the baseline, on average over the orders.",
-        "less_forgetting",
         ("icarl",),
         against_baseline=True,
         splits=("b0-4",),
@@ -88,16 +83,14 @@ TARGETS = {
     "figure 7": _Target(
         "How much more MEMO learns than the baseline",
         "MEMO usually learns more new high-order interactions than the baseline.",
-        "more_learning",
         ("memo",),
         against_baseline=True,
     ),
     "figure 8": _Target(
         "Interactions in descending order of strength",
         "Only a few interactions are salient, and all the others are close to 0.",
-        "sparsity",
     ),
-    "claims": _Target("Which of the paper's claims hold", "", ""),
+    "claims": _Target("Which of the paper's claims hold", ""),
 }
 _NEEDS = {
     "imagenet": "ImageNet-100 as class folders, DIR/train/<class>/ and DIR/val/<class>/: pass "
@@ -141,24 +134,19 @@ class Request:
             raise InputError(f"--alpha 0 turns off the penalty that --{self.name} is about")
         if self.imagenet and self.name not in ("figure 2", "figure 3", "figure 8"):
             raise InputError("--imagenet goes with --figure 2 or --figure 8")
-        if self.name.startswith("figure") or (self.name == "claims" and self.claims != (7,)):
-            if self.options.probes == 0:
-                raise InputError(f"--{self.name} needs interactions, so --probes cannot be 0")
-            if (
-                self.name == "claims"
-                and len(self.options.patches or range(self.options.variables)) < 4
-            ):
-                raise InputError("--claims needs 4 variables, for low, middle and high orders")
+        measures = self.name.startswith("figure") or (self.name == "claims" and self.claims != (7,))
+        if measures and self.options.probes == 0:
+            raise InputError(f"--{self.name} needs interactions, so --probes cannot be 0")
+        variables = len(self.options.patches or range(self.options.variables))
+        if measures and self.name == "claims" and variables < 4:
+            raise InputError("--claims needs 4 variables, for low, middle and high orders")
         if self.target.data in _NEEDS and self.options.data in (None, "cifar100", "shapes"):
             raise InputError(f"{self.name.capitalize()} needs {_NEEDS[self.target.data]}")
 
     @property
     def file_name(self) -> str:
-        return (
-            self.name.replace(" ", "-")
-            + "-imagenet" * self.imagenet
-            + "".join(f"-{number}" for number in self.claims)
-        )
+        panel = ["imagenet"] if self.imagenet else []
+        return "-".join([*self.name.split(), *panel, *map(str, self.claims)])
 
     @property
     def target(self) -> _Target:
@@ -170,14 +158,13 @@ class Request:
         return target
 
 
-def runs_of(request: Request, source: Source, out: Path) -> tuple[list[Plan], list[str]]:
+def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
     """The runs of a table or figure, and notes on what they leave out."""
-    target, options = request.target, request.options
+    target, options, source = request.target, request.options, open_source(request.options)
     backbones = request.backbones or SCALES[options.scale].backbones
-    if target.data == "imagenet":
-        if not isinstance(source, Folder) or (len(source.classes) > 100 and not options.class_list):
-            raise InputError(f"{request.name.capitalize()} needs {_NEEDS['imagenet']}")
-        options = replace(options, size=224 if options.size == Options.size else options.size)
+    suits = isinstance(source, Folder) and (len(source.classes) <= 100 or options.class_list)
+    if target.data == "imagenet" and not suits:
+        raise InputError(f"{request.name.capitalize()} needs {_NEEDS['imagenet']}")
     if (target.data == "ave") != isinstance(source, Ave):
         raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
     if target.data != "cifar100":
@@ -194,16 +181,17 @@ def runs_of(request: Request, source: Source, out: Path) -> tuple[list[Plan], li
         if options.probes is None and (only_accuracy or (claims and model not in measured)):
             own = replace(own, probes=0)
         plans.append(replace(planning.plan(own, source, out), both_ways=model in claims.get(6, ())))
-    if len({(p.config.learner, p.config.source) for p in plans}) > len(
-        {p.config.learner for p in plans}
-    ):
+    sources = {(plan.config.learner, plan.config.source) for plan in plans}
+    if len(sources) > len(dict(sources)):
         raise InputError("two of --learner have the same file name and class name: rename one")
     return list({plan.run: plan for plan in plans}.values()), notes
 
 
 def _models(request: Request) -> list[Model]:
     target = request.target
-    learners = ("finetune",) * target.against_baseline + (request.learners or target.learners)
+    learners = request.learners or target.learners
+    if target.against_baseline:
+        learners = ("finetune", *learners)
     if target.against_baseline and set(learners) == {"finetune"}:
         raise InputError(f"{request.name} compares with finetune: name another --learner")
     penalties = [None, *PENALTIES.values()] if target.penalised else [None]
@@ -246,7 +234,7 @@ def _columns(
     target: _Target, options: Options, source: Source
 ) -> tuple[tuple[str, ...], list[str]]:
     """The target's splits that the scale has time for, and the data has classes for."""
-    classes, notes, kept = len(planning.chosen_classes(options, source)), [], []
+    classes, notes, kept = len(chosen_classes(options, source)), [], []
     wanted = target.splits[:1] if options.scale == "demo" else target.splits
     if cut := [split for split in target.splits if split not in wanted]:
         notes.append(f"To save time, the demo leaves out {', '.join(cut)}: add any with --split.")
@@ -256,4 +244,4 @@ def _columns(
             kept.append(split)
         except ValueError as error:
             notes.append(f"Left out: {error}.")
-    return tuple(kept) or (planning.default_split(classes),), notes
+    return tuple(kept) or (splits.default_split(classes),), notes

@@ -63,12 +63,8 @@ def _verdicts(claims: dict[int, Column], where: str) -> Blocks:
             overall.append([label, statement, rules.verdict(own), f"{held} of {len(own)}"])
     names = ["claim", "part", "claimed", "estimate", "95% from", "to", "verdict"]
     yield Table(f"The parts of each claim: {where}", names, details, "claims", style=".3g")
-    yield Table(
-        f"Verdicts: {where}",
-        ["claim", "the paper says", "verdict", "parts hold"],
-        overall,
-        "claims",
-    )
+    names = ["claim", "the paper says", "verdict", "parts hold"]
+    yield Table(f"Verdicts: {where}", names, overall, "claims")
 
 
 def _claimed(part: rules.Part) -> str:
@@ -79,7 +75,7 @@ def _claimed(part: rules.Part) -> str:
 
 def _estimate(part: rules.Part) -> list[Any]:
     mean, half = interval(part.values)
-    verdict = part.verdict() + " (rounding)" * part.rounded
+    verdict = f"{part.verdict()} (rounding)" if part.rounded else part.verdict()
     return [*map(defined, (mean, mean - half, mean + half)), verdict]
 
 
@@ -89,11 +85,12 @@ def _evidence(number: int, column: Column, where: tuple[str, str]) -> Blocks:
     elif number == 2:
         yield from (summaries.forgetting_chart(c, where, model=m) for m, c in column.items())
     elif number == 3:
-        yield summaries.forgetting_chart(column[BASELINE], where, "_share")
+        yield summaries.forgetting_chart(column[BASELINE], where, "share")
     elif number == 4:
-        yield summaries.delta_chart(column, "forget", where)
+        yield summaries.less_forgotten_chart(column, where)
     elif number == 5:
-        yield from (summaries.delta_chart(column, key, where) for key in ("forget", "learned"))
+        yield summaries.less_forgotten_chart(column, where)
+        yield summaries.more_learned_chart(column, where)
     elif number == 6:
         for others in ("visible", "masked"):
             cells = [cell.with_other_cells(others) for cell in column.values()]

@@ -4,23 +4,13 @@ A tensor that the step before already holds is not stored again. In its place st
 tensor under the key "name=its name at the step before". So a frozen branch is stored once.
 """
 
-import hashlib
-import io
-import pickle
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cilref.config import digest
-from cilref.files import replacing
+from cilref.files import Damaged, digests, read_tensors, write_tensors
 from cilref.runs.store import Run
-
-
-class Damaged(Exception):
-    """A file is missing, cut short, or holds more than tensors. One that can't be read is not."""
 
 
 def write(run: Run, step: int, state: Mapping[str, Tensor], before: dict[str, str]) -> None:
@@ -28,12 +18,11 @@ def write(run: Run, step: int, state: Mapping[str, Tensor], before: dict[str, st
     known, stored = {content: name for name, content in before.items()}, {}
     for name, content in digests(state).items():
         if content in known:
-            stored[f"{name}={name if before.get(name) == content else known[content]}"] = (
-                torch.empty(0)
-            )
+            earlier = name if before.get(name) == content else known[content]
+            stored[f"{name}={earlier}"] = torch.empty(0)
         else:
             stored[name] = state[name].cpu()
-    save(run.checkpoint(step), stored)
+    write_tensors(run.checkpoint(step), stored)
 
 
 def read(run: Run) -> Iterator[dict[str, Tensor]]:
@@ -41,32 +30,9 @@ def read(run: Run) -> Iterator[dict[str, Tensor]]:
     state: dict[str, Tensor] = {}
     for step in range(1, 10**6):
         try:
-            stored = {tuple(key.split("=")): t for key, t in load(run.checkpoint(step)).items()}
+            saved = read_tensors(run.checkpoint(step))
+            stored = {tuple(key.split("=")): tensor for key, tensor in saved.items()}
             state = {key[0]: state[key[1]] if key[1:] else t for key, t in stored.items()}
         except (Damaged, KeyError):
             return
         yield state
-
-
-def digests(state: Mapping[str, Tensor]) -> dict[str, str]:
-    def content(tensor: Tensor) -> str:
-        raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return digest([str(tensor.dtype), tensor.shape, hashlib.sha256(raw.data).hexdigest()])
-
-    return {name: content(tensor) for name, tensor in state.items()}
-
-
-def save(path: Path, value: Any) -> None:
-    buffer = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
-    torch.save(value, buffer)
-    with replacing(path) as stream:
-        stream.write(buffer.getbuffer())
-
-
-def load(path: Path) -> Any:
-    try:
-        return torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
-    except (FileNotFoundError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
-        if "memory" in str(error):
-            raise
-        raise Damaged(path) from error

@@ -1,91 +1,47 @@
 """One run: for each step learn, score, measure and save. Running it again resumes it."""
 
-import shutil
 import traceback
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import nn
 
-from cilref.config import ANALYSED, LEARNERS, InputError, Probing, RunError, defined
-from cilref.data.tensors import Data, sample_by_class
-from cilref.files import write_json
-from cilref.networks import frozen_copy
-from cilref.runs import checkpoints, estimates, noise, setup
+from cilref.config import LEARNERS, Probing, RunError, defined
+from cilref.data.tensors import Data
+from cilref.runs import noise
 from cilref.runs.journal import Listener, RunJournal
 from cilref.runs.measuring import Measurer
-from cilref.runs.notes import notes
+from cilref.runs.origin import Origin
 from cilref.runs.planning import Plan
 from cilref.runs.probes import Probes
+from cilref.runs.results import Results
 from cilref.runs.scores import Scores
-from cilref.runs.store import FORMAT, Saved, own_probes
-from cilref.splits import step_classes
-from cilref.training import Step
-
-# Each step's network, and whether it comes from an earlier attempt at the run.
-_Networks = Callable[[Plan, Data, RunJournal], Iterator[tuple[nn.Module, bool]]]
+from cilref.runs.store import Saved
 
 
-def _learn(plan: Plan, data: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
-    """Train step by step, loading the steps that already have a checkpoint."""
-    config, run = plan.config, plan.run
-    torch.manual_seed(config.seed)
-    learner = setup.learner(plan, data)
-    states, before = checkpoints.read(run), dict[str, str]()
-    for t, classes in enumerate(step_classes(config.steps), 1):
-        old, seen, exemplars = classes.start, classes.stop, learner.exemplars.cpu()
-        new = sample_by_class(data.train.labels, classes, config.per_class)
-        images = torch.cat([exemplars[exemplars >= 0], *new])
-        previous = frozen_copy(learner.network) if old else None
-        step = Step(t, old, seen, previous, images, config, data, journal)
-
-        step.seed("grow")
-        learner.grow(seen - old)
-        learner.to(data.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        state = next(states, None)
-        journal.begin(t, finished=state is not None)
-        if state is None:
-            _forget_from(t, plan, journal)
-            learner.learn(step)
-            learner._remember(step)
-            checkpoints.write(run, t, learner.state_dict(), before)
-            journal.drop_progress()
-        else:
-            learner.load_state_dict(state)
-        before = checkpoints.digests(learner.state_dict())
-        yield learner.network, state is not None
-
-
-def complete(
-    plan: Plan, data: Data, listen: Listener, patience: float = 2, networks: _Networks = _learn
-) -> None:
+def complete(origin: Origin, data: Data, listen: Listener, patience: float = 2) -> None:
     """Bring the plan's folder to its end. Waits `patience` seconds for the lock; −1 is for ever."""
-    run = plan.run
+    plan, run = origin.plan, origin.plan.run
     with run.writing(patience):
         run.check(plan.config, data.fingerprint)
+        run.tidy()
         if is_finished(plan):
             return
-        earlier = _earlier(plan)
+        earlier = run.earlier_results()
         if earlier and not plan.probing.probes:  # "measure none" keeps what was measured
             plan = replace(plan, probing=run.saved().probing)
-        files = map(run.checkpoint, range(1, len(plan.config.steps) + 1))
-        lost = next((file for file in files if not file.exists()), None)
-        if lost and earlier.get("finished") and networks is _learn:
-            raise InputError(f"{lost} is missing, and measuring this finished run again needs it")
+        if earlier and earlier.finished:
+            origin.check_finished()
         saved = Saved(plan.config, plan.probing, plan.options, data.fingerprint)
-        journal = RunJournal(run, estimates.step_costs(plan, setup.learner_class(plan)), listen)
-        if (run.folder / "config.json").exists():
-            old = run.saved()
-            if (old.config, old.fingerprint) != (saved.config, saved.fingerprint):
-                journal.drop_progress()  # of a failed run, whose folder this one takes
+        if run.has_begun() and not run.saved().is_same_run(saved):
+            run.remove("*.pt")  # of a failed run, whose folder this one takes
+        journal = RunJournal(run, origin.costs(), listen)
         run.save(saved)
         journal.log("start", device=str(data.device), threads=torch.get_num_threads())
         try:
-            _steps(plan, data, journal, networks, earlier)
+            _steps(plan, origin, data, journal, saved.scale, earlier)
         except KeyboardInterrupt:
             journal.log("stopped")
             raise
@@ -94,43 +50,41 @@ def complete(
                 cause = (str(error) or type(error).__name__)[:1000]
                 journal.log("failed", cause=cause, trace=traceback.format_exc()[-1500:])
             if isinstance(error, torch.OutOfMemoryError):
-                raise RunError(
-                    "the device ran out of memory: try a smaller --batch-size"
-                ) from error
+                raise RunError("the device is out of memory: try a smaller --batch-size") from error
             raise
         journal.log("finished")
 
 
 def _steps(
-    plan: Plan, data: Data, journal: RunJournal, networks: _Networks, earlier: dict[str, Any]
+    plan: Plan, origin: Origin, data: Data, journal: RunJournal, scale: str, earlier: Results | None
 ) -> None:
     config, scores = plan.config, Scores(plan.config, data, earlier)
+    blank = Results(
+        config=config,
+        probing=plan.probing,
+        data=config.data,
+        scale=scale,
+        learner=config.learner,
+        classes=data.classes,
+        steps=list(config.steps),
+    )
 
     def publish(finished: bool = False) -> None:
-        results = {
-            "format": FORMAT,
-            "finished": finished,
-            "data": config.data,
-            "scale": "external" if config.learner == ANALYSED else plan.options.scale,
-            "learner": config.learner,
-            "classes": data.classes,
-            "steps": config.steps,
-            **scores.results(),
-            "probing": asdict(plan.probing),
-            **measurer.readings.results(),
-            "rounding": rounding,
-        }
-        if finished or not earlier.get("finished"):  # finished results stand until new ones are
-            results["notes"] = [*data.notes, *notes(results)]
-            write_json(plan.run.folder / "results.json", results)
+        if earlier and earlier.finished and not finished:  # those stand until new ones are
+            return
+        results = replace(measurer.readings.fill(scores.fill(blank)), finished=finished)
+        if finished and controls and plan.probing.precision == "float32":
+            floor = noise.rounding_floor(plan.run, plan.probing, results)
+            results = replace(results, rounding=defined(floor))
+        notes = [*data.notes, *origin.notes(results), *_notes(results)]
+        plan.run.publish(replace(results, notes=notes))
 
-    measurer = Measurer(plan.run, config, plan.probing, data, journal.measured, publish)
+    measurer = Measurer(plan, data, journal.measured, publish)
     controls = {
-        Measurer(plan.run, config, probing, data, journal.measured, publish): pairs
+        Measurer(replace(plan, probing=probing), data, journal.measured, publish): pairs
         for probing, pairs in _control_pairs(plan).items()
     }
-    rounding = None
-    for t, (network, earlier_attempt) in enumerate(networks(plan, data, journal), 1):
+    for t, (network, earlier_attempt) in enumerate(origin.networks(data, journal), 1):
         scores.add(t, network, earlier_attempt)
         publish()
         journal.log("step", step=t, just_learned=float(scores.accuracy[t - 1, t - 1]))
@@ -144,10 +98,18 @@ def _steps(
                 raise
             journal.log("note", text=f"There is no rounding floor: in float64, {error!r:.200}")
             controls = {}
-    if controls and plan.probing.precision == "float32":
-        measured = {"steps": config.steps, **measurer.readings.results()}
-        rounding = defined(noise.rounding_floor(plan.run, plan.probing, measured))
     publish(finished=True)
+
+
+def _notes(results: Results) -> Iterator[str]:
+    measured = results.finished and results.pairs
+    if measured and results.probing.precision == "float32" and not results.rounding:
+        yield "There is no rounding floor: the network failed in float64."
+    if zero := next((pair for pair in results.pairs if pair.normaliser == 0), None):
+        yield (
+            f"The normaliser of network {zero.t} on step {zero.k}'s probes is zero: masking "
+            "changes nothing, so the normalised interactions are undefined."
+        )
 
 
 def _control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
@@ -165,45 +127,19 @@ def _control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
 
 
 def is_finished(plan: Plan) -> bool:
-    results = _earlier(plan)
-    if not results.get("finished") or plan.run.status() != "finished":
+    results = plan.run.earlier_results()
+    if not results or not results.finished or plan.run.status() != "finished":
         return False
-    probing = Probing(**results["probing"])
-    probes, pairs = Probes.of(plan.run, probing), results["pairs"]
+    probes = Probes.of(plan.run, results.probing)
     controls = _control_pairs(plan) if plan.config.learner in LEARNERS else {}
     return (
-        (probing == plan.probing or not plan.probing.probes)
-        and all(map(zipfile.is_zipfile, plan.run.folder.glob("step-*.pt")))
-        and all(probes.has(p["k"], i, p["t"]) for p in pairs for i in range(p["probes"]))
+        (results.probing == plan.probing or not plan.probing.probes)
+        and all(map(zipfile.is_zipfile, plan.run.own("step-*.pt")))
+        and all(probes.has(p.k, i, p.t) for p in results.pairs for i in range(p.probes))
         and all(
             Probes.of(plan.run, control).has(k, i, t)
             for control, wanted in controls.items()
             for k, t in wanted
-            for i in range(min(own_probes(results)[k], control.probes))
+            for i in range(min(results.probe_counts[k], control.probes))
         )
-        and ("rounding" in results or not controls)
     )
-
-
-def _earlier(plan: Plan) -> dict[str, Any]:
-    with suppress(InputError):  # damaged results are made again from the checkpoints
-        return plan.run.results()
-    return {}
-
-
-def _forget_from(step: int, plan: Plan, journal: RunJournal) -> None:
-    """Before a step is learned again, remove what was built on its lost checkpoint."""
-    run, later = plan.run, range(step, len(plan.config.steps) + 1)
-    if _earlier(plan).get("steps_done", 0) < step and not any(
-        run.checkpoint(t).exists() for t in later
-    ):
-        return
-    journal.log(
-        "note", text=f"{run.checkpoint(step)} is damaged or missing, so it is learned again"
-    )
-    (run.folder / "results.json").unlink(missing_ok=True)
-    for t in reversed(later):
-        for folder in run.folder.glob(f"probes-*/step-{t}"):
-            shutil.rmtree(folder)
-        for file in [*run.folder.glob(f"probes-*/step-*/*-{t}.npy"), run.checkpoint(t)]:
-            file.unlink(missing_ok=True)

@@ -4,24 +4,24 @@ import copy
 import time
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import chain, islice, zip_longest
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilref.config import LEARNERS, Config, Probing, RunError, digest
-from cilref.data.tensors import Data, sample_by_class
+from cilref.config import LEARNERS, RunError, digest
+from cilref.data.tensors import Data, draw_probes, sample_by_class
 from cilref.enumeration.paths import all_outputs, exact_mode
+from cilref.files import digests
+from cilref.forgetting import extended_head
 from cilref.interactions import log_odds
-from cilref.networks import Network, linear
-from cilref.runs.checkpoints import digests
+from cilref.networks import Network
+from cilref.runs.planning import Plan
 from cilref.runs.probes import Probes, Readings
-from cilref.runs.store import Run
 from cilref.splits import step_classes
 from cilref.training import features_of
+
+_OnProbe = Callable[[float, bool], None]  # its share of the run's, and whether it is new
 
 
 class Measurer:
@@ -32,18 +32,12 @@ class Measurer:
     """
 
     def __init__(
-        self,
-        run: Run,
-        config: Config,
-        probing: Probing,
-        data: Data,
-        on_probe: Callable[[float, bool], None],
-        on_readings: Callable[[], None],
+        self, plan: Plan, data: Data, on_probe: _OnProbe, on_readings: Callable[[], None]
     ) -> None:
-        self.readings = Readings()
-        self._config, self._probing, self._data = config, probing, data
+        self.readings, probing = Readings(), plan.probing
+        self._config, self._probing, self._data = plan.config, probing, data
         self._on_probe, self._on_readings = on_probe, on_readings
-        self._store = Probes.of(run, probing)
+        self._store = Probes.of(plan.run, probing)
         self._dtype = getattr(torch, probing.precision)
         self._variables = data.variables(probing.patches)
         self._samples = getattr(data, probing.images)
@@ -57,9 +51,8 @@ class Measurer:
         self._waiting.append(t)
         shares = any(id(branch) in known for branch in _separable(network))
         if t == len(self._config.steps) or (t > 1 and not shares):
-            self._store.save(
-                "setup", patches=self._probing.patches, baseline=self._data.baseline.cpu()
-            )
+            baseline = self._data.baseline.cpu()
+            self._store.save("setup", patches=self._probing.patches, baseline=baseline)
             with exact_mode(network):
                 for k in range(1, t + 1):
                     self._measure(k)
@@ -134,15 +127,9 @@ class Measurer:
         return values
 
     def _indices(self, k: int) -> Tensor:
-        """Step k's probes: its classes take turns, so any first few are balanced too."""
         trained_on = self._config.per_class if self._probing.images == "train" else None
-        each = sample_by_class(self._samples.labels, self._classes(k), trained_on)
-        if self._probing.seed:
-            each = [m[np.random.RandomState(self._probing.seed).permutation(len(m))] for m in each]
-        in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in each)))
-        return torch.tensor(
-            list(islice((i for i in in_turn if i is not None), self._probing.probes))
-        )
+        by_class = sample_by_class(self._samples.labels, self._classes(k), trained_on)
+        return draw_probes(by_class, self._probing.probes, self._probing.seed)
 
     def _classes(self, k: int) -> range:
         return step_classes(self._config.steps)[k - 1]
@@ -158,29 +145,23 @@ class Measurer:
     def _anticipating(self, k: int) -> nn.Module:
         """f_{k−1} with outputs for the classes of step k, which Eq. 21 needs.
 
-        A new row of the head points along its class's mean training feature, with the old rows'
-        mean norm and bias. A closed-form head on unchanged features has its own update: f_k's.
+        A closed-form head on unchanged features has its own update, which gives f_k.
         """
         previous, data = self._networks[k - 1], self._data
         assert isinstance(previous, Network)
         if not _extends(previous.head):
             return self._networks[k]
         single = copy.deepcopy(previous).float() if self._dtype == torch.float64 else previous
-        features = [
-            features_of(single, data, images, self._config.batch_size)
-            for images in sample_by_class(
-                data.train.labels, self._classes(k), self._config.per_class
-            )
-        ]
-        if isinstance(old := previous.head, nn.Linear):
-            head: Any = linear(old.in_features, old.out_features + len(features)).to(old.weight)
-            means = F.normalize(torch.stack([z.mean(dim=0) for z in features]), dim=1)
-            head.weight.copy_(torch.cat([old.weight, old.weight.norm(dim=1).mean() * means]))
-            if old.bias is not None:
-                head.bias.copy_(torch.cat([old.bias, old.bias.mean().expand(len(features))]))
+        by_class = sample_by_class(data.train.labels, self._classes(k), self._config.per_class)
+        features = [features_of(single, data, each, self._config.batch_size) for each in by_class]
+        head: Any = copy.deepcopy(previous.head)
+        if isinstance(head, nn.Linear):
+            bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
+            means = torch.stack([z.mean(dim=0) for z in features])
+            head.weight, head.bias = map(nn.Parameter, extended_head(head.weight, bias, means))
+            head.out_features += len(means)
         else:
-            head = copy.deepcopy(old)
-            head._extend(features)
+            head.anticipate(features)
         extended = Network(previous.branches, head)
         extended.trunk = previous.trunk
         return extended
@@ -188,7 +169,7 @@ class Measurer:
 
 def _extends(head: nn.Module) -> bool:
     """Can it be given outputs for new classes from their features alone?"""
-    return type(head) is nn.Linear or hasattr(head, "_extend")
+    return type(head) is nn.Linear or hasattr(head, "anticipate")
 
 
 def _separable(network: nn.Module) -> list[nn.Module]:

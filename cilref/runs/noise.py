@@ -6,7 +6,6 @@ The paper has none of them. docs/results.md says what each does and does not sho
 import math
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,8 @@ from torch import Tensor
 from cilref import forgetting
 from cilref.config import Probing
 from cilref.runs.probes import Probes
-from cilref.runs.store import Run, measured_pairs, own_probes
+from cilref.runs.results import Results
+from cilref.runs.store import Run
 
 
 def interval(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,10 +39,10 @@ def seed_control(one: Probes, other: Probes, k: int, count: int) -> Tensor:
 
 
 def seed_controls(
-    one: Probes, other: Probes, results: dict[str, Any]
+    one: Probes, other: Probes, results: Results
 ) -> dict[tuple[int, int] | None, Tensor]:
     """For each measured pair (k, t) of a run, step k's control. Under None, their mean by Eq. 5."""
-    pairs, counts = measured_pairs(results), own_probes(results)
+    pairs, counts = results.later_pairs, results.probe_counts
     steps = {k: seed_control(one, other, k, counts[k]) for k in {k for k, _ in pairs}}
     each = {(k, t): steps[k] for k, t in pairs}
     return dict([(None, forgetting.mean_over_steps(each)), *each.items()])
@@ -53,12 +53,12 @@ def in_float64(probing: Probing, steps: int) -> Probing:
     return replace(probing, precision="float64", probes=min(probing.probes, math.ceil(4 / steps)))
 
 
-def rounding_floor(run: Run, probing: Probing, results: dict[str, Any]) -> Tensor:
+def rounding_floor(run: Run, probing: Probing, results: Results) -> Tensor:
     """For each order, the mean |I in float32 − I in float64| as a share of the mean |I|. -> [n].
 
     It is over a few probes, under their own network and the last, normalised as Eq. 4 takes them.
     """
-    steps, counts = len(results["steps"]), own_probes(results)
+    steps, counts = len(results.steps), results.probe_counts
     few = in_float64(probing, steps)
     single, double, total = Probes.of(run, probing), Probes.of(run, few), torch.zeros(()).double()
     for k, t in sorted({(own, later) for own in counts for later in (own, steps)}):

@@ -7,7 +7,7 @@ only as a control has a few of the .npy files, and nothing else.
 
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from cilref import forgetting, interactions
 from cilref.config import InputError, Probing, defined
 from cilref.files import replacing
+from cilref.runs.results import Pair, Parts, Results
 from cilref.runs.store import Run
 
 
@@ -96,46 +97,30 @@ class Readings:
 
     def __init__(self) -> None:
         self._means: dict[tuple[int, int], Tensor] = {}
-        self._records: dict[tuple[int, int], dict[str, Any]] = {}
+        self._pairs: dict[tuple[int, int], Pair] = {}
 
     def update(self, probes: Probes, k: int, t: int, count: int) -> None:
         mean = self._means[k, t] = probes.mean(k, t, count)
-        record = {
-            "k": k,
-            "t": t,
-            "probes": count,
-            "normaliser": defined(probes.normaliser(k, t, count)),
-        }
-        self._records[k, t] = record | (_as_json(mean) if t > k else {})
+        scale, parts = defined(probes.normaliser(k, t, count)), as_parts(mean) if t > k else Parts()
+        self._pairs[k, t] = Pair(k=k, t=t, probes=count, normaliser=scale, **vars(parts))
 
-    def results(self) -> dict[str, Any]:
+    def fill(self, results: Results) -> Results:
         means = dict(sorted(self._means.items()))
         pairs = {(k, t): mean for (k, t), mean in means.items() if t > k}
         own = [mean for (k, t), mean in means.items() if t == k]
         new = [mean for (k, t), mean in means.items() if t < k]
-        return {
-            **_as_json(
-                forgetting.mean_over_steps(pairs) if pairs else torch.full((2, 1), torch.nan)
-            ),
-            "strength": defined(torch.stack(own).mean(dim=0)) if own else None,
-            "learned": defined(forgetting.mean_learned(torch.stack(new))) if new else None,
-            "pairs": [self._records[pair] for pair in means],
-        }
+        return replace(
+            results,
+            **vars(as_parts(forgetting.mean_over_steps(pairs)) if pairs else Parts()),
+            strength=defined(torch.stack(own).mean(dim=0)) if own else None,
+            learned=defined(forgetting.mean_learned(torch.stack(new))) if new else None,
+            pairs=[self._pairs[pair] for pair in means],
+        )
 
 
-def as_views(forget: Tensor, preserve: Tensor) -> dict[str, Tensor]:
-    """Both parts of Eq. 4 by order, as means per subset, as totals and as shares. [..., n] each."""
-    views = {
-        "": (forget, preserve),
-        "_total": (forgetting.totals(forget), forgetting.totals(preserve)),
-        "_share": forgetting.shares(forget, preserve),
-    }
-    names = "forget", "preserve"
-    return {n + view: v for view, pair in views.items() for n, v in zip(names, pair, strict=True)}
-
-
-def _as_json(means: Tensor) -> dict[str, Any]:
-    return {name: defined(values) for name, values in as_views(*means).items()}
+def as_parts(means: Tensor) -> Parts:
+    """From what is forgotten and preserved as means per subset, [2, n], to all three views."""
+    return Parts(*map(defined, [*means, *forgetting.totals(means), *forgetting.shares(*means)]))
 
 
 def tensor(values: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Accuracies, and what results.json derives from them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from cilref.enumeration.paths import exact_mode, logits_of
 from cilref.extensions.feature_cache import features_by_class
 from cilref.forgetting import forgetting_measure
 from cilref.networks import Network, is_frozen
+from cilref.runs.results import Results
 from cilref.splits import step_classes
 
 
@@ -22,47 +24,47 @@ class Scores:
     within[k, i] chooses only among step k's own classes, so it is blind to a biased head.
     """
 
-    def __init__(self, config: Config, data: Data, earlier: dict[str, Any]) -> None:
+    def __init__(self, config: Config, data: Data, earlier: Results | None) -> None:
         self._config, self._data, self._earlier = config, data, earlier
         self._classes = step_classes(config.steps)
-        self._images = [
-            sample_by_class(data.test.labels, c, config.test_per_class) for c in self._classes
-        ]
+        labels = data.test.labels
+        self._images = [sample_by_class(labels, c, config.test_per_class) for c in self._classes]
         self.accuracy = torch.full((len(config.steps),) * 2, torch.nan, dtype=torch.float64)
         self._within, self._steps = self.accuracy.clone(), 0
 
     def add(self, t: int, network: nn.Module, scored_before: bool) -> None:
         self._steps, i = t, t - 1
-        if scored_before and self._earlier.get("steps_done", 0) >= t:
-            keys = "accuracy", "within_step_accuracy"
-            pairs = [[self._earlier[key][k][i] for key in keys] for k in range(t)]
+        if scored_before and (earlier := self._earlier) and earlier.steps_done >= t:
+            matrices = earlier.accuracy, earlier.within_step_accuracy
+            pairs: list[Any] = [[matrix[k][i] for matrix in matrices] for k in range(t)]
         else:
             with exact_mode(network):
                 pairs = [self._score(z, k, t) for k, z in enumerate(self._logits(network, t))]
         for k, pair in enumerate(pairs):
             self.accuracy[k, i], self._within[k, i] = pair
 
-    def results(self) -> dict[str, Any]:
+    def fill(self, results: Results) -> Results:
         t = self._steps
         accuracy = self.accuracy[:t, :t]
         counts = torch.tensor([sum(map(len, images)) for images in self._images[:t]])
         overall = counts.double() @ accuracy.nan_to_num() / counts.cumsum(0)
-        return {
-            "steps_done": t,
-            "accuracy": [[defined(a) for a in row] for row in self.accuracy],
-            "within_step_accuracy": [[defined(a) for a in row] for row in self._within],
-            "fm": defined(forgetting_measure(accuracy)),
-            "fm_within_step": defined(forgetting_measure(self._within[:t, :t])),
-            "just_learned": defined(accuracy.diagonal().mean()),
-            "seen_accuracy": defined(overall),
-            "last_accuracy": defined(overall[-1]),
-            "average_accuracy": defined(overall.mean()),
-        }
+        return replace(
+            results,
+            steps_done=t,
+            accuracy=[[defined(a) for a in row] for row in self.accuracy],
+            within_step_accuracy=[[defined(a) for a in row] for row in self._within],
+            fm=defined(forgetting_measure(accuracy)),
+            fm_within_step=defined(forgetting_measure(self._within[:t, :t])),
+            just_learned=defined(accuracy.diagonal().mean()),
+            seen_accuracy=defined(overall),
+            last_accuracy=defined(overall[-1]),
+            average_accuracy=defined(overall.mean()),
+        )
 
     def _logits(self, network: nn.Module, t: int) -> Iterator[Tensor]:
         """On the test images of each step up to t."""
         data, config = self._data, self._config
-        if type(network) is Network and is_frozen(nn.ModuleList([network.trunk, network.branches])):
+        if type(network) is Network and is_frozen(nn.Sequential(network.trunk, network.branches)):
             features = features_by_class(network, data, "test", [*chain(*self._images[:t])], config)
             for classes in self._classes[:t]:
                 yield torch.cat([network.head(features[label]) for label in classes])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cilref import learners
-from cilref.config import BACKBONES, EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, MAX_BATCH, InputError
+from cilref.config import EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, InputError
 from cilref.data.ave_files import Ave
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
@@ -17,7 +17,6 @@ from cilref.extensions.settings import Init
 from cilref.files import load_object, require
 from cilref.learners import Learner
 from cilref.networks import resnet
-from cilref.runs import estimates
 from cilref.runs.planning import Plan
 
 
@@ -44,17 +43,9 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
     if config.learner in ("dslda", "fetril"):
         require("sklearn")
     if download and config.backbone == "pretrained":
-        _backbone(plan)
+        _pretrained(plan)
     if config.mixed_precision and on.type != "cuda":
         raise InputError("--mixed-precision needs a GPU")
-    if config.backbone in (*BACKBONES, "pretrained"):
-        room = torch.cuda.mem_get_info(on)[1] if on.type == "cuda" else MAX_BATCH
-        if config.batch_size > (limit := room // estimates.activations(config)):
-            raise InputError(
-                f"a batch of {config.batch_size} is too large for memory: the limit for "
-                f"{config.backbone} at {config.size} pixels is --batch-size {limit} "
-                f"({room / 2**30:.0f} GiB of activations)"
-            )
 
 
 def data(plan: Plan, on: torch.device) -> Data:
@@ -62,19 +53,30 @@ def data(plan: Plan, on: torch.device) -> Data:
 
 
 def learner_class(plan: Plan) -> type[Learner]:
+    if isinstance(plan.source, Ave):
+        return ave.LEARNERS[plan.config.learner]
     return _learner_class(plan.options.learner, plan.config.source)
 
 
 def learner(plan: Plan, data: Data) -> Learner:
+    config, kind = plan.config, learner_class(plan)
     if isinstance(plan.source, Ave):
-        return ave.learner(plan.config, data)
-    return learner_class(plan)(plan.config, *_backbone(plan))
+        return kind(config, ave.AudioVisual(width := data.average.shape[1]), width)
+    if config.backbone == "pretrained":
+        return kind(config, *_pretrained(plan))
+    return kind(config, *resnet(config.backbone, config.size))
 
 
-def _backbone(plan: Plan) -> tuple[nn.Sequential, int]:
-    if plan.config.backbone == "pretrained":
-        return pretrained.backbone(Init.parse(plan.options.init).source, plan.config.size)
-    return resnet(plan.config.backbone, plan.config.size)
+def stand_in(backbone: str, size: int) -> tuple[nn.Module, int, tuple[int, ...]]:
+    """For estimates, with no data or download: a like backbone, its width and its input's shape."""
+    if backbone == "audiovisual":
+        return ave.AudioVisual(768), 768, (1569, 768)
+    like = ("resnet50", LARGE_IMAGES) if backbone == "pretrained" else (backbone, size)
+    return *resnet(*like), (3, size, size)
+
+
+def _pretrained(plan: Plan) -> tuple[nn.Sequential, int]:
+    return pretrained.backbone(Init.parse(plan.options.init).source, plan.config.size)
 
 
 @lru_cache(1)

@@ -1,6 +1,7 @@
 """Run folders (docs/runs.md). Reading one needs no torch, and runs nothing that it names."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from cilref.config import Config, InputError, Options, Probing, changed, digest
 from cilref.files import write_json
+from cilref.runs.results import Results
 
 FORMAT = 1
 _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
@@ -23,7 +25,10 @@ _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
     "normaliser": "for each network, on each step's probes",
     "class_order_seed": 1993,
 }
-_RESULTS = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "probing", "pairs"}
+_OWN_FILES = re.compile(  # all that a run writes whole, and what a kill can leave of each
+    r"(config\.json|results\.json|step-\d+\.pt|progress-\d+-\d+\.pt"
+    r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.npy)))(\.\d+\.partial)?"
+)
 _Json = dict[str, Any]
 
 
@@ -40,25 +45,29 @@ class Saved:
     options: Options
     fingerprint: str
 
+    @property
+    def scale(self) -> str:
+        return self.options.scale if self.config.trained_here else "external"
+
+    def is_same_run(self, other: "Saved") -> bool:
+        config = replace(other.config, data=self.config.data).in_effect()
+        return self.config.in_effect() == config and self.fingerprint == other.fingerprint
+
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
 
     def saved(self) -> Saved:
-        raw = self._read("config.json")
+        raw = self.read("config.json")
         if isinstance(version := raw.get("format"), int) and version > FORMAT:
             raise InputError(
                 f"{self.folder} has format {version}, which is newer than this cilref's format "
                 f"{FORMAT}: upgrade cilref to open it"
             )
         try:
-            settings = (
-                Config(**raw["training"]),
-                Probing(**raw["probing"]),
-                Options(**raw["options"]),
-            )
-            return Saved(*settings, raw["fingerprint"])
+            config, probing = Config(**raw["training"]), Probing(**raw["probing"])
+            return Saved(config, probing, Options(**raw["options"]), raw["fingerprint"])
         except (KeyError, TypeError, InputError) as error:
             raise InputError(f"{self.folder / 'config.json'} is not a run's: {error}") from error
 
@@ -77,15 +86,15 @@ class Run:
         """Refuse a folder that holds something other than this run."""
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file, and a run needs a folder")
-        if not (self.folder / "config.json").exists():
-            if any(self.folder.glob("step-*.pt")) or (self.folder / "results.json").exists():
-                raise InputError(f"{self.folder} holds results without a config.json")
+        if not self.has_begun():
+            if self.own("step-*.pt") or self.own("results.json") or self._events.exists():
+                raise InputError(f"{self.folder} holds results or events without a config.json")
             return
         saved = self.saved()
-        learned = self.checkpoint(1).exists() or (self.folder / "results.json").exists()
-        if not learned and self.status() == "failed":
-            return  # nothing was learned, so a corrected command may have the folder
-        if other := differences(replace(saved.config, data=config.data), config):
+        if not self._has_work_to_lose(saved.config, config):
+            return
+        old = replace(saved.config, data=config.data)
+        if other := differences(old.in_effect(), config.in_effect()):
             raise InputError(
                 f"{self.folder} holds a run with other settings ({other}): use another --out"
             )
@@ -95,14 +104,47 @@ class Run:
                 f"{saved.config.data}: restore it, or use another --out"
             )
 
-    def results(self) -> _Json:
-        """results.json, or nothing if the run has not got that far."""
-        if not (file := self.folder / "results.json").exists():
-            return {}
-        results = self._read(file.name)
-        if missing := _RESULTS - results.keys():
-            raise InputError(f"{file} is damaged: it lacks {min(missing)!r}")
-        return results
+    def _has_work_to_lose(self, old: Config, new: Config) -> bool:
+        """If not, a corrected command may have the folder."""
+        if self.own("results.json"):
+            return True
+        if self.status() != "failed":
+            return bool(self.own("*.pt"))
+        edited = old.source != new.source and replace(old, source=new.source) == new
+        return self.checkpoint(1).exists() and not edited
+
+    def has_begun(self) -> bool:
+        return (self.folder / "config.json").exists()
+
+    def results(self) -> Results | None:
+        """None if the run has not got that far."""
+        config, file = self.saved().config, self.folder / "results.json"
+        try:
+            return Results.from_json(self.read(file.name), config) if file.exists() else None
+        except (TypeError, KeyError) as error:
+            raise InputError(f"{file} is damaged: {error}") from error
+
+    def scored(self) -> Results:
+        if results := self.results():
+            return results
+        raise InputError(f"{self.folder.name} has no results yet")
+
+    def earlier_results(self) -> Results | None:
+        with suppress(InputError):  # damaged results are made again from the checkpoints
+            return self.results()
+        return None
+
+    def publish(self, results: Results) -> None:
+        write_json(self.folder / "results.json", {"format": FORMAT, **results.to_json()})
+
+    def own(self, pattern: str) -> list[Path]:
+        """The matching files that a run writes. The user's own, beside them, are never touched."""
+        names = {f: f.relative_to(self.folder).as_posix() for f in self.folder.glob(pattern)}
+        return [file for file, name in names.items() if _OWN_FILES.fullmatch(name)]
+
+    def remove(self, *patterns: str) -> None:
+        for file in [file for pattern in patterns for file in self.own(pattern)]:
+            file.unlink(missing_ok=True)
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / f"step-{step}.pt"
@@ -113,14 +155,14 @@ class Run:
 
     def log(self, event: str, **fields: Any) -> _Json:
         record = {"event": event, "time": round(time.time(), 2), **fields}
-        with (self.folder / "events.jsonl").open("a", encoding="utf-8") as stream:
+        with self._events.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(record) + "\n")
         return record
 
     def events(self, offset: int = 0) -> tuple[list[_Json], int]:
         """The whole lines from a byte offset on, and the offset to ask for next."""
         try:
-            with (self.folder / "events.jsonl").open("rb") as stream:
+            with self._events.open("rb") as stream:
                 stream.seek(offset)
                 whole, newline, _ = stream.read().rpartition(b"\n")
         except FileNotFoundError:
@@ -134,12 +176,14 @@ class Run:
 
     def status(self) -> str:
         """finished, failed, running, or stopped, which covers a run that was killed."""
-        file = self.folder / "events.jsonl"
-        events, _ = self.events(max(file.stat().st_size - 16384, 0) if file.exists() else 0)
+        size = self._events.stat().st_size if self._events.exists() else 0
+        events, _ = self.events(max(size - 16384, 0))
         if events and events[-1]["event"] in ("finished", "failed", "stopped"):
             return str(events[-1]["event"])
+        if not (lock := self.folder / ".lock").exists():  # asking for it would create it
+            return "stopped"
         try:
-            with FileLock(self.folder / ".lock", timeout=0):
+            with FileLock(lock, timeout=0):
                 return "stopped"
         except Timeout:
             return "running"
@@ -161,13 +205,16 @@ class Run:
         except Timeout:
             raise Busy(f"another process is writing the run in {self.folder}") from None
         try:
-            for leftover in [*self.folder.rglob("*.[0-9]*.partial"), self._stop]:
-                leftover.unlink(missing_ok=True)
-            with suppress(FileNotFoundError), (self.folder / "events.jsonl").open("r+b") as stream:
-                stream.truncate(stream.read().rfind(b"\n") + 1)
             yield
         finally:
             lock.release()
+
+    def tidy(self) -> None:
+        """Clear what a killed writer left: files and a line half written, and a request to stop."""
+        self.remove("*.partial", "probes-*/**/*.partial")
+        self._stop.unlink(missing_ok=True)
+        with suppress(FileNotFoundError), self._events.open("r+b") as stream:
+            stream.truncate(stream.read().rfind(b"\n") + 1)
 
     def request_stop(self) -> None:
         """A file and not a signal, so that it works on any system and from another machine."""
@@ -180,7 +227,11 @@ class Run:
     def _stop(self) -> Path:
         return self.folder / ".stop"
 
-    def _read(self, name: str) -> _Json:
+    @property
+    def _events(self) -> Path:
+        return self.folder / "events.jsonl"
+
+    def read(self, name: str) -> _Json:
         path = self.folder / name
         if not path.is_file():
             raise InputError(f"{self.folder} is not a run folder: it has no {name}")
@@ -192,21 +243,16 @@ class Run:
         raise InputError(f"{path} is damaged: it holds no JSON object")
 
 
+def load(folder: str | Path) -> Results:
+    """The results and settings of the run in `folder`, so far. Nothing that it names is run."""
+    return Run(Path(folder).expanduser()).scored()
+
+
 def find_runs(out: Path) -> list[Run]:
     """The runs in `out` itself and up to two levels below it."""
     marks = ("config.json", "events.jsonl")
     files = (f for depth in range(3) for mark in marks for f in out.glob("*/" * depth + mark))
     return [Run(folder) for folder in sorted({file.parent for file in files})]
-
-
-def measured_pairs(results: _Json) -> dict[tuple[int, int], _Json]:
-    """The records of Eq. 4 in results.json, by (k, t)."""
-    return {(p["k"], p["t"]): p for p in results.get("pairs", []) if p["k"] < p["t"]}
-
-
-def own_probes(results: _Json) -> dict[int, int]:
-    """How many probes each step has under its own network."""
-    return {p["k"]: p["probes"] for p in results.get("pairs", []) if p["k"] == p["t"]}
 
 
 def differences(first: Any, second: Any) -> str:

@@ -1,29 +1,27 @@
-"""The application: the keys that work everywhere, and the jobs that it has started."""
+"""The application: its screens, and the keys that work everywhere."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 from textual import work
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
-from cilref.config import InputError, Options
 from cilref.reports.topics import TOPICS, Topic
 from cilref.runs.store import Run, find_runs
 from cilref.tui.dialogs import Quitting, equation_sheet, help_sheet
 from cilref.tui.home import Home
 from cilref.tui.jobs import Job
-from cilref.tui.page import Page, explain
+from cilref.tui.launcher import Launcher
 from cilref.tui.progress import JobPage
 from cilref.tui.watch import Watch
 
 
-class CilrefApp(App[None]):
+class CilrefApp(Launcher):
     TITLE = "cilref"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (80, "wide")]  # noqa: RUF012
@@ -34,42 +32,13 @@ class CilrefApp(App[None]):
         Binding("q", "quit", "Quit", tooltip="Quit; it asks if something is running"),
     ]
 
-    def __init__(self, out: Path, options: Options) -> None:
-        super().__init__()
-        self.out, self.options = out, options
-        self.jobs: list[Job] = []
-        self._launching = asyncio.Lock()
-
     def get_default_screen(self) -> Screen[None]:
         return Home()
 
-    def open(self, target: Run | Job) -> None:
-        self.push_screen(_page(target))
-
-    @work
-    async def launch(self, prepare: Callable[[], Job], instead_of: Page | None = None) -> None:
-        """Start the job and show it. What is already running is shown, and not started twice."""
-        if self._launching.locked():
-            return
-        async with self._launching:
-            try:
-                job = await asyncio.to_thread(self._start, prepare)
-            except Exception as error:
-                self.notify(explain(error), severity="error", markup=False, timeout=15)
-                return
-            show = self.switch_screen if self.screen is instead_of else self.push_screen
-            await show(_page(job))
-
-    def _start(self, prepare: Callable[[], Job]) -> Job:
-        job = prepare()
-        if same := next((j for j in self.jobs if j.log == job.log and j.status == "running"), None):
-            if job.report and same.words != job.words:
-                raise InputError(f"{job.title} is already running on this data, with other flags.")
-            return same
-        if job.report or not any(run.status() == "running" for run in job.runs):
-            job.start()
-            self.jobs[:] = [*(other for other in self.jobs if other.log != job.log), job]
-        return job
+    def page_of(self, target: Run | Job) -> Screen[None]:
+        if isinstance(target, Run):
+            return Watch(target)
+        return Watch(target.runs[0]) if target.runs and not target.report else JobPage(target)
 
     async def action_quit(self) -> None:
         if not isinstance(self.screen, Quitting):
@@ -93,7 +62,8 @@ class CilrefApp(App[None]):
         live = []
         for run in find_runs(self.out):
             with suppress(OSError):
-                live += [run] * (run.status() == "running")
+                if run.status() == "running":
+                    live.append(run)
         return live
 
     def action_help(self) -> None:
@@ -122,9 +92,3 @@ class CilrefApp(App[None]):
         for binding in (b for b in declared if b.key in active):
             keys.setdefault(binding.action, (active[binding.key].node, binding))
         return list(keys.values())
-
-
-def _page(target: Run | Job) -> Page:
-    if isinstance(target, Run):
-        return Watch(target)
-    return Watch(target.runs[0]) if target.runs and not target.report else JobPage(target)

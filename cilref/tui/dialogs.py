@@ -65,7 +65,5 @@ def equation_sheet(topic: Topic, dark: bool) -> Sheet:
 
     theme = "monokai" if dark else "friendly"
     source = Syntax(topic.source(), "python", theme=theme, word_wrap=True)
-    return Sheet(
-        topic.title,
-        Group(Text(topic.meaning), Text(), Text(topic.equation, "bold"), Text(), source),
-    )
+    parts = Text(topic.meaning), Text(), Text(topic.equation, "bold"), Text(), source
+    return Sheet(topic.title, Group(*parts))

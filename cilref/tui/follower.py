@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cilref.runs.planning import title
-from cilref.runs.store import Run, measured_pairs
+from cilref.runs.naming import title
+from cilref.runs.results import Pair, Results
+from cilref.runs.store import Run
 from cilref.tui import jobs
 
 
@@ -19,8 +20,11 @@ class State:
     trace: str = ""
     progress: dict[str, Any] = field(default_factory=dict)  # the latest such event
     losses: dict[tuple[int, int, int], float] = field(default_factory=dict)  # by step, phase, epoch
-    results: dict[str, Any] = field(default_factory=dict)
-    pairs: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
+    results: Results | None = None
+
+    @property
+    def pairs(self) -> dict[tuple[int, int], Pair]:
+        return self.results.later_pairs if self.results else {}
 
 
 class Follower:
@@ -36,27 +40,15 @@ class Follower:
     def read(self) -> State:
         run, job, state = self._run, self.job, self._state
         alive = job and job.status  # asked first: what a job wrote before it ended is read below
-        if job and not (run.folder / "config.json").exists():
-            state = replace(
-                state, status="stopped", title=job.title, command=jobs.command(job.words)
-            )
+        if job and not run.has_begun():
+            command = jobs.command(job.words)
+            state = replace(state, status="stopped", title=job.title, command=command)
         else:
-            saved, status, results = run.saved(), run.status(), run.results()
-            context = f"{saved.config.data}, {results.get('scale', saved.options.scale)} scale"
-            command = (
-                ""
-                if results.get("scale") == "external"
-                else jobs.command(jobs.resumption(run).words)
-            )
-            state = replace(
-                state, status=status, title=title(saved.config), context=context, command=command
-            )
-            state = replace(
-                state,
-                results=results,
-                pairs=measured_pairs(results),
-                steps=len(saved.config.steps),
-            )
+            config, status = (saved := run.saved()).config, run.status()
+            command = jobs.command(jobs.resumption(run).words) if config.trained_here else ""
+            context = f"{config.data}, {saved.scale} scale"
+            state = replace(state, status=status, title=title(config), context=context)
+            state = replace(state, command=command, steps=len(config.steps), results=run.results())
         events, self._offset = run.events(self._offset)
         losses = {
             (e["step"], e["phase"], e["epoch"]): e["loss"] for e in events if e["event"] == "epoch"

@@ -13,7 +13,8 @@ from textual.widgets import Input, Label, Select, Static
 from cilref import config
 from cilref.reproduce import targets
 from cilref.tui import jobs
-from cilref.tui.page import BACK, Page, explain
+from cilref.tui.launcher import explain
+from cilref.tui.page import BACK, Page
 
 
 class Form(Page):

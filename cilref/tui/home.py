@@ -12,10 +12,9 @@ from cilref.reports.report import Report
 from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.form import Form
-from cilref.tui.listing import Listing, Row
+from cilref.tui.listing import Listing, Row, RunsTable
 from cilref.tui.page import Page
 from cilref.tui.reading import Reading
-from cilref.tui.runs_table import RunsTable
 
 _EMPTY = """\
 [b]Watch a network forget, order by order.[/b]
@@ -59,9 +58,7 @@ class Home(Page):
         self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"mark": bool(self.table.listed), "compare": bool(self.table.listed)}.get(
-            action, True
-        )
+        return action not in ("mark", "compare") or bool(self.table.listed)
 
     def on_data_table_row_selected(self) -> None:
         if row := self.table.current:
@@ -82,7 +79,10 @@ class Home(Page):
     def action_mark(self) -> None:
         if (row := self.table.current) and isinstance(run := row.target, Run):
             marked = self.table.marked
-            marked.remove(run) if run in marked else marked.append(run)
+            if run in marked:
+                marked.remove(run)
+            else:
+                marked.append(run)
             self.table.set_rows(self.table.listed)
         self.table.action_cursor_down()
 

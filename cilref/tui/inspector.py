@@ -61,9 +61,7 @@ class Inspect(Page):
 
     def _load(self) -> None:
         def read() -> tuple["Explanation", list[list[Any]]]:
-            from cilref.reports.explaining import (
-                Explanation,  # loads torch, so not on the UI's thread
-            )
+            from cilref.reports.explaining import Explanation  # torch: not on the UI's thread
 
             found = Explanation.of(self._run, self._pair, self._probe)
             return found, found.salient()[:_LISTED]
@@ -73,15 +71,12 @@ class Inspect(Page):
     def _fill(self, loaded: tuple["Explanation", list[list[Any]]]) -> None:
         found, self._rows = loaded
         self.found = found
-        self.heading(found.title, f"{found.results['data']}, {found.results['scale']} scale")
+        self.heading(found.title, f"{found.results.data}, {found.results.scale} scale")
         self.table.clear(columns=True).add_columns(
             "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten"
         )
-        for letters, steps, before, after, forgotten, _ in self._rows:
-            numbers = [
-                Text(cell_text(value, ".3f"), justify="right")
-                for value in (before, after, forgotten)
-            ]
+        for letters, steps, before, after, lost, _ in self._rows:
+            numbers = [Text(cell_text(v, ".3f"), justify="right") for v in (before, after, lost)]
             self.table.add_row(Text(letters), *numbers[:2], Text(steps), numbers[2])
         self._draw()
 
@@ -97,9 +92,8 @@ class Inspect(Page):
         self.show("#fate", Text(fate, "bold"))
         if found.image is not None:
             cell = max(min((self.size.height - 6) // 8, self.size.width // 30) * 2, 2)
-            self.show(
-                "#portrait", portrait(found.image, found.patches, lit, "".join(self.masked), cell)
-            )
+            masked = "".join(self.masked)
+            self.show("#portrait", portrait(found.image, found.patches, lit, masked, cell))
         visible = "".join(letter for letter in found.patches if letter not in self.masked)
         lines = [f"S = {visible or '∅'}   (capital letters mask and show)"] + [
             f"{step}: f(x_S) {f:+.4f}  Σ I(U) {total:+.4f}  salient {salient:+.4f}"

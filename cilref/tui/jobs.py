@@ -11,12 +11,13 @@ from pathlib import Path
 
 import cilref
 from cilref.commands import grammar
-from cilref.config import ANALYSED, LEARNERS, InputError, Options
+from cilref.config import LEARNERS, InputError, Options
 from cilref.data import cifar
+from cilref.data.choosing import open_source
 from cilref.data.sources import cache
 from cilref.reports.report import file_stem
 from cilref.reproduce import targets
-from cilref.runs import planning
+from cilref.runs import naming, planning
 from cilref.runs.store import Run, find_runs
 
 
@@ -36,17 +37,15 @@ class Job:
         with self.log.open("ab") as log:
             log.write(f"$ {command(self.words)}\n".encode(errors="replace"))
             log.flush()
-            self.stopped, self._process = (
-                False,
-                subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-m", "cilref", *self.words],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
-                    start_new_session=True,
-                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-                ),
+            self.stopped = False
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "cilref", *self.words],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
 
     def stop(self) -> None:
@@ -69,10 +68,8 @@ class Job:
     @property
     def cause(self) -> str:
         """Why it failed."""
-        if self._process and (self._process.returncode or 0) < 0:
-            return (
-                f"It was killed by signal {-self._process.returncode}, perhaps for want of memory."
-            )
+        if self._process and (code := self._process.returncode or 0) < 0:
+            return f"It was killed by signal {-code}, perhaps for want of memory."
         return tail(self.log, 1)
 
 
@@ -98,10 +95,10 @@ def prepare(words: list[str], out: Path) -> Job:
     if options.data in (None, "cifar100") and not cifar.on_disk():
         raise InputError("CIFAR-100 is not on disk: press d in the list of runs, or use shapes")
     if arguments.command == "train":
-        plan = planning.plan(options, planning.open_source(options), out)
-        return _training(words, planning.title(plan.config), plan.run)
+        plan = planning.plan(options, open_source(options), out)
+        return _training(words, naming.title(plan.config), plan.run)
     request = grammar.request(arguments)
-    plans, _ = targets.runs_of(request, planning.open_source(options), out)
+    plans, _ = targets.runs_of(request, out)
     stem = file_stem(request.file_name, plans[0].config.data, options.scale)
     words = [*words, *_out(out)]
     runs = [plan.run for plan in plans]
@@ -123,7 +120,7 @@ def data_at_hand(out: Path) -> str:
     for run in sorted(find_runs(out), key=lambda run: -run.folder.stat().st_mtime)[:20]:
         with suppress(InputError, OSError, TypeError):
             options = Options(data=run.saved().options.data)
-            if options.data not in (None, "cifar100", "shapes") and planning.open_source(options):
+            if options.data not in (None, "cifar100", "shapes") and open_source(options):
                 return str(options.data)
     return "shapes"
 
@@ -131,13 +128,13 @@ def data_at_hand(out: Path) -> str:
 def resumption(run: Run) -> Job:
     """The command that goes on with a run, rebuilt from its settings."""
     saved = run.saved()
-    return _training(["train", *saved.options.flags()], planning.title(saved.config), run)
+    return _training(["train", *saved.options.flags()], naming.title(saved.config), run)
 
 
 def check_resumable(run: Run) -> None:
     """A folder may be someone else's, so nothing that it names is ever run from here."""
     saved, words = run.saved(), resumption(run).words
-    if saved.config.learner == ANALYSED:
+    if not saved.config.trained_here:
         raise InputError("These networks were trained elsewhere: repeat your analyze command.")
     options = grammar.options(grammar.parser().parse_args(words))
     if options.learner not in LEARNERS or options.trust_pickle:

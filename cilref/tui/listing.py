@@ -1,15 +1,20 @@
-"""The rows of the list of runs. A folder is read again only when it has changed."""
+"""The list of runs, on the first screen and on a grid's. A folder is read again if it changes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual.coordinate import Coordinate
+from textual.widgets import DataTable
 
 from cilref.reports.report import Report
 from cilref.reports.terminal import cell_text
-from cilref.runs.planning import title
+from cilref.runs.naming import title
 from cilref.runs.store import Run, find_runs
 from cilref.tui.jobs import Job
+from cilref.tui.page import STATUS_STYLES, VIM_KEYS
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,8 @@ class Listing:
     def of(self, runs: Sequence[Run]) -> list[Row]:
         rows = []
         for run in runs:
-            stamp = [
-                _stamp(run.folder / name)
-                for name in ("config.json", "results.json", "events.jsonl")
-            ]
+            names = "config.json", "results.json", "events.jsonl"
+            stamp = [_stamp(run.folder / name) for name in names]
             seen, row = self._known.get(run.folder, (None, None))
             if row is None or seen != stamp or row.status == "running":
                 self._known[run.folder] = stamp, (row := _read(run))
@@ -55,10 +58,8 @@ class Listing:
         if file not in self._known or self._known[file][0] != stamp:
             try:
                 report = Report.load(file)
-                self._known[file] = (
-                    stamp,
-                    Row(file, "report", report.title.split(":")[0], report.context),
-                )
+                name = report.title.split(":")[0]
+                self._known[file] = stamp, Row(file, "report", name, report.context)
             except (OSError, ValueError, KeyError, TypeError, AttributeError):
                 self._known[file] = stamp, None  # some other JSON file
         return self._known[file][1]
@@ -67,15 +68,10 @@ class Listing:
 def _read(run: Run) -> Row:
     try:
         saved, results = run.saved(), run.results()
-        if results:
-            done, last, fm = results["steps_done"], results["last_accuracy"], results["fm"]
-        else:
-            done, last, fm = 0, None, None
-        data = f"{saved.config.data}, {results.get('scale', saved.options.scale)}"
-        steps = f"{done}/{len(saved.config.steps)}"
-        return Row(
-            run, run.status(), title(saved.config), data, steps, cell_text(last), cell_text(fm)
-        )
+        steps = f"{results.steps_done if results else 0}/{len(saved.config.steps)}"
+        scores = map(cell_text, (results and results.last_accuracy, results and results.fm))
+        data = f"{saved.config.data}, {saved.scale}"
+        return Row(run, run.status(), title(saved.config), data, steps, *scores)
     except Exception:  # whatever is wrong with one folder, the others are listed
         return Row(run, "damaged", run.folder.name)
 
@@ -85,3 +81,42 @@ def _stamp(file: Path) -> tuple[int, int] | None:
         return (stat := file.stat()).st_mtime_ns, stat.st_size
     except OSError:
         return None
+
+
+class RunsTable(DataTable[Text]):
+    BINDINGS: ClassVar = VIM_KEYS
+
+    def __init__(self) -> None:
+        super().__init__(cursor_type="row", cursor_foreground_priority="css")
+        self.listed: list[Row] = []
+        self.marked: list[Run] = []  # for comparing; the first is the base
+        self._cells: list[list[Text]] = []
+
+    def on_mount(self) -> None:
+        self.add_columns("", "status", "run", "steps", "last", "FM", "data")
+
+    @property
+    def current(self) -> Row | None:
+        return self.listed[self.cursor_row] if self.listed else None
+
+    def set_rows(self, rows: list[Row]) -> None:
+        """Change only the cells that differ, and keep the cursor on its run."""
+        targets: list[Any] = [row.target for row in rows]
+        self.marked = [run for run in self.marked if run in targets]
+        cells = [self._draw(row) for row in rows]
+        if targets == [row.target for row in self.listed]:
+            for y, (old, new) in enumerate(zip(self._cells, cells, strict=True)):
+                for x in (x for x in range(len(new)) if old[x] != new[x]):
+                    self.update_cell_at(Coordinate(y, x), new[x], update_width=True)
+        else:
+            at = self.current and self.current.target
+            self.clear().add_rows(cells)
+            self.move_cursor(row=targets.index(at) if at in targets else 0)
+        self.listed, self._cells = rows, cells
+
+    def _draw(self, row: Row) -> list[Text]:
+        mark = str(self.marked.index(row.target) + 1) if row.target in self.marked else ""
+        alarm = "! " if row.status in ("damaged", "failed") else ""
+        status = Text(alarm + row.status, STATUS_STYLES.get(row.status, ""))
+        words = row.title, row.steps, row.last, row.fm, row.data
+        return [Text(mark, "bold"), status, *map(Text, words)]

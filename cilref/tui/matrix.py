@@ -2,31 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
 from cilref.reports.terminal import cell_text
+from cilref.runs.results import Results
 
 
 @dataclass
 class Matrix:
-    results: dict[str, Any]
+    results: Results
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        results, rows = self.results, self.results["accuracy"]
-        yield Text.assemble(
-            (f"FM {cell_text(results['fm'])}", "bold"),
-            f"  within step {cell_text(results['fm_within_step'])}",
-        )
-        yield Text(
-            f"just learned {cell_text(results['just_learned'])}  last {cell_text(results['last_accuracy'])}"
-        )
+        results, rows = self.results, self.results.accuracy
+        fm, within = cell_text(results.fm), cell_text(results.fm_within_step)
+        new, last = cell_text(results.just_learned), cell_text(results.last_accuracy)
+        yield Text.assemble((f"FM {fm}", "bold"), f"  within step {within}")
+        yield Text(f"just learned {new}  last {last}")
         width = next((w for w in (5, 3) if 3 + w * len(rows) <= options.max_width), 1)
-        heads = (
-            f"{'f' * (width > 3)}{t % 10**width}".rjust(width) for t in range(1, len(rows) + 1)
-        )
+        prefix = "f" if width > 3 else ""
+        heads = (f"{prefix}{t % 10**width}".rjust(width) for t in range(1, len(rows) + 1))
         yield Text(" k " + "".join(heads), "dim", no_wrap=True)
         for k, row in enumerate(rows):
             cells = [

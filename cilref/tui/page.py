@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -11,8 +11,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
-if TYPE_CHECKING:
-    from cilref.tui.app import CilrefApp
+from cilref.tui.launcher import Launcher, explain
 
 _T = TypeVar("_T")
 BACK = Binding("escape", "app.pop_screen", "Back", show=False, tooltip="Go back; runs keep going")
@@ -33,8 +32,8 @@ class Page(Screen[None]):
     ABOUT = ""  # for the help screen
 
     @property
-    def ui(self) -> "CilrefApp":
-        return cast("CilrefApp", self.app)
+    def ui(self) -> Launcher:
+        return cast(Launcher, self.app)
 
     def compose(self) -> ComposeResult:
         yield Static(Text("cilref", "bold"), id="heading")
@@ -110,7 +109,3 @@ def _attempt(work: Callable[[], _T]) -> _T | Exception:
         return work()
     except Exception as error:
         return error
-
-
-def explain(error: Exception) -> str:
-    return str(error) if isinstance(error, ValueError | OSError) else f"This is damaged: {error!r}"

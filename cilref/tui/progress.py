@@ -10,10 +10,9 @@ from textual.widgets import Static
 from cilref.reports.report import Report
 from cilref.runs.store import Run
 from cilref.tui import jobs
-from cilref.tui.listing import Listing, Row
+from cilref.tui.listing import Listing, Row, RunsTable
 from cilref.tui.page import BACK, Page
 from cilref.tui.reading import Reading
-from cilref.tui.runs_table import RunsTable
 
 
 class JobPage(Page):
@@ -40,15 +39,14 @@ class JobPage(Page):
         self.follow(self._read, self._draw, 0.5)
 
     def _read(self) -> tuple[str, list[Row], str]:
-        begun = [run for run in self.job.runs if (run.folder / "config.json").exists()]
+        begun = [run for run in self.job.runs if run.has_begun()]
         return self.job.status, self._listing.of(begun), jobs.tail(self.job.log, 6)
 
     def _draw(self, state: tuple[str, list[Row], str]) -> None:
         status, rows, output = state
-        done = (
-            f", {sum(row.status == 'finished' for row in rows)} of {len(self.job.runs)} runs done"
-        )
-        self.heading(self.job.title, status + done * bool(self.job.runs))
+        done = sum(row.status == "finished" for row in rows)
+        count = f", {done} of {len(self.job.runs)} runs done" if self.job.runs else ""
+        self.heading(self.job.title, status + count)
         self.table.set_rows(rows)
         self.show("#output", output)
         self.refresh_bindings()
@@ -56,10 +54,8 @@ class JobPage(Page):
             self.app.switch_screen(Reading(partial(Report.load, self.job.report)))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        status = self.job.status
-        return {"stop": status == "running", "resume": status in ("stopped", "failed")}.get(
-            action, True
-        )
+        usable = {"stop": ("running",), "resume": ("stopped", "failed")}
+        return action not in usable or self.job.status in usable[action]
 
     def on_data_table_row_selected(self) -> None:
         if (row := self.table.current) and isinstance(row.target, Run):

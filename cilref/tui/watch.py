@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rich.text import Text
 from textual import work
@@ -14,7 +14,8 @@ from textual.widgets import ProgressBar, Sparkline, Static
 from cilref.reports.report import Chart, duration, past_rounding_floor
 from cilref.reports.seed_control import Controls, seed_controls
 from cilref.reports.terminal import Bars, cell_text
-from cilref.reports.views import VIEWS, classes_by_step, forgetting_chart, seed_note
+from cilref.reports.views import classes_by_step, forgetting_chart, seed_note
+from cilref.runs.results import VIEWS, Results
 from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.dialogs import Sheet
@@ -38,9 +39,7 @@ class Watch(Page):
         EQUATION,
         Binding("s", "stop", "Stop", tooltip="Stop the run; it can resume"),
         Binding("r", "resume", "Resume", tooltip="Go on from the last saved point"),
-        Binding(
-            "a", "swap", "Accuracy", show=False, tooltip="In a narrow terminal, swap the panes"
-        ),
+        Binding("a", "swap", "Accuracy", show=False, tooltip="When narrow, swap the panes"),
         Binding("l", "log", "Log", show=False, tooltip="The command, its output and its errors"),
         BACK,
     ]
@@ -48,7 +47,7 @@ class Watch(Page):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.state = run, State()
-        self._view, self._pair = "", (0, 0)  # (0, 0) is all pairs
+        self._view, self._pair = "mean", (0, 0)  # (0, 0) is all pairs
         self._controls: Controls = {}
 
     def body(self) -> ComposeResult:
@@ -74,21 +73,22 @@ class Watch(Page):
 
     def _draw(self, state: State) -> None:
         before, self.state = self.state, state
-        if state.results.get("probing") != before.results.get("probing"):
+        results = state.results
+        if (results and results.probing) != (before.results and before.results.probing):
             self._controls = {}
         if state.pairs != before.pairs:
             self._find_controls()
         self.heading(state.title, state.context)
         self._draw_status(state)
         self._draw_bars()
-        if state.results:
-            self._draw_scores(state.results)
+        if results:
+            self._draw_scores(results)
         if losses := [loss for _, loss in sorted(state.losses.items())]:
             curve = self.query_one(_Loss)
             curve.data = losses
             curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
-        notes = seed_note(state.results, self._controls) + state.results.get("notes", [])
-        self.show("#remark", "\n".join(notes + [f"$ {state.command}"] * bool(state.command)))
+        notes = seed_note(results, self._controls) + results.notes if results else []
+        self.show("#remark", "\n".join([*notes, f"$ {state.command}"] if state.command else notes))
         self.refresh_bindings()
 
     @work(exclusive=True, group="controls")
@@ -96,7 +96,7 @@ class Watch(Page):
         """Apart from the other reading, since it may import torch. It can be done without."""
         results, controls = self.state.results, {}
         with suppress(Exception):
-            controls = await asyncio.to_thread(seed_controls, self.run, results)
+            controls = await asyncio.to_thread(seed_controls, self.run, results) if results else {}
         if controls != self._controls:
             self._controls = controls
             self._present(self.state, self._draw)
@@ -115,24 +115,21 @@ class Watch(Page):
         self.query_one("#message").display = state.status == "failed"
         self.show("#message", f"{state.cause}\nPress l for the log, or r to try again.")
 
-    def _draw_scores(self, results: dict[str, Any]) -> None:
+    def _draw_scores(self, results: Results) -> None:
         self.show("#accuracy", Matrix(results))
         self.show("#classes", _classes(results))
-        fm, new, last = (cell_text(results[key]) for key in ("fm", "just_learned", "last_accuracy"))
+        fm, new, last = map(cell_text, (results.fm, results.just_learned, results.last_accuracy))
         self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
-        if strength := results["strength"]:
+        if strength := results.strength:
             chart = Chart("", {"strength": strength}, "", rounded=past_rounding_floor([results]))
             self.show("#strength", Bars(chart))
 
     def _draw_bars(self) -> None:
         pairs, panel = self.state.pairs, self.query_one("#bars", Panel)
-        if not pairs:
-            waiting = self.state.status in ("starting", "running")
-            text = (
-                "Bars appear once a second step is learned and measured."
-                if waiting
-                else "Nothing is measured: forgetting needs two steps, and probes."
-            )
+        if not (pairs and self.state.results):
+            text = "Nothing is measured: forgetting needs two steps, and probes."
+            if self.state.status in ("starting", "running"):
+                text = "Bars appear once a second step is learned and measured."
             return self.show("#bars", text)
         pair = self._pair if self._pair in pairs else None
         chart = forgetting_chart(self.state.results, self._controls, pair, self._view)
@@ -152,9 +149,8 @@ class Watch(Page):
 
     def action_pair(self, by: int) -> None:
         pairs = [(0, 0), *self.state.pairs]
-        self._pair = (
-            pairs[(pairs.index(self._pair) + by) % len(pairs)] if self._pair in pairs else (0, 0)
-        )
+        place = pairs.index(self._pair) + by if self._pair in pairs else 0
+        self._pair = pairs[place % len(pairs)]
         self._draw_bars()
 
     def action_swap(self) -> None:
@@ -189,7 +185,7 @@ class Watch(Page):
         self.app.push_screen(Sheet("Log", Text("\n\n".join([log, self.state.trace]).strip())))
 
 
-def _classes(results: dict[str, Any]) -> Text:
+def _classes(results: Results) -> Text:
     text = Text()
     for k, names in enumerate(classes_by_step(results), 1):
         text.append(f"{k:>2} ", "dim").append(", ".join(names) + "\n")

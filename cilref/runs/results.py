@@ -1,0 +1,97 @@
+"""A run's results, typed: the content of results.json (docs/runs.md). No torch here."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from cilref.config import Config, Probing
+
+Values = list[float | None]  # what is undefined is None
+VIEWS = {"mean": "mean per subset", "total": "total over subsets", "share": "share of the strength"}
+_REQUIRED = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "probing", "pairs"}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What is forgotten and what is preserved (Eq. 4), for the orders 1..n, in each of `VIEWS`."""
+
+    forget: Values | None = None
+    preserve: Values | None = None
+    forget_total: Values | None = None
+    preserve_total: Values | None = None
+    forget_share: Values | None = None
+    preserve_share: Values | None = None
+
+    def view(self, name: str) -> tuple[Values | None, Values | None]:
+        return {
+            "mean": (self.forget, self.preserve),
+            "total": (self.forget_total, self.preserve_total),
+            "share": (self.forget_share, self.preserve_share),
+        }[name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair(Parts):
+    """Step k's probes under network t. It has `Parts` only if t > k."""
+
+    k: int
+    t: int
+    probes: int
+    normaliser: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results(Parts):
+    """Its own `Parts` are Eq. 5, over all the pairs."""
+
+    config: Config  # from config.json
+    probing: Probing
+    data: str
+    scale: str
+    learner: str
+    classes: list[str]
+    steps: list[int]
+    finished: bool = False
+    steps_done: int = 0
+    accuracy: list[Values] = field(default_factory=list)  # [k][i]: step k's images, network i
+    within_step_accuracy: list[Values] = field(default_factory=list)
+    fm: float | None = None
+    fm_within_step: float | None = None
+    just_learned: float | None = None
+    seen_accuracy: Values | None = None
+    last_accuracy: float | None = None
+    average_accuracy: float | None = None
+    strength: Values | None = None
+    learned: Values | None = None
+    rounding: Values | None = None
+    pairs: list[Pair] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def later_pairs(self) -> dict[tuple[int, int], Pair]:
+        """Those that Eq. 4 applies to, by (k, t)."""
+        return {(pair.k, pair.t): pair for pair in self.pairs if pair.k < pair.t}
+
+    @property
+    def probe_counts(self) -> dict[int, int]:
+        """How many probes each step has under its own network."""
+        return {pair.k: pair.probes for pair in self.pairs if pair.k == pair.t}
+
+    def to_json(self) -> dict[str, Any]:
+        raw = asdict(self)
+        del raw["config"]
+        for pair in (pair for pair in raw["pairs"] if pair["t"] <= pair["k"]):
+            for part in fields(Parts):
+                del pair[part.name]
+        return raw
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any], config: Config) -> "Results":
+        """Keys that a later release has added are passed over."""
+        if missing := _REQUIRED - raw.keys():
+            raise TypeError(f"it lacks {min(missing)!r}")
+        pairs, probing = [_known(Pair, p) for p in raw["pairs"]], _known(Probing, raw["probing"])
+        return _known(cls, raw | {"config": config, "probing": probing, "pairs": pairs})
+
+
+def _known(kind: Any, raw: dict[str, Any]) -> Any:
+    return kind(**{each.name: raw[each.name] for each in fields(kind) if each.name in raw})
