@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -11,6 +12,11 @@ from PIL import Image
 
 from cilref.cli import main
 from cilref.runs import setup
+
+pytest_plugins = ["piloting"]
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so have its children
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "--device", "cpu"]
@@ -103,3 +109,18 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.01)
+
+
+def blocks(name, out="runs"):
+    return json.loads(next(Path(out).glob(f"{name}_*.json")).read_text())["blocks"]
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    load = transformers.AutoConfig.from_pretrained
+
+    def local(name, **options):
+        return load(name, **options, local_files_only=True, cache_dir="no models")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", local)

@@ -38,3 +38,12 @@ def test_commands_parse_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_library_example_in_the_docs():
+    scope = {}
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text("utf-8"), re.S
+    ):
+        exec(code, scope)
+    assert scope["effects"].shape == (4096,) and scope["loss"].requires_grad

@@ -1,68 +1,21 @@
-"""Each learner's invariants, its loss against the written formula, and the one training loop."""
+"""Each learner's invariants, and its loss against the written formula."""
 
 import copy
-import re
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, needs, results
+from learner_bench import Bench, same
 from torch import nn
 from torch.testing import assert_close
 
 from cilref import learners
-from cilref.config import LEARNERS, Options
-from cilref.data.choosing import open_source
-from cilref.data.tensors import sample_by_class
 from cilref.learners import ridge_update
-from cilref.memory import herd
 from cilref.networks import frozen_copy, resnet
-from cilref.runs import checkpoints, journal, planning, setup
-from cilref.runs.store import Run
-from cilref.training import Schedule, Step, _rate, fit, remember
-
-CPU = torch.device("cpu")
-
-
-class Bench:
-    """A learner that has learned 5 classes, and has grown for 2 more."""
-
-    def __init__(self, name, npz, **options):
-        needs(name)
-        options = Options(str(npz), learner=name, split="5+2+1", size=16, epochs=1, **options)
-        self.plan = planning.plan(options, open_source(options), Path())
-        self.data = setup.data(self.plan, CPU)
-        self.learner, self.step = setup.learner(self.plan, self.data), None
-        self.grow(5)
-        self.learn()
-        self.grow(2)
-
-    def grow(self, new):
-        t, old = (self.step.index + 1, self.step.seen) if self.step else (1, 0)
-        kept, previous = self.learner.exemplars, frozen_copy(self.learner.network)
-        images = torch.cat(
-            [kept[kept >= 0], *sample_by_class(self.data.train.labels, range(old, old + new), None)]
-        )
-        self.step = Step(t, old, old + new, previous, images, self.plan.config, self.data)
-        self.learner.grow(new)
-        self.x, self.y = next(iter(self.step.batches(self.learner.augmentation)))
-
-    def learn(self):
-        self.learner.learn(self.step)
-        remember(self.learner, self.step)
-
-    def loss(self):
-        return self.learner.eval().loss(self.x, self.y, self.step)
 
 
 def kd(a, b):
     return -((b / 2).softmax(1) * (a / 2).log_softmax(1)).sum(1).mean()
-
-
-def same(a, b):
-    return all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
 
 
 def test_finetune_sends_no_gradient_to_old_rows(npz):
@@ -99,23 +52,6 @@ def test_distillation_has_no_gradient_at_the_teacher():
     z = torch.randn(4, 6, requires_grad=True)
     learners.distillation(z, z.detach()).backward()
     assert z.grad.abs().max() < 1e-7
-
-
-def test_herding_by_hand_and_as_a_prefix():
-    assert herd(torch.tensor([[5.0, 0], [0, 1], [2, 2], [3, 0.1]]), 2).tolist() == [2, 3]
-    features = torch.randn(30, 8)
-    assert all(torch.equal(herd(features, m), herd(features, m + 1)[:m]) for m in range(12))
-    assert sorted(herd(features[:3], 20).tolist()) == [0, 1, 2]
-
-
-@pytest.mark.parametrize(("memory", "before", "after"), [(22, 4, 3), (3, 0, 0), (500, 12, 12)])
-def test_memory_is_shared_equally_and_old_classes_keep_their_first(memory, before, after, npz):
-    b = Bench("icarl", npz, memory=memory)
-    first = b.learner.exemplars[: 5 * before].clone().view(5, before)
-    b.learn()
-    kept = b.learner.exemplars[b.learner.exemplars >= 0]
-    assert b.data.train.labels[kept].tolist() == [c for c in range(7) for _ in range(after)]
-    assert torch.equal(kept.view(7, after)[:5], first[:, :after])
 
 
 @pytest.mark.parametrize("name", ["wa", "der", "memo", "tagfex"])
@@ -241,91 +177,3 @@ def test_info_nce_literally():
         -torch.log(e(i, (i + 3) % 6) / sum(e(i, j) for j in range(6) if j != i)) for i in range(6)
     ]
     assert_close(learners._info_nce(v, r), sum(terms) / 6)
-
-
-def test_schedules_and_the_best_epoch(npz):
-    b = Bench("finetune", npz)
-    paper = planning.plan(Options("shapes", "paper"), open_source(Options("shapes")), Path()).config
-    assert [_rate(Schedule(80, (40, 70)), paper, e) for e in (39, 40, 70)] == pytest.approx(
-        [0.1, 0.01, 0.001]
-    )
-    assert [_rate(Schedule(10), paper, e) for e in (0, 5)] == pytest.approx([0.1, 0.05])
-    states, scores = [], iter([1, 5, 2])
-    b.step.config = paper
-    fit(
-        b.learner,
-        b.learner.loss,
-        b.step.batches(),
-        Schedule(3),
-        score=lambda: states.append(copy.deepcopy(b.learner)) or next(scores),
-    )
-    assert same(b.learner, states[1]) and not same(b.learner, states[2])
-
-
-ALIKE = "lwf", "icarl", "wa", "memo", "tagfex"  # they resume much as finetune or der does
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in LEARNERS]
-)
-def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypatch):
-    needs(name)
-    flags = "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16
-    train("whole", *flags)
-    monkeypatch.setenv("CILREF_CACHE", "another cache")  # so that no training is shared
-    epoch, epochs = journal.RunJournal.epoch, []
-
-    def interrupted(self, *args, **kwargs):
-        epoch(self, *args, **kwargs)
-        epochs.append(self._step)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(journal, "SAVE_EVERY", 0)
-    monkeypatch.setattr(journal.RunJournal, "epoch", interrupted)
-    stops = sum(event["event"] == "epoch" for event in Run(Path("whole")).events()[0])
-    for _ in range(stops):  # stopped after every single epoch, and none is trained twice
-        train("broken", *flags, code=130)
-    train("broken", *flags)
-    assert results("broken") == results("whole")
-    assert_close(
-        *(list(checkpoints.read(Run(Path(f)))) for f in ("broken", "whole")), atol=0, rtol=0
-    )
-    assert all(
-        len(results("whole")[key]) == 4 for key in ("forget", "preserve", "strength", "learned")
-    )
-
-
-def test_the_penalty_changes_training_and_a_frozen_branch_is_stored_once(train):
-    train("der", "--learner", "der")
-    train("penalised", "--learner", "der", "--penalty", 0.7, 1)
-    plain, penalised = (
-        torch.load(f"{f}/step-3.pt", weights_only=True) for f in ("der", "penalised")
-    )
-    assert not torch.equal(plain["network.head.weight"], penalised["network.head.weight"])
-    stored = {name.split(".")[2] for name, t in plain.items() if "branches" in name and t.numel()}
-    assert stored == {"2"}
-
-
-def test_the_learner_in_the_docs(train):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/learners.md").read_text("utf-8"), re.S)[
-        1
-    ]
-    Path("my_file.py").write_text(code, "utf-8")
-    flags = "--split", "4+4", "--epochs", 12, "--batch-size", 16
-    train("mine", *flags, "--learner", "my_file.py:MyLearner")
-    train("baseline", *flags)
-    assert results("mine")["last_accuracy"] > results("baseline")["last_accuracy"] + 0.2
-    assert np.isfinite(results("mine")["forget"]).all()
-    Path("my_file.py").write_text(code + "\n# edited\n", "utf-8")
-    assert "learner's file" in train("mine", *flags, "--learner", "my_file.py:MyLearner", code=2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", LEARNERS)
-def test_a_gpu_run_is_measured_again_on_the_cpu(name, train):
-    needs(name)
-    flags = "--learner", name, "--penalty", 0.7, 1
-    train("run", *flags, "--device", "cuda")
-    on_gpu = results("run")
-    train("run", *flags, "--precision", "float64")
-    assert results("run")["forget"] == pytest.approx(on_gpu["forget"], abs=1e-2)

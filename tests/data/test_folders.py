@@ -1,33 +1,20 @@
-"""Data as people keep it: the tensors of clean files, or an error that names the cause."""
+"""Class folders as people keep them."""
 
-import hashlib
-import pickle
 import shutil
-import tarfile
-import threading
 import unicodedata
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL, pictures, results, write_folders
+from conftest import SMALL, pictures, write_folders
+from loading import load
 from PIL import Image
-from torchvision.datasets import CIFAR100
 
-from cilref.config import InputError, Options
-from cilref.data import augment, folders, streaming
-from cilref.data.choosing import open_source
-from cilref.runs import planning, setup
+from cilref.config import InputError
+from cilref.data import folders
 
 ORDER = [0, 2, 3, 1]  # of four classes, from seed 1993
-
-
-def load(path, size=16, **options):
-    options = Options(str(path), size=size, **options)
-    return setup.data(planning.plan(options, open_source(options), Path()), torch.device("cpu"))
 
 
 def test_folders_give_their_pixels_labels_and_mean():
@@ -170,62 +157,6 @@ def test_awkward_batch_sizes_train(images, batch, cli):
     assert torch.load("run/step-1.pt")["network.branches.0.stem.1.num_batches_tracked"] == 1
 
 
-def test_npz_labels_keep_their_own_names():
-    x, y = pictures(4, 5)
-    shuffled = np.random.RandomState(0).permutation(20)
-    np.savez("d.npz", x=x[shuffled], y=np.array([1, 2, 10, 50])[y][shuffled])
-    data = load("d.npz")
-    assert data.classes == ["1", "10", "50", "2"]
-    assert np.allclose(
-        data.train.pixels[data.train.labels == 1].float().mean((0, 1, 2)),
-        x[y == 2].mean((0, 1, 2)),
-        atol=2,
-    )
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda x, y: {"X": x / 255, "Y": y.astype(float)},
-        lambda x, y: {"images": x.transpose(0, 3, 1, 2), "labels": y[:, None]},
-        lambda x, y: {"data": x.astype(np.float32), "targets": np.eye(4)[y]},
-        lambda x, y: {"arr_0": x.astype(np.int64), "arr_1": y.astype(str)},
-        lambda x, y: {
-            "train_images": np.concatenate([x, x[..., :1] * 0 + 255], 3),
-            "train_labels": y.astype("S"),
-        },
-    ],
-)
-def test_npz_forms(form):
-    x, y = pictures(4, 5)
-    np.savez("clean.npz", x=x, y=y)
-    np.savez_compressed("d.npz", **form(x, y))
-    assert load("d.npz").fingerprint == load("clean.npz").fingerprint
-
-
-@pytest.mark.parametrize(
-    ("form", "cause"),
-    [
-        (lambda x, y: {"x": x, "y": y.astype(object)}, "pickles are never loaded"),
-        (lambda x, y: {"x": x / 128 - 1, "y": y}, "without normalising"),
-        (lambda x, y: {"x": x * np.nan, "y": y}, "NaN"),
-        (lambda x, y: {"x": x[1:], "y": y}, "19 images"),
-        (lambda x, y: {"x": x.reshape(20, -1), "y": y}, r"shape \(20, 768\)"),
-        (lambda x, y: {"x": x, "y": y + 0.5}, "whole numbers"),
-        (lambda x, y: {"pics": x, "y": y}, "holds pics, y"),
-        (lambda x, y: {"x_train": x, "y_train": y, "x_test": x}, "y_test"),
-        (
-            lambda x, y: {"x_train": x, "y_train": y, "x_test": x[5:], "y_test": y[5:]},
-            "class 0 is in y_train but not in y_test",
-        ),
-    ],
-)
-def test_npz_faults(form, cause):
-    np.savez("d.npz", **form(*pictures(4, 5)))
-    with pytest.raises(InputError, match=cause):
-        load("d.npz")
-
-
 def test_class_lists_and_orders():
     write_folders(Path("d"))
     Path("list.txt").write_text("\ufefftrain/dog/1.JPEG 0\r\n\r\nbee \r\n", "utf-8")
@@ -234,74 +165,3 @@ def test_class_lists_and_orders():
     Path("list.txt").write_text("dog\neel\n")
     with pytest.raises(InputError, match="line 2: 'eel'"):
         load("d", class_list="list.txt")
-
-
-@pytest.fixture
-def archive(tmp_path, monkeypatch):
-    """Point torchvision at a small archive in CIFAR-100's layout."""
-    x, y = pictures(100, 2, size=32)
-    part = {"data": x.transpose(0, 3, 1, 2).reshape(200, -1), "fine_labels": y.tolist()}
-    files = {
-        "train": part,
-        "test": part,
-        "meta": {"fine_label_names": [f"kind {i}" for i in range(100)]},
-    }
-    with tarfile.open(path := tmp_path / "served.tar.gz", "w:gz") as tar:
-        for name, content in files.items():
-            Path(name).write_bytes(pickle.dumps(content))
-            tar.add(name, f"cifar-100-python/{name}")
-    md5 = lambda file: hashlib.md5(Path(file).read_bytes()).hexdigest()  # noqa: E731
-    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(CIFAR100, "url", f"http://127.0.0.1:{server.server_port}/{path.name}")
-    monkeypatch.setattr(CIFAR100, "tgz_md5", md5(path))
-    monkeypatch.setattr(CIFAR100, "train_list", [["train", md5("train")]])
-    monkeypatch.setattr(CIFAR100, "test_list", [["test", md5("test")]])
-    monkeypatch.setattr(CIFAR100, "meta", CIFAR100.meta | {"md5": md5("meta")})
-    yield path
-    server.shutdown()
-    server.server_close()
-
-
-def test_cifar_downloads_through_torchvision(archive, cli):
-    assert "--data shapes needs no download" in cli(
-        "train", "--split", "2+2", *SMALL, "--out", "run"
-    )
-    assert results("run")["classes"] == ["kind 68", "kind 56", "kind 78", "kind 8"]
-    archive.unlink()
-    assert np.array_equal(
-        load("cifar100", 32).train.pixels[:2], pictures(100, 2, size=32)[0][136:138]
-    )
-
-
-def test_without_cifar_only_a_default_demo_falls_back(archive, cli):
-    archive.unlink()
-    flags = "train", "--split", "2+2", *SMALL, "--per-class", 4, "--out", "run"
-    assert "cifar-100-python.tar.gz" in cli(*flags, "--data", "cifar100", code=2)
-    assert "cifar-100-python.tar.gz" in cli(*flags, "--scale", "small", code=2)
-    assert "Running on shapes" in cli(*flags) and results("run")["data"] == "shapes"
-
-
-def test_augmentation_is_a_padded_crop_a_flip_and_a_brightness_factor():
-    image = torch.randint(1, 200, (32, 32, 3), dtype=torch.uint8)
-    padded = torch.nn.functional.pad(image, (0, 0, 4, 4, 4, 4)).float()
-    crops = [padded[y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
-    crops = torch.stack(crops + [crop.flip(1) for crop in crops]).flatten(1)
-    found = augment.batch(image.expand(200, -1, -1, -1), "standard").flatten(1)
-    match, which = (found / found.norm(dim=1, keepdim=True) @ (crops.T / crops.norm(dim=1))).max(1)
-    factors = found.norm(dim=1) / crops[which].norm(dim=1)
-    assert match.min() > 0.9999 and len(which.unique()) > 90
-    assert 1 - 63 / 255 <= factors.min() < 0.8 and 1.2 < factors.max() <= 1 + 63 / 255
-
-
-def test_streaming_is_the_same_for_any_number_of_workers(monkeypatch):
-    data, found = load(write_folders(Path("d")), 72), []
-    monkeypatch.setattr(streaming, "_FEW", 0)
-    for workers in (0, 2):
-        monkeypatch.setattr(streaming, "_WORKERS", workers)
-        torch.manual_seed(3)
-        found.append(torch.cat(list(data.train.load(torch.arange(20).split(6), "two views"))))
-    assert found[0].shape == (40, 3, 72, 72) and torch.equal(*found)
-    plain = torch.cat(list(data.train.load([torch.arange(20)], "none")))
-    assert torch.allclose(plain.float().mean(0), data.average)

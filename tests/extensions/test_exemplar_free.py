@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from test_learners import Bench, same
+from learner_bench import Bench, same
 from torch import nn
 from torch.testing import assert_close
 

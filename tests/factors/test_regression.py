@@ -127,3 +127,10 @@ def test_the_published_advisil_runs(factors):
         theirs = expected["method_pairs"].pop(f"{pair['level']}-{pair['over']}")
         assert ours == pytest.approx(list(theirs.values()), abs=0, rel=1e-6)
     assert not expected["method_pairs"]
+
+
+def test_a_dry_run_writes_nothing(cli):
+    write(table())
+    words = "factors", "--csv", "t.csv", "--response", NAMES[0], "--factors", *NAMES[1:]
+    assert "ANOVA" in cli(*words, "--dry-run")
+    assert list(Path().iterdir()) == [Path("t.csv")]

@@ -1,6 +1,5 @@
-"""The controls against independent calculations, and the claims' rules on planted effects."""
+"""The claims' rules on planted effects."""
 
-import csv
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -10,30 +9,16 @@ import numpy as np
 import pytest
 import torch
 from conftest import SMALL, results
-from rich.console import Console
 
 from cilref.config import PENALTIES, SCALES, Config
-from cilref.interactions import harsanyi_literal
-from cilref.reports.report import Chart, Report
-from cilref.reports.terminal import Bars
 from cilref.reproduce import rules
 from cilref.reproduce.pooling import Cell
 from cilref.reproduce.rules import FAILS, HOLDS, OPEN, Part
 from cilref.reproduce.targets import BASELINE, Model
-from cilref.runs.noise import interval
 from cilref.runs.results import Parts
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
 ORDER = np.arange(1, 13)
-
-
-@pytest.mark.parametrize("seeds", [2, 3, 10, 1000])
-def test_the_interval_is_scipys(seeds):
-    stats = pytest.importorskip("scipy.stats")
-    values = torch.randn(seeds).double()
-    mean, half = interval(values)
-    expected = stats.ttest_1samp(values, 0).confidence_interval()
-    assert [mean - half, mean + half] == pytest.approx([*expected], abs=3e-4 * float(half))
 
 
 @pytest.mark.parametrize(
@@ -148,67 +133,6 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
     effect = PLANTED[5][0][MEMO]
     assert decide(5, {MEMO: effect | {"rounding": 0.2 * (ORDER >= 9)}}) == OPEN
     assert decide(5, {MEMO: effect | {"rounding": 0.2 * (ORDER == 12)}}) == HOLDS
-
-
-def outputs(folder, k, t):
-    return torch.tensor(np.array([np.load(f) for f in sorted(folder.glob(f"step-{k}/*-{t}.npy"))]))
-
-
-def effects(folder, k, t=None, normalised_as=None):
-    """Eq. 2 literally, from the stored outputs of network t on step k's probes."""
-    ends = outputs(normalised_as or folder, k, t or k)
-    scale = (ends[:, -1] - ends[:, 0]).abs().mean()
-    return (harsanyi_literal(outputs(folder, k, t or k)) / scale).numpy()
-
-
-def by_order(values):
-    order = np.array([S.bit_count() for S in range(16)])
-    return np.array([values[:, order == m].mean() for m in range(1, 5)])
-
-
-def probes(run):
-    """A run's float32 outputs and its float64 ones."""
-    return sorted(run.glob("probes-*"), key=lambda folder: not (folder / "setup.npz").exists())
-
-
-def test_spread_seed_control_and_rounding_floor(cli, npz):
-    words = "reproduce", "--figure", 2, "--data", npz, *SMALL, "--split", "b0-3"
-    assert "one seed, so with no interval" in cli(*words)
-    assert "◆ seed control; ± 95% interval" in cli(*words, "--seeds", 2)
-    chart = Report.load(next(Path("runs").glob("figure-2*.json"))).blocks[0]
-    runs = sorted(Path("runs").glob("*_seed*"))
-    a, b = (np.array(results(run)["forget"]) for run in runs)
-    assert chart.series["forgotten"] == pytest.approx((a + b) / 2)
-    assert chart.errors["forgotten"] == pytest.approx(12.706 * abs(a - b) / 2, rel=1e-3)
-
-    def control(one, other, k):
-        x, y = effects(probes(one)[0], k), effects(probes(other)[0], k)
-        return by_order(abs(x) - (x * y > 0) * np.minimum(abs(x), abs(y)))
-
-    each = [0.75 * control(*pair, 1) + 0.25 * control(*pair, 2) for pair in (runs, runs[::-1])]
-    assert chart.control == pytest.approx(np.mean(each, axis=0))
-    with next(Path("runs").glob("figure-2*.csv")).open(encoding="utf-8-sig") as file:
-        rows = [row for row in csv.DictReader(file) if row["row"] == "1"]
-    assert float(rows[0]["ci95"]) == chart.errors["forgotten"][0]
-    assert (rows[2]["column"], float(rows[2]["value"])) == ("seed control", chart.control[0])
-
-    pairs, folders = [(1, 1), (1, 3), (2, 2), (2, 3), (3, 3)], probes(runs[0])
-    single, double = (
-        np.concatenate([effects(f, *pair, folders[0]) for pair in pairs]) for f in folders
-    )
-    floor = by_order(abs(single - double)) / by_order(abs(double))
-    assert results(runs[0])["rounding"] == pytest.approx(floor, rel=1e-4) and floor.min() > 0
-    assert "◆" in cli("train", "--data", npz, *SMALL, "--split", "b0-3")
-
-
-def test_the_level_and_the_marks_in_a_terminal():
-    console = Console(width=44, record=True)
-    chart = Chart("", {"a": [4, 1]}, "", errors={"a": [0.5, 0.25]}, control=[2, 3], rounded=[2])
-    console.print(Bars(chart))
-    assert [line.rstrip() for line in console.export_text().splitlines()[1:3]] == [
-        "    1 4.00000 ±0.50000 │██████████◆█████████",
-        "   ~2 1.00000 ±0.25000 │█████          ◆",
-    ]
 
 
 def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):

@@ -1,0 +1,172 @@
+"""Activation sharing against the definition."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from enumerating import DEVICES, Lambda, check, classifier, settled
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import cilref
+from cilref.enumeration import sharing, tables, winograd
+from cilref.enumeration.paths import exact_mode, plain_outputs, shared_outputs
+from cilref.interactions import harsanyi, patch_variables
+from cilref.splits import draw_patches
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "size", "n"), [("resnet8", 32, 8), ("resnet18", 32, 5), ("resnet18", 96, 5)]
+)
+def test_sharing_has_at_most_twice_the_plain_error(name, size, n, device):
+    model, (x, baseline) = (
+        classifier(name, size).to(device),
+        torch.randn(2, 3, size, size).to(device),
+    )
+    variables = patch_variables(draw_patches(n), size, size)
+    with exact_mode(model):
+        plain, shared = (
+            path(model, x, baseline, variables, n) for path in (plain_outputs, shared_outputs)
+        )
+        exact = plain_outputs(model.double(), x.double(), baseline.double(), variables, n)
+    error = [(harsanyi(found.T) - harsanyi(exact.T)).abs().mean() for found in (shared, plain)]
+    assert error[0] <= 2 * error[1]
+
+
+def test_sharing_is_the_default_and_saves_arithmetic():
+    model, x = classifier("resnet8"), torch.randn(3, 32, 32)
+    with FlopCounterMode(display=False) as one:
+        model(x[None])
+    with FlopCounterMode(display=False) as all_subsets:
+        assert cilref.extract_interactions(model, x, 0).shape == (4096,)
+    assert all_subsets.get_total_flops() < 4096 * one.get_total_flops() / 60
+
+
+def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
+    monkeypatch.setattr(sharing, "_TABLE", 70_000)
+    monkeypatch.setattr(tables, "_PRODUCTS", 1)
+    monkeypatch.setattr(tables, "_MIN_BLOCK", 6)
+    check(classifier("resnet8"), patches=draw_patches(6))
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
+def test_winograd_equals_the_convolution(height, width):
+    x, weight, bias = (torch.randn(s).double() for s in [(2, 3, height, width), (5, 3, 3, 3), 5])
+    found = winograd.convolve(x.permute(2, 3, 0, 1).contiguous(), winograd.transform(weight), bias)
+    assert_close(found.permute(2, 3, 0, 1), F.conv2d(x, weight, bias, padding=1))
+
+
+FAMILIES = {
+    "efficientnet_b0": {},
+    "googlenet": {"init_weights": False, "aux_logits": False, "transform_input": True},
+    "mnasnet0_5": {}, "mobilenet_v2": {"width_mult": 0.25}, "mobilenet_v3_small": {},
+    "regnet_y_400mf": {}, "resnet18": {}, "shufflenet_v2_x0_5": {},
+    "squeezenet1_1": {},
+}  # fmt: skip
+LARGE = [
+    "alexnet",
+    "convnext_tiny",
+    "densenet121",
+    "resnext50_32x4d",
+    "vgg11_bn",
+    "swin_t",
+    "wide_resnet50_2",
+    "efficientnet_v2_s",
+]
+
+
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE)]
+)
+def test_torchvision_families(name):
+    model = torchvision.models.get_model(name, num_classes=4, **FAMILIES.get(name, {}))
+    check(settled(model, 64), (64, 64), [18, 45], batch=2)
+
+
+def test_transformers():
+    vit = torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=3)
+    nn.init.normal_(vit.heads.head.weight)
+    check(vit)
+    check(torchvision.models.SwinTransformer([4, 4], 8, [2, 1], [2, 2], [4, 4], num_classes=3))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4))
+
+    def forward(self, x):
+        out = self.body(x)
+        out += x
+        return out
+
+
+def random_layer(chance):
+    def pair(low, high):
+        return chance.randint(low, high), chance.randint(low, high)
+
+    flag, groups = chance.random() < 0.5, chance.choice([1, 1, 2])
+    layers = [
+        nn.Conv2d(4, 4, pair(1, 3), pair(1, 3), pair(2, 4), pair(1, 2), groups, bias=flag),
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode=chance.choice(["replicate", "circular"])),
+        nn.MaxPool2d(pair(2, 3), pair(1, 2), 1, ceil_mode=flag),
+        nn.AvgPool2d(2, pair(1, 2), 1),
+        nn.BatchNorm2d(4, affine=flag),
+        nn.ReLU(flag),
+        nn.SiLU(flag),
+        nn.GELU(),
+        nn.Dropout(),
+        nn.GroupNorm(2, 4),
+        torchvision.ops.SqueezeExcitation(4, 2),
+        Residual(),
+    ]
+    return chance.choices(layers, [6, 1, 2, 1, 3, 3, 2, 1, 1, 1, 1, 4])[0]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_networks(seed, monkeypatch):
+    chance = random.Random(seed)
+    monkeypatch.setattr(sharing, "_TABLE", chance.choice([15_000, 30_000, 2**26]))
+    layers = [random_layer(chance) for _ in range(chance.randint(1, 7))]
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
+    model = settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends))
+    size = chance.randint(9, 20), chance.randint(9, 20)
+    check(model, size, chance.sample(range(64), chance.randint(1, 4)), chance.choice([2, 4, 16]))
+
+
+def test_more_subsets_than_one_pass_holds(monkeypatch):
+    monkeypatch.setattr(sharing, "_POOLED_BATCH", 8)
+    check(classifier("resnet8w8"), patches=draw_patches(5))
+    check(classifier("resnet18"), patches=draw_patches(4))
+
+
+def changed_through_a_view(x):
+    x[:, :2].mul_(-2)
+    return x.relu()
+
+
+def changed_after_it_was_read(x):
+    later = F.conv2d(x, torch.ones(4, 4, 1, 1, dtype=x.dtype))
+    x.relu_()
+    return (later + x).tanh()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        changed_through_a_view,
+        changed_after_it_was_read,
+        lambda x: (1 - x * x / 3).relu() * torch.arange(4).to(x).view(1, 4, 1, 1),
+        lambda x: (x + torch.arange(30).to(x) / 9).relu(),
+        lambda x: F.avg_pool2d(x.relu(), 3, 2).sigmoid(),
+        lambda x: F.conv2d(x, torch.ones(4, 4, 3, 3).to(x) / 9, padding="same").tanh(),
+        lambda x: F.relu(torch.add(x, x.tanh(), alpha=-3)),
+        lambda x: x.view(len(x), 4, -1).softmax(-1).view(x.shape) * x,
+    ],
+)
+def test_unusual_operations(function):
+    check(Lambda(function))

@@ -1,0 +1,103 @@
+"""From checkpoints to results.json."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import results
+from rebuilding import networks
+
+import cilref
+from cilref.runs import measuring
+
+
+@pytest.mark.parametrize("learner", ["finetune", "der", "memo"])
+def test_results_equal_the_equations_applied_by_hand(learner, train):
+    train("run", "--learner", learner, "--split", "4+2+2", "--epochs", 3, "--precision", "float64")
+    found, (nets, (data, *_)) = results("run"), zip(*networks("run"), strict=True)
+    x, y = next(data.batches(data.test, [torch.arange(40)]))
+    for k, (a, b) in enumerate([(0, 4), (4, 6), (6, 8)]):
+        own = (y >= a) & (y < b)
+        row = [(net(x[own]).argmax(1) == y[own]).double().mean().item() for net in nets[k:]]
+        assert found["accuracy"][k] == pytest.approx([None] * k + row)
+
+    def effects(k, net):
+        rows = []
+        for i in range(2):
+            probe = np.load(next(Path("run").glob(f"probes-*/step-{k}/{i}.npz")))
+            image = data.normalise(torch.from_numpy(probe["image"]).permute(2, 0, 1))
+            patches, label = found["probing"]["patches"], int(probe["label"])
+            assert label == [0, 4, 6][k - 1] + i
+            rows.append(
+                cilref.extract_interactions(net.double(), image, label, patches, data.baseline)
+            )
+        rows = np.stack(rows)
+        return rows / abs(rows[:, 1:].sum(1)).mean()
+
+    def lost(a, b):
+        lost = abs(a) - (a * b > 0) * np.minimum(abs(a), abs(b))
+        return np.array(
+            [lost[:, [S.bit_count() == m for S in range(16)]].mean() for m in (1, 2, 3, 4)]
+        )
+
+    def extended(k, classes):
+        net, (x, y) = (
+            cilref.networks.frozen_copy(nets[k - 2]).float(),
+            next(data.batches(data.train, [torch.arange(96)])),
+        )
+        means = torch.stack([net.features(x[y == c]).mean(0) for c in classes])
+        rows = means / means.norm(dim=1, keepdim=True) * net.head.weight.norm(dim=1).mean()
+        net.head.weight.data = torch.cat([net.head.weight, rows])
+        net.head.bias.data = torch.cat([net.head.bias, net.head.bias.mean().repeat(2)])
+        return net
+
+    pair = lambda k, t: lost(effects(k, nets[k - 1]), effects(k, nets[t - 1]))  # noqa: E731
+    assert found["forget"] == pytest.approx(
+        (pair(1, 2) + (pair(1, 3) + pair(2, 3)) / 2) / 2, abs=1e-7
+    )
+    new = [
+        lost(effects(k, nets[k - 1]), effects(k, extended(k, c)))
+        for k, c in [(2, [4, 5]), (3, [6, 7])]
+    ]
+    assert found["learned"] == pytest.approx(np.mean(new, axis=0), abs=1e-4)
+
+
+def test_a_frozen_branch_is_enumerated_once_for_each_probe(train, monkeypatch):
+    calls, outputs = [], measuring.all_outputs
+    monkeypatch.setattr(
+        measuring, "all_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a)
+    )
+    train("run", "--learner", "der", "--split", "2+2+2+2")
+    assert calls.count(torch.float32) == 4 * 4 * 2  # branches, steps, probes
+
+
+def test_one_step_has_no_forgetting_and_two_steps_have(train):
+    train("one", "--split", "b0-1")
+    train("two", "--split", "b0-2")
+    one, two = results("one"), results("two")
+    assert one["fm"] is one["forget"] is one["preserve"] is None and len(one["strength"]) == 4
+    assert np.isfinite([two["fm"], *two["forget"], *two["preserve"]]).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("--probes", 3),
+        ("--patches", 9, 10),
+        ("--other-cells", "masked"),
+        ("--probe-images", "train"),
+    ],
+)
+def test_other_probes_measure_again_and_never_retrain(change, train):
+    train("run")
+    before, stamps = (
+        results("run"),
+        [f.stat().st_mtime_ns for f in sorted(Path("run").glob("*.pt"))],
+    )
+    train("run", *change)
+    train("fresh", *change)
+    assert results("run") == results("fresh") and results("run")["forget"] != before["forget"]
+    assert [f.stat().st_mtime_ns for f in sorted(Path("run").glob("*.pt"))] == stamps
+    train("run", "--probes", 0)
+    assert results("run") == results("fresh")

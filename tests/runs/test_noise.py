@@ -1,0 +1,73 @@
+"""The controls against independent calculations."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import SMALL, results
+
+from cilref.interactions import harsanyi_literal
+from cilref.reports.report import Report
+from cilref.runs.noise import interval
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 10, 1000])
+def test_the_interval_is_scipys(seeds):
+    stats = pytest.importorskip("scipy.stats")
+    values = torch.randn(seeds).double()
+    mean, half = interval(values)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert [mean - half, mean + half] == pytest.approx([*expected], abs=3e-4 * float(half))
+
+
+def outputs(folder, k, t):
+    return torch.tensor(np.array([np.load(f) for f in sorted(folder.glob(f"step-{k}/*-{t}.npy"))]))
+
+
+def effects(folder, k, t=None, normalised_as=None):
+    """Eq. 2 literally, from the stored outputs of network t on step k's probes."""
+    ends = outputs(normalised_as or folder, k, t or k)
+    scale = (ends[:, -1] - ends[:, 0]).abs().mean()
+    return (harsanyi_literal(outputs(folder, k, t or k)) / scale).numpy()
+
+
+def by_order(values):
+    order = np.array([S.bit_count() for S in range(16)])
+    return np.array([values[:, order == m].mean() for m in range(1, 5)])
+
+
+def probes(run):
+    """A run's float32 outputs and its float64 ones."""
+    return sorted(run.glob("probes-*"), key=lambda folder: not (folder / "setup.npz").exists())
+
+
+def test_spread_seed_control_and_rounding_floor(cli, npz):
+    words = "reproduce", "--figure", 2, "--data", npz, *SMALL, "--split", "b0-3"
+    assert "one seed, so with no interval" in cli(*words)
+    assert "◆ seed control; ± 95% interval" in cli(*words, "--seeds", 2)
+    chart = Report.load(next(Path("runs").glob("figure-2*.json"))).blocks[0]
+    runs = sorted(Path("runs").glob("*_seed*"))
+    a, b = (np.array(results(run)["forget"]) for run in runs)
+    assert chart.series["forgotten"] == pytest.approx((a + b) / 2)
+    assert chart.errors["forgotten"] == pytest.approx(12.706 * abs(a - b) / 2, rel=1e-3)
+
+    def control(one, other, k):
+        x, y = effects(probes(one)[0], k), effects(probes(other)[0], k)
+        return by_order(abs(x) - (x * y > 0) * np.minimum(abs(x), abs(y)))
+
+    each = [0.75 * control(*pair, 1) + 0.25 * control(*pair, 2) for pair in (runs, runs[::-1])]
+    assert chart.control == pytest.approx(np.mean(each, axis=0))
+    with next(Path("runs").glob("figure-2*.csv")).open(encoding="utf-8-sig") as file:
+        rows = [row for row in csv.DictReader(file) if row["row"] == "1"]
+    assert float(rows[0]["ci95"]) == chart.errors["forgotten"][0]
+    assert (rows[2]["column"], float(rows[2]["value"])) == ("seed control", chart.control[0])
+
+    pairs, folders = [(1, 1), (1, 3), (2, 2), (2, 3), (3, 3)], probes(runs[0])
+    single, double = (
+        np.concatenate([effects(f, *pair, folders[0]) for pair in pairs]) for f in folders
+    )
+    floor = by_order(abs(single - double)) / by_order(abs(double))
+    assert results(runs[0])["rounding"] == pytest.approx(floor, rel=1e-4) and floor.min() > 0
+    assert "◆" in cli("train", "--data", npz, *SMALL, "--split", "b0-3")

@@ -1,0 +1,82 @@
+"""Learners inside a run: checkpoints, resuming within a step, and the user's own."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, needs, results
+from torch.testing import assert_close
+
+from cilref.config import LEARNERS
+from cilref.runs import checkpoints, journal
+from cilref.runs.store import Run
+
+ALIKE = "lwf", "icarl", "wa", "memo", "tagfex"  # they resume much as finetune or der does
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in LEARNERS]
+)
+def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypatch):
+    needs(name)
+    flags = "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16
+    train("whole", *flags)
+    monkeypatch.setenv("CILREF_CACHE", "another cache")  # so that no training is shared
+    epoch, epochs = journal.RunJournal.epoch, []
+
+    def interrupted(self, *args, **kwargs):
+        epoch(self, *args, **kwargs)
+        epochs.append(self._step)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal, "SAVE_EVERY", 0)
+    monkeypatch.setattr(journal.RunJournal, "epoch", interrupted)
+    stops = sum(event["event"] == "epoch" for event in Run(Path("whole")).events()[0])
+    for _ in range(stops):  # stopped after every single epoch, and none is trained twice
+        train("broken", *flags, code=130)
+    train("broken", *flags)
+    assert results("broken") == results("whole")
+    assert_close(
+        *(list(checkpoints.read(Run(Path(f)))) for f in ("broken", "whole")), atol=0, rtol=0
+    )
+    assert all(
+        len(results("whole")[key]) == 4 for key in ("forget", "preserve", "strength", "learned")
+    )
+
+
+def test_the_penalty_changes_training_and_a_frozen_branch_is_stored_once(train):
+    train("der", "--learner", "der")
+    train("penalised", "--learner", "der", "--penalty", 0.7, 1)
+    plain, penalised = (
+        torch.load(f"{f}/step-3.pt", weights_only=True) for f in ("der", "penalised")
+    )
+    assert not torch.equal(plain["network.head.weight"], penalised["network.head.weight"])
+    stored = {name.split(".")[2] for name, t in plain.items() if "branches" in name and t.numel()}
+    assert stored == {"2"}
+
+
+def test_the_learner_in_the_docs(train):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/learners.md").read_text("utf-8"), re.S)[
+        1
+    ]
+    Path("my_file.py").write_text(code, "utf-8")
+    flags = "--split", "4+4", "--epochs", 12, "--batch-size", 16
+    train("mine", *flags, "--learner", "my_file.py:MyLearner")
+    train("baseline", *flags)
+    assert results("mine")["last_accuracy"] > results("baseline")["last_accuracy"] + 0.2
+    assert np.isfinite(results("mine")["forget"]).all()
+    Path("my_file.py").write_text(code + "\n# edited\n", "utf-8")
+    assert "learner's file" in train("mine", *flags, "--learner", "my_file.py:MyLearner", code=2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", LEARNERS)
+def test_a_gpu_run_is_measured_again_on_the_cpu(name, train):
+    needs(name)
+    flags = "--learner", name, "--penalty", 0.7, 1
+    train("run", *flags, "--device", "cuda")
+    on_gpu = results("run")
+    train("run", *flags, "--precision", "float64")
+    assert results("run")["forget"] == pytest.approx(on_gpu["forget"], abs=1e-2)

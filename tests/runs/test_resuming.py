@@ -1,0 +1,129 @@
+"""After a kill, a full disk or a damaged file, nothing is lost."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for
+from torch.testing import assert_close
+
+from cilref import files
+from cilref.config import LEARNERS
+from cilref.runs import checkpoints
+from cilref.runs.store import Run
+
+
+@pytest.mark.parametrize("name", ["step-2.pt", "results.json", "events.jsonl"])
+def test_a_truncated_file_is_made_again(name, train):
+    train("run", "--learner", "der")
+    expected, first = results("run"), Path("run/step-1.pt").stat().st_mtime_ns
+    file = Path("run", name)
+    file.write_bytes(file.read_bytes()[:-20])
+    train("run", "--learner", "der")
+    assert results("run") == expected and Path("run/step-1.pt").stat().st_mtime_ns == first
+    assert len(list(checkpoints.read(Run(Path("run"))))) == 3
+    assert [json.loads(line) for line in Path("run/events.jsonl").read_text().splitlines()]
+
+
+def test_a_cut_output_is_measured_again_and_lost_checkpoints_never_retrain(train):
+    train("run")
+    file = next(Path("run").glob("probes-*/step-1/0-2.npy"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-8])
+    train("run")
+    assert file.read_bytes() == whole
+    Path("run/step-1.pt").unlink()
+    before = snapshot("run")
+    train("run")
+    assert "step-1.pt is missing" in train("run", "--probes", 3, code=2)
+    assert snapshot("run") == before
+
+
+def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
+    def replace(source, target, real=os.replace):
+        if Path(target).name == "step-2.pt":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files.os, "replace", replace)
+        assert "No space left" in train("run", code=1)
+    assert [f.name for f in Path("run").glob("step-*")] == ["step-1.pt"]
+    train("run")
+    train("whole")
+    assert results("run") == results("whole")
+
+
+def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
+    train("run")
+    expected = next(checkpoints.read(Run(Path("run"))))
+    with zipfile.ZipFile("run/step-1.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile("run/step-1.pt", "w") as archive:
+        for name, content in members.items():
+            if name.endswith("data.pkl"):
+                assert b"X\x03\0\0\0cpu" in content
+                content = content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0")
+            archive.writestr(name, content)
+    assert_close(next(checkpoints.read(Run(Path("run")))), expected)
+
+
+def test_a_format_1_folder_opens_and_resumes(cli):
+    """The fixture is this command's folder, stopped after step 2. It must never be made again."""
+    shutil.copytree(ROOT / "tests/format-1", "run")
+    before, weights = results("run"), Path("run/step-2.pt").read_bytes()
+    assert "Theorem 2" in cli("explain", "run") and not before["finished"]
+    flags = "--data shapes --learner memo --split 2+2+2 --size 16 --per-class 16 --epochs 2"
+    printed = cli("train", *flags.split(), "--probes", 1, "--variables", 4, "--out", "run")
+    after = results("run")
+    assert "learned again" not in printed and Path("run/step-2.pt").read_bytes() == weights
+    assert after["finished"] and after["accuracy"][0][:2] == before["accuracy"][0][:2]
+
+
+SIGNALS = [getattr(signal, "SIGKILL", signal.SIGTERM), signal.SIGTERM, signal.SIGINT]
+if os.name == "nt":
+    SIGNALS = [signal.SIGTERM]
+
+
+@pytest.mark.parametrize(
+    "kill", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 50))]
+)
+def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch):
+    chance, learner = random.Random(kill), list(LEARNERS)[(kill + kill // 12 + 4) % len(LEARNERS)]
+    needs(learner)
+    words = [
+        "train",
+        "--data",
+        npz,
+        "--split",
+        "4+2+2",
+        *SMALL,
+        "--learner",
+        learner,
+        "--epochs",
+        3,
+    ]
+    cli(*words, "--out", "whole")
+    monkeypatch.setenv("CILREF_CACHE", "another")  # which has no initial training in it
+    events = Run(Path("whole")).events()[0]
+    run, target = Run(Path("killed")), chance.randrange(1, len(events) - 2)
+    prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    prelude += f"; from cilref.runs import journal; journal.SAVE_EVERY = {chance.choice([0, 30])}"
+    with spawn(*words, "--out", "killed", prelude=prelude) as process:
+        wait_for(lambda: len(run.events()[0]) >= target or process.poll() is not None)
+        time.sleep(chance.uniform(0, 0.03))  # the moment itself is what is random
+        process.send_signal(SIGNALS[kill % len(SIGNALS)])
+        printed = process.communicate()[0]
+    assert process.returncode and b"Traceback" not in printed
+    cli(*words, "--out", "killed")
+    assert results("killed") == results("whole")
+    assert_close(
+        *(list(checkpoints.read(Run(Path(f)))) for f in ("killed", "whole")), atol=0, rtol=0
+    )

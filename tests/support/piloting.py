@@ -1,0 +1,85 @@
+"""Driving the terminal UI by keys."""
+
+import asyncio
+import inspect
+import re
+import shutil
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from conftest import SMALL
+
+from cilref.cli import main
+from cilref.config import Options
+from cilref.tui import jobs
+from cilref.tui.app import CilrefApp
+
+every_size = pytest.mark.parametrize(
+    "size", [(60, 20), pytest.param((80, 24), marks=pytest.mark.slow), (120, 40)], ids=str
+)
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory, npz):
+    out = tmp_path_factory.mktemp("recorded")
+    data = shutil.copy(npz, out / "[b]x.npz")
+    for name, flags in {"a": [], "b": ["--learner", "lwf"], "c": ["--split", "4+4"]}.items():
+        words = ["--data", str(data), "--split", "4+2+2", *SMALL, "--variables", "12", *flags]
+        assert main(["train", *words, "--out", str(out / name)]) == 0
+    return out
+
+
+@pytest.fixture
+def out(recorded):
+    return Path(shutil.copytree(recorded, "out"))
+
+
+class Driver:
+    def __init__(self, pilot):
+        self.pilot, self.app, self.press = pilot, pilot.app, pilot.press
+
+    @property
+    def text(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    async def until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, self.text
+            await self.pilot.pause(0.03)
+
+    async def sees(self, *texts):
+        await self.until(lambda: all(text in self.text for text in texts))
+
+    def orders(self):
+        return [int(m) for m in re.findall(r"^│ +(\d+) +-?\d+\.\d+ .*│", self.text, re.M)][:12]
+
+
+@asynccontextmanager
+async def ui(out, size=(80, 24), **options):
+    app = CilrefApp(Path(out), Options(**options))
+    app.animation_level = "none"
+    try:
+        async with app.run_test(size=size, notifications=True) as pilot:
+            yield Driver(pilot)
+    finally:
+        for job in app.jobs:
+            job.stop()
+
+
+def in_a_loop(test):
+    def run(**fixtures):
+        asyncio.run(test(**fixtures))
+
+    run.__signature__ = inspect.signature(test)
+    return run
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The commands that would have started."""
+    commands = []
+    monkeypatch.setattr(jobs.Job, "start", lambda job: commands.append(job.words))
+    return commands
