@@ -19,7 +19,7 @@ from cilref.data.folders import Folder
 from cilref.data.shapes import Shapes
 from cilref.data.sources import Source
 from cilref.data.tensors import Data, draw_probes, in_memory, sample_by_class
-from cilref.enumeration.paths import all_outputs, exact_mode
+from cilref.enumeration.classifiers import all_outputs, exact_mode
 from cilref.interactions import harsanyi, log_odds, normaliser
 from cilref.learners import Finetune
 from cilref.networks import Network, frozen_copy, resnet

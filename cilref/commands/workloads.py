@@ -18,7 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from cilref.config import Options
 from cilref.data.shapes import Shapes
 from cilref.data.tensors import CIFAR_STATISTICS, Resident
-from cilref.enumeration.paths import exact_mode, shared_outputs
+from cilref.enumeration.classifiers import exact_mode
+from cilref.enumeration.paths import shared_outputs
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.networks import Network, linear, resnet
 from cilref.runs import planning, setup

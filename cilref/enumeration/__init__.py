@@ -1,5 +1,5 @@
 """All 2**n forward passes of one input, exactly. Start at `paths`."""
 
-from cilref.enumeration.paths import extract_interactions
+from cilref.enumeration.classifiers import extract_interactions
 
 __all__ = ["extract_interactions"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from cilref.config import Config, RunError, digest
 from cilref.data.sources import cached
 from cilref.data.tensors import Data
-from cilref.enumeration.paths import exact_mode
+from cilref.enumeration.classifiers import exact_mode
 from cilref.files import digests
 from cilref.networks import Network
 

@@ -14,7 +14,7 @@ from cilref.config import ANALYSED, ANALYZE_OPTIONS, RUNS, InputError, Options, 
 from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
 from cilref.data.tensors import Data, as_normalisation
-from cilref.enumeration.paths import exact_mode, logits_of
+from cilref.enumeration.classifiers import exact_mode, logits_of
 from cilref.external.weights import load_weights
 from cilref.files import digests, load_object, python_file
 from cilref.runs import experiment, naming, planning, setup

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cilref.config import LEARNERS, RunError, digest
 from cilref.data.tensors import Data, draw_probes, sample_by_class
-from cilref.enumeration.paths import all_outputs, exact_mode
+from cilref.enumeration.classifiers import all_outputs, exact_mode
 from cilref.files import digests
 from cilref.forgetting import extended_head
 from cilref.interactions import log_odds

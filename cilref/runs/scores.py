@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cilref.config import Config, RunError, defined
 from cilref.data.tensors import Data, sample_by_class
-from cilref.enumeration.paths import exact_mode, logits_of
+from cilref.enumeration.classifiers import exact_mode, logits_of
 from cilref.extensions.feature_cache import features_by_class
 from cilref.forgetting import forgetting_measure
 from cilref.networks import Network, is_frozen

@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
 from cilref.enumeration import sharing, tables, winograd
-from cilref.enumeration.paths import exact_mode, plain_outputs, shared_outputs
+from cilref.enumeration.classifiers import exact_mode
+from cilref.enumeration.paths import plain_outputs, shared_outputs
 from cilref.interactions import harsanyi, patch_variables
 from cilref.splits import draw_patches
 
