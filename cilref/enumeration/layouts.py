@@ -8,7 +8,7 @@ function here is cached. They are built on the CPU and then kept on the device t
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -37,6 +37,11 @@ class Layout:
         return torch.tensor([2 ** bits.bit_count() for bits in self.sees])
 
     @cached_property
+    def starts(self) -> Tensor:
+        """The first row of each position."""
+        return self.counts.cumsum(0) - self.counts
+
+    @cached_property
     def rows(self) -> int:
         return int(self.counts.sum())
 
@@ -47,11 +52,13 @@ class Layout:
 
     def find(self, position: Tensor, subset: Tensor) -> Tensor:
         """The row that holds `position` under `subset`. The two broadcast."""
-        bits, state = self.bits[position], torch.zeros_like(position + subset)
-        for i in reversed(range(self.n)):  # collect the bits of the variables seen
-            seen = bits >> i & 1
-            state = state << seen | subset >> i & seen
-        return (self.counts.cumsum(0) - self.counts)[position] + state
+        bits, state = self.bits[position], torch.tensor(0)
+        for shift in reversed(range(0, self.n, 8)):  # collect the bits of the variables seen
+            seen = bits >> shift & 255
+            state = (
+                state << _byte_tables()[0][seen] | _byte_tables()[1][seen, subset >> shift & 255]
+            )
+        return self.starts[position] + state + torch.zeros_like(subset)
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,15 +85,34 @@ class Bags(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """Taps of a kernel that read the same input rows. Stride 1 has one phase, stride 2 four."""
+    """Taps of a kernel that read the same input rows."""
 
     taps: Tensor
-    rows: Tensor | None  # None: all of them
+    rows: Tensor | slice
 
 
-def of_input(variables: Tensor) -> Layout:
-    """The layout of the masked inputs: a pixel sees its own variable. [H, W]."""
-    return _layout(len(variables), len(variables[0]), variables.flatten().tolist())
+class Band(NamedTuple):
+    """Some lines of a convolution's output: the products to make, and those that each row sums.
+
+    Products are numbered phase by phase, then row by row, then tap by tap. The band's rows of the
+    addend, or one row for the bias, come after them, and every sum has one of those.
+    """
+
+    phases: list[Phase]
+    addend: slice
+    products: int
+    bags: Bags
+
+
+def of_input(variables: Tensor, everywhere: int) -> Layout:
+    """The layout of the masked inputs: a pixel sees its own variable, and the bits `everywhere`."""
+    return _layout(len(variables), len(variables[0]), (variables | everywhere).flatten().tolist())
+
+
+@lru_cache(_CACHED)
+def full(height: int, width: int, size: int) -> Layout:
+    """A row for each position under each of `size` subsets."""
+    return _layout(height, width, [size - 1] * (height * width))
 
 
 @lru_cache(_CACHED)
@@ -106,22 +132,22 @@ def union(a: Layout, b: Layout) -> Layout:
 
 
 @lru_cache(_CACHED)
-def narrow(layout: Layout, size: int, dense: bool) -> Layout:
+def narrow(layout: Layout, size: int) -> Layout:
     """The layout for `size` consecutive subsets, in which only the lowest variables change."""
-    free = size - 1
-    return _layout(layout.height, layout.width, (free if dense else s & free for s in layout.sees))
+    return _layout(layout.height, layout.width, (bits & (size - 1) for bits in layout.sees))
 
 
-@lru_cache(_CACHED)
+@lru_cache(16)
 def contents(layout: Layout, device: torch.device = _CPU) -> tuple[Tensor, Tensor]:
     """The position of each row, and the smallest subset that it stands for. -> [rows] twice."""
     position = torch.repeat_interleave(layout.counts)
-    state = torch.arange(layout.rows) - (layout.counts.cumsum(0) - layout.counts)[position]
+    state = torch.arange(layout.rows) - layout.starts[position]
     bits, subset = layout.bits[position], torch.zeros_like(state)
-    for i in range(layout.n):  # deal the bits of `state` out to the variables seen
-        seen = bits >> i & 1
-        subset |= (state & seen) << i
-        state >>= seen
+    count, _, deal = _byte_tables()
+    for shift in range(0, layout.n, 8):  # deal the bits of `state` out to the variables seen
+        seen = bits >> shift & 255
+        subset |= deal[seen, state & 255] << shift
+        state >>= count[seen]
     return position.to(device), subset.to(device)
 
 
@@ -156,30 +182,54 @@ def pooling(layout: Layout, window: Window, device: torch.device) -> Bags:
 
 @lru_cache(_CACHED)
 def convolution(
-    layout: Layout, window: Window, addend: Layout | None, device: torch.device
-) -> tuple[list[Phase], Bags]:
-    """Which (input row, tap) products to make, and which of them each output row sums.
-
-    Products are numbered phase by phase, then row by row, then tap by tap. The rows of `addend`,
-    or one row for the bias, come after them, and every sum has one of those.
-    """
-    reads = _reads(layout, window)
+    layout: Layout, window: Window, addend: Layout | None, by_line: bool, device: torch.device
+) -> list[Band]:
+    """One band for the whole map, or one for each line. Either way no product is made twice."""
+    after, reads = slide(layout, window), _reads(layout, window)
     (height, width), (down, across) = window.kernel, window.stride
+    apart = height if by_line else down  # lines of the kernel that share no input rows
     taps = torch.arange(height * width).view(height, width)
-    phases, products, made = [], torch.empty_like(reads), 0
-    for y in range(min(down, height)):
-        for x in range(min(across, width)):
-            group = taps[y::down, x::across].flatten()
-            read = reads[:, group].contiguous()
-            rows = torch.arange(layout.rows) if down == across == 1 else read[read >= 0].unique()
-            number = made + torch.searchsorted(rows, read) * len(group) + torch.arange(len(group))
+    groups = [
+        t[:, x::across] for t in (taps[y::apart] for y in range(apart)) for x in range(across)
+    ]
+    adds = rows_for(addend, after, _CPU) if addend else torch.zeros(after.rows, dtype=torch.long)
+    edges = after.starts[after.width :: after.width] if by_line else after.starts[:0]
+    lines = zip(reads.tensor_split(edges), adds.tensor_split(edges), strict=True)
+    return [_band(*line, groups, device) for line in lines]
+
+
+def _band(reads: Tensor, adds: Tensor, groups: list[Tensor], device: torch.device) -> Band:
+    phases, products, made = [], torch.full_like(reads, -1), 0
+    for group in (group.flatten() for group in groups):
+        read = reads[:, group]
+        if len(inside := read[read >= 0]):
+            used = inside.bincount() > 0
+            number = made + (used.cumsum(0) - 1)[read] * len(group) + torch.arange(len(group))
             products[:, group] = number.where(read >= 0, -1)
+            rows = used.nonzero()[:, 0]
+            span = slice(int(rows[0]), int(rows[-1]) + 1)
+            unbroken = span.stop - span.start == len(rows)
+            phases.append(Phase(group.to(device), span if unbroken else rows.to(device)))
             made += len(rows) * len(group)
-            phases.append(Phase(group.to(device), None if down == across == 1 else rows.to(device)))
-    last = torch.full((len(reads),), made)
-    if addend:
-        last += rows_for(addend, slide(layout, window), _CPU)
-    return phases, _bags(torch.cat([products, last[:, None]], dim=1), device)
+    addend = slice(int(adds.min()), int(adds.max()) + 1)
+    sums = torch.cat([products, made + adds[:, None] - addend.start], dim=1)
+    return Band(phases, addend, made + addend.stop - addend.start, _bags(sums, device))
+
+
+@cache
+def _byte_tables() -> tuple[Tensor, Tensor, Tensor]:
+    """For a byte of variables seen: their count [256], then two tables by (seen, byte).
+
+    The first collects the byte's bits at the variables seen, and the second deals them out again.
+    """
+    seen, byte = torch.arange(256)[:, None], torch.arange(256)
+    count, collect, deal = 0 * seen, 0 * (seen + byte), 0 * (seen + byte)
+    for i in range(8):
+        bit = seen >> i & 1
+        collect |= (byte >> i & bit) << count
+        deal |= (byte >> count & bit) << i
+        count = count + bit
+    return count[:, 0], collect, deal
 
 
 def _layout(height: int, width: int, sees: Iterable[int]) -> Layout:

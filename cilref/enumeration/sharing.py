@@ -1,13 +1,14 @@
 """Activation sharing: run an unmodified model on a tensor that stands for many masked inputs.
 
-`_Shared` looks like a batch [B, C, H, W] and holds a table (`_layouts`, `_tables`). Each operation
-in `_RULES` acts on the table. Any other turns it into the ordinary batch, and the model goes on
+`_Shared` looks like a batch [B, C, H, W] and holds a table (`layouts`, `tables`). Each operation in
+`_RULES` acts on the table. Any other turns it into the ordinary batch, and the model goes on
 densely from there.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,38 +17,40 @@ from torch import Tensor
 
 from cilref.enumeration import layouts, tables
 from cilref.enumeration.layouts import Layout, Window
-from cilref.enumeration.passes import Convolution, Pass, Table, TooManySubsets, suits_winograd
+from cilref.enumeration.passes import Convolution, Pass, Table, TooManySubsets
 
-_TABLE = 2**26  # elements in the largest whole table
-_CROWDED = 0.2  # above this share of the dense rows, a wide 3×3 convolution is faster dense
-_POOLED_BATCH = 4096
+_POOLED_BATCH = 4096  # subsets of each image that the head takes at once
 _Function = Callable[..., Tensor]
 
 
-def outputs(
-    model: Callable[[Tensor], Tensor],
-    x: Tensor,
-    baseline: Tensor,
-    variables: Tensor,
-    n: int,
-    size: int,
-) -> Iterator[Tensor]:
-    """model(x_S) for S = 0 … 2**n − 1, a batch at a time. `size` is a power of two.
+@cache
+def slower(cause: str) -> None:
+    """Tell the user, once for each cause."""
+    logging.getLogger("cilref").warning("cilref: %s", cause)
 
-    x, baseline: [C, H, W]; variables: [H, W], on the CPU.
+
+def outputs(
+    model: _Function, x: Tensor, baseline: Tensor, variables: Tensor, n: int, size: int, limit: int
+) -> Iterator[Tensor]:
+    """model(x_S) for S = 0 … 2**n − 1 of each image in turn, a batch at a time.
+
+    x: [images, C, H, W]; baseline: [C, H, W]; variables: [H, W], on the CPU. The count of images
+    is a power of two, since an image's number is taken as more variables that every pixel sees.
+    `size` and `limit` are those of `Pass`.
     """
     tables.keep_freed_memory()
-    layout, run = layouts.of_input(variables), Pass(range(min(_POOLED_BATCH, 2**n)), n, size)
-    inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout)
+    layout, total = layouts.of_input(variables, len(x) - 1 << n), len(x) << n
+    run = Pass(range(len(x) * min(_POOLED_BATCH, 2**n)), total.bit_length() - 1, limit, size)
+    inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout, n)
     while run.subsets:
         try:
-            logits = _dense(model(_wrap(run.table(layout, len(x), True, inputs), run, x)))
+            logits = _dense(model(_wrap(run.table(layout, x.shape[1], True, inputs), run, x)))
         except TooManySubsets:
             run.subsets = range(size)
         else:
             yield logits
             done = run.subsets.stop
-            run.subsets = range(done, min(done + len(run.subsets), 2**n))
+            run.subsets = range(done, min(done + len(run.subsets), total))
         run.computed, run.tables = max(run.computed, run.tables), 0
 
 
@@ -64,8 +67,14 @@ class _Shared(Tensor):
             if args and _is_shared(args[0]):
                 if func in _METADATA:
                     return func(*args, **kwargs)
+                if func in _POOLS and (table := args[0].table()).by_image:
+                    pooled = func(table.images(), *args[1:], **kwargs)
+                    return _wrap(args[0].run.dense(pooled), args[0].run, pooled)
                 if func in _RULES and (result := _RULES[func](*args, **kwargs)) is not None:
                     return result
+                if args[0].shape[2:] != (1, 1):
+                    name = getattr(func, "__name__", func)
+                    slower(f"activations are not shared from the model's `{name}` on")
             return func(*_dense(args), **_dense(kwargs))
 
     def table(self) -> Table:
@@ -84,6 +93,7 @@ class _Shared(Tensor):
         else:
             rows = table.rows
         result = self.run.table(layout, table.channels, table.whole, lambda: compute(rows))
+        result.by_image = table.by_image
         if inplace:
             self.value = result
         return self if inplace else _wrap(result, self.run, self)
@@ -108,7 +118,7 @@ def _dense(x: Any) -> Any:
     """`x` with every `_Shared` in it made dense, for good: views and in-place changes then work."""
     if isinstance(x, _Shared):
         if not isinstance(x.value, Tensor):
-            x.value = x.run.expand(x.table())
+            x.value = x.run.as_images(x.table()).clone(memory_format=torch.contiguous_format)
         return x.value
     if type(x) in (list, tuple):
         return type(x)(_dense(item) for item in x)
@@ -127,21 +137,15 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> _Shared | None:
-    if groups != 1 or isinstance(padding, str) or not _constants(x, weight, bias):
+    if isinstance(padding, str) or not _constants(x, weight, bias):
         return None
     window = Window(*map(_pair, (weight.shape[2:], stride, padding, dilation)))
-    table, run = x.table(), x.run
-    layout, after = table.layout, layouts.slide(table.layout, window)
-    if table.whole and max(after.rows, layout.rows) * max(len(weight), 64) > _TABLE:
-        table = run.cut(table)
-    subsets = 2**run.n if table.whole else len(run.subsets)
-    crowded = table.layout.rows > _CROWDED * len(layout.sees) * subsets
-    if crowded and suits_winograd(layout, window, weight):
-        if not x.is_cpu:
-            return None  # cuDNN's dense kernels take over
-        table = run.cut(table, dense=True)
-    x.value, table.read_later = table, True
-    return _wrap(Convolution(table, window, weight.detach(), bias), run, x)
+    conv = Convolution(x.table(), window, weight.detach(), bias, groups)
+    if groups > 1 and not conv.source.by_image:
+        slower("activations are not shared from the model's grouped convolution on")
+    x.value = conv.source = x.run.cheapest(conv)
+    conv.source.read_later = True
+    return _wrap(conv, x.run, x)
 
 
 def _batch_norm(
@@ -195,6 +199,8 @@ def _arithmetic(func: _Function, x: _Shared, other: Any, **kwargs: Any) -> _Shar
             x.value = total if func in _INPLACE else conv
             return x if func in _INPLACE else _wrap(total, x.run, x)
     a = x.table()
+    if a.by_image != b.by_image:
+        x.value, other.value = a, b = x.run.by_image(a), x.run.by_image(b)
     if a.whole != b.whole:
         x.value, other.value = a, b = x.run.cut(a), x.run.cut(b)
     layout = layouts.union(a.layout, b.layout)
@@ -247,6 +253,8 @@ def _adaptive_avg_pool2d(x: _Shared, output_size: Any) -> _Shared | None:
     if _pair(output_size) != (1, 1):
         return None
     layout = x.table().layout
+    if x.table().by_image:
+        return _wrap(x.run.dense(x.table().images().mean((2, 3), keepdim=True)), x.run, x)
     pooled = layouts.slide(layout, Window((layout.height, layout.width)))
     return x.derive(pooled, lambda rows: tables.average(rows, layout))
 
@@ -282,6 +290,7 @@ _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_fl
     getattr(Tensor, name).__get__
     for name in "shape ndim dtype device is_cpu is_cuda requires_grad".split()
 }
+_POOLS = {F.max_pool2d, F.avg_pool2d}  # a dense batch takes these with any arguments
 _SUMS = set(_functions("add"))
 _ACTIVATIONS = (
     "relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh"

@@ -1,9 +1,10 @@
-"""Layers on tables: each computes every distinct activation once (see `_layouts`).
+"""Layers on tables: each computes every distinct activation once (see `layouts`).
 
 A table is a tensor [rows, channels] with its `Layout`. Pointwise layers need nothing here, since
 they act on the rows as they are.
 """
 
+import math
 from functools import cache
 
 import torch
@@ -13,8 +14,7 @@ from torch import Tensor
 from cilref.enumeration import layouts
 from cilref.enumeration.layouts import Layout, Window
 
-_PRODUCTS = 2**23  # elements of scratch for a convolution: 32 MiB, about a last-level cache
-_MIN_BLOCK = 32  # output channels at a time; fewer would starve the matrix product
+_PRODUCTS = 2**21  # elements of scratch, past which a CPU convolves a line of the map at a time
 
 
 @cache
@@ -25,11 +25,12 @@ def keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
-def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> Tensor:
-    """The table of the masked inputs. [C, H, W] twice, [H, W] -> [rows, C]."""
+def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout, n: int) -> Tensor:
+    """The table of the masked inputs. [images, C, H, W], [C, H, W], [H, W] -> [rows, C]."""
     position, subset = layouts.contents(layout, x.device)
     absent = variables.flatten()[position] & ~subset != 0
-    return torch.where(absent[:, None], baseline.flatten(1).T[position], x.flatten(1).T[position])
+    visible = x.flatten(2).mT[subset >> n, position]
+    return torch.where(absent[:, None], baseline.flatten(1).T[position], visible)
 
 
 def tap_major(weight: Tensor) -> Tensor:
@@ -49,30 +50,21 @@ def convolve(
 
     `addend` joins each sum. It is the bias [1, out], or a table that sees no more than the output.
     """
-    phases, bags = layouts.convolution(layout, window, addend_layout, rows.device)
-    inputs = [rows if phase.rows is None else rows.index_select(0, phase.rows) for phase in phases]
-    counts = [len(x) * len(phase.taps) for x, phase in zip(inputs, phases, strict=True)]
-    total, block = sum(counts) + len(addend), len(weight)
-    while rows.is_cpu and block > _MIN_BLOCK and total * block > _PRODUCTS:
-        block = (block + 1) // 2
-    scratch = rows.new_empty(total * block)
-
-    def channels(chosen: slice) -> Tensor:
-        by_tap = weight[chosen].flatten(2).permute(2, 0, 1)  # [taps, out, in]
-        products = scratch[: total * by_tap.shape[1]].view(total, -1)
-        *parts, last = products.split([*counts, len(addend)])
-        last.copy_(addend[:, chosen])
-        for x, phase, part in zip(inputs, phases, parts, strict=True):
-            taps = by_tap.index_select(0, phase.taps).flatten(0, 1)
-            torch.mm(x, taps.T, out=part.view(len(x), len(taps)))
-        return F.embedding_bag(bags.indices, products, bags.offsets, mode="sum")
-
-    if block == len(weight):
-        return channels(slice(None))
-    out = rows.new_empty(len(bags.offsets), len(weight))
-    for first in range(0, len(weight), block):
-        out[:, first : first + block] = channels(slice(first, first + block))
-    return out
+    by_tap = weight.flatten(2).permute(2, 0, 1)  # [taps, out, in]
+    products = layout.rows * len(by_tap) * len(weight) // math.prod(window.stride)
+    by_line = rows.is_cpu and products > _PRODUCTS
+    bands = layouts.convolution(layout, window, addend_layout, by_line, rows.device)
+    scratch, sums = rows.new_empty(max(band.products for band in bands), len(weight)), []
+    for band in bands:
+        made = 0
+        for taps, which in band.phases:
+            x = rows[which] if isinstance(which, slice) else rows.index_select(0, which)
+            part = scratch[made : made + len(x) * len(taps)]
+            torch.mm(x, by_tap.index_select(0, taps).flatten(0, 1).T, out=part.view(len(x), -1))
+            made += len(part)
+        scratch[made : band.products] = addend[band.addend]
+        sums.append(F.embedding_bag(band.bags.indices, scratch, band.bags.offsets, mode="sum"))
+    return torch.cat(sums) if by_line else sums[0]
 
 
 def pool(rows: Tensor, layout: Layout, window: Window, mode: str) -> Tensor:
@@ -96,7 +88,7 @@ def spread(rows: Tensor, layout: Layout, target: Layout) -> Tensor:
 
 
 def select(rows: Tensor, layout: Layout, target: Layout, size: int, batch: int) -> Tensor:
-    """The table of one batch of `size` subsets, in a layout from `_layouts.narrow`."""
+    """The table of one batch of `size` subsets, in a layout from `layouts.narrow`."""
     position, _ = layouts.contents(target, rows.device)
     shifts = layouts.shifts(layout, size, rows.device)
     index = layouts.rows_for(layout, target, rows.device) + shifts[batch % len(shifts)][position]

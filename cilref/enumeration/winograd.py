@@ -11,6 +11,7 @@ from torch import Tensor
 
 _POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and ∞; reciprocal pairs keep the rounding low
 _TILE = len(_POINTS) - 1  # outputs along each side of a tile
+_TERMS = 32  # of a sum over channels at a time: the output transform magnifies that sum's rounding
 _SPAN = _TILE + 2  # inputs along each side, and so products
 
 
@@ -18,7 +19,7 @@ def transform(weight: Tensor) -> Tensor:
     """[out, in, 3, 3] -> the kernel's values at each pair of points, [6, 6, in, out]."""
     powers = _powers(3)
     values = torch.kron(powers, powers).to(weight) @ weight.reshape(-1, 9).T
-    return values.view(_SPAN, _SPAN, *weight.shape[:2]).mT
+    return values.view(_SPAN, _SPAN, *weight.shape[:2]).mT.contiguous()
 
 
 def convolve(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
@@ -31,7 +32,11 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     for point in range(_SPAN):  # a strip at a time, which stays in the cache
         for strip, out in zip(strips[point], sums[point], strict=True):
             values = (into_columns @ strip).view(_SPAN, -1, channels)
-            products = torch.bmm(values, kernel[point])
+            products = values.new_zeros(*values.shape[:2], len(bias))
+            for part, weights in zip(
+                values.split(_TERMS, 2), kernel[point].split(_TERMS, 1), strict=True
+            ):
+                products.baddbmm_(part, weights)
             torch.mm(out_of_columns, products.view(len(into_columns), -1), out=out)
     return (out_of_rows @ sums.view(len(into_rows), -1)).view(height, width, batch, -1).add_(bias)
 

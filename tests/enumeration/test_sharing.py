@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
-from cilref.enumeration import sharing, tables, winograd
+from cilref.enumeration import passes, sharing, tables, winograd
 from cilref.enumeration.classifiers import exact_mode
 from cilref.enumeration.paths import plain_outputs, shared_outputs
 from cilref.interactions import harsanyi, patch_variables
@@ -48,10 +48,10 @@ def test_sharing_is_the_default_and_saves_arithmetic():
 
 
 def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
-    monkeypatch.setattr(sharing, "_TABLE", 70_000)
+
     monkeypatch.setattr(tables, "_PRODUCTS", 1)
-    monkeypatch.setattr(tables, "_MIN_BLOCK", 6)
-    check(classifier("resnet8"), patches=draw_patches(6))
+
+    check(classifier("resnet8"), patches=draw_patches(6), limit=70_000)
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
@@ -131,12 +131,22 @@ def random_layer(chance):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_networks(seed, monkeypatch):
     chance = random.Random(seed)
-    monkeypatch.setattr(sharing, "_TABLE", chance.choice([15_000, 30_000, 2**26]))
+    limit = chance.choice([15_000, 30_000, 2**26])
+    monkeypatch.setattr(tables, "_PRODUCTS", chance.choice([1, 2**21]))
+    costs = chance.choice([(0, 0), (0, 1), (12, 20)])  # so that it goes dense at any layer
+    monkeypatch.setattr(passes, "_WRITE", costs[0])
+    monkeypatch.setattr(passes, "_GATHER", costs[1])
     layers = [random_layer(chance) for _ in range(chance.randint(1, 7))]
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
     model = settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends))
     size = chance.randint(9, 20), chance.randint(9, 20)
-    check(model, size, chance.sample(range(64), chance.randint(1, 4)), chance.choice([2, 4, 16]))
+    check(
+        model,
+        size,
+        chance.sample(range(64), chance.randint(1, 4)),
+        chance.choice([2, 4, 16]),
+        limit,
+    )
 
 
 def test_more_subsets_than_one_pass_holds(monkeypatch):

@@ -46,7 +46,7 @@ def definition(model, x, baseline, patches, label=1):
     return harsanyi_literal(torch.stack(values))
 
 
-def check(model, size=(32, 32), patches=PATCHES, batch=4):
+def check(model, size=(32, 32), patches=PATCHES, batch=4, limit=2**26):
     """Both the public call, and the sharing path with no check to fall back on."""
     model, (x, baseline) = model.double().eval(), torch.randn(2, 3, *size).double()
     expected = definition(model, x, baseline, patches)
@@ -55,8 +55,9 @@ def check(model, size=(32, 32), patches=PATCHES, batch=4):
     )
     if batch:
         with torch.no_grad():
+            variables, n = patch_variables(patches, *size), len(patches)
             passes = sharing.outputs(
-                model, x, baseline, patch_variables(patches, *size), len(patches), batch
+                model, x[None], baseline, variables, n, min(batch, 2**n), limit
             )
             assert_close(
                 harsanyi(log_odds(torch.cat(list(passes)), 1)), expected, atol=1e-9, rtol=0
