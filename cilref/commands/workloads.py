@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from cilref.config import Options
+from cilref.config import BACKBONES, Options
 from cilref.data.shapes import Shapes
 from cilref.data.tensors import CIFAR_STATISTICS, Resident
-from cilref.enumeration.classifiers import exact_mode
+from cilref.enumeration.classifiers import exact_mode, extract_interactions
 from cilref.enumeration.paths import shared_outputs
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.networks import Network, linear, resnet
@@ -41,39 +41,37 @@ class Timing:
 
 
 def enumeration(
-    backbone: str, size: int, probes: int, device: torch.device, quick: bool
+    name: str, size: int, probes: int, device: torch.device, quick: bool
 ) -> list[Timing]:
-    """Seconds an image. The plain loop runs once in all, in parts that each count as a repeat."""
-    model, images, baseline, variables = _game(backbone, size, probes, 12, device)
+    """Seconds an image. The plain loop goes at a steady pace, so it is timed on an eighth."""
+    model, images, baseline, variables = _game(name, size, probes, 12, device)
+    subsets, bits = torch.arange(512, device=device), variables.to(device)
 
-    def ours(model: nn.Module, x: Tensor) -> Tensor:
-        return harsanyi(log_odds(shared_outputs(model, x, baseline.to(x), variables, 12), 0))
+    def ours(x: Tensor) -> Tensor:
+        if name in BACKBONES:  # as in a run, with no check of the model
+            return harsanyi(log_odds(shared_outputs(model, x, baseline, variables, 12), 0))
+        return extract_interactions(model, x, 0, baseline=baseline)
 
-    def plain(subsets: Tensor, batch: int) -> Tensor:
-        bits = variables.to(device)
-        return torch.cat([model(mask(images[0], baseline, bits, S)) for S in subsets.split(batch)])
+    def plain(subsets: Tensor, batch: int, x: Tensor = images[0]) -> Tensor:
+        return torch.cat([model(mask(x, baseline.to(x), bits, S)) for S in subsets.split(batch)])
 
     with exact_mode(model):
         with FlopCounterMode(display=False) as our_count:
-            ours(model, images[0])
-        timing = Timing(f"{backbone}, {size} px", [], peak=_peak(device))
+            found = ours(images[0])
+        timing = Timing(f"{name}, {size} px", [], peak=_peak(device))
         with FlopCounterMode(display=False) as plain_count:
             model(images[:1])
-        subsets = torch.arange(4096, device=device)
         sizes = [16, 32, 64, 128] if size == 32 else [2, 4, 8, 16]
-        sizes = [8 * batch for batch in sizes] if device.type == "cuda" else sizes
+        sizes = [4 * batch for batch in sizes] if device.type == "cuda" else sizes
         trials = {b: partial(plain, subsets[: sizes[-1]], b) for b in sizes}
         batch = min(sizes, key=lambda b: min(_seconds(trials[b], device) for _ in range(2)))
-        logits: list[Tensor] = []
-        effects: list[Tensor] = []
-        for part in subsets.chunk(3):
-            seconds = _seconds(lambda part=part: logits.append(plain(part, batch)), device)  # type: ignore[misc]
-            timing.baseline.append(seconds * 4096 / len(part))
-            seconds = _seconds(lambda: effects.extend(ours(model, x) for x in images), device)
-            timing.ours.append(seconds / probes)
-        exact = ours(model.double(), images[0].double())
-    both = harsanyi(log_odds(torch.cat(logits), 0)), effects[0]
-    errors = [1e6 * float((found - exact).abs().mean()) for found in both]
+        for _ in range(3):
+            timing.baseline.append(8 * _seconds(partial(plain, subsets, batch), device))
+            timing.ours.append(_seconds(lambda: [*map(ours, images)], device) / probes)
+        usual = harsanyi(log_odds(plain(subsets[:256], batch), 0))  # I(S) of the first 8 patches
+        model.double()
+        exact = harsanyi(log_odds(plain(subsets[:256], batch, images[0].double()), 0))
+    errors = [1e6 * float((effects - exact).abs().mean()) for effects in (usual, found[:256])]
     counts = [plain_count.get_total_flops() * 4096 / 2e9, our_count.get_total_flops() / 2e9]
     timing.detail = [batch, *counts, *errors]
     return [timing]
@@ -97,8 +95,8 @@ def growing_network(device: torch.device, quick: bool) -> list[Timing]:
             return False  # Eq. 21 would add pairs that cost us nothing, and flatter the ratio
 
     class Afresh(Ours):
-        def _values(self, network: nn.Module, x: Tensor, label: int, features: Any) -> Tensor:
-            return super()._values(network, x, label, {})
+        def _logits(self, network: nn.Module, x: Tensor, features: Any) -> Tensor:
+            return super()._logits(network, x, {})
 
     plan = _plan(Options(split="b0-10", classes=20, probes=1 if quick else 4))
     data, branches = setup.data(plan, device), [resnet("resnet8")[0] for _ in range(10)]
@@ -187,12 +185,24 @@ def _game(
 ) -> tuple[nn.Module, Tensor, Tensor, Tensor]:
     """A seeded network with real BatchNorm statistics, images, a baseline and the variables."""
     torch.manual_seed(0)
-    branch, width = resnet(backbone, size)
-    model = Network([branch], linear(width, 100)).to(device)
+    model = _classifier(backbone, size).to(device)
     pixels = torch.from_numpy(Shapes().read(range(8 + probes), size)).permute(0, 3, 1, 2)
     images = (pixels.contiguous().to(device) - 80.0) / 50
     torch.optim.swa_utils.update_bn([images[:8]], model)
     return model, images[8:], images[:8].mean(dim=0), patch_variables(draw_patches(n), size, size)
+
+
+def _classifier(name: str, size: int) -> nn.Module:
+    if name in BACKBONES:
+        branch, width = resnet(name, size)
+        return Network([branch], linear(width, 100))
+    from torchvision import models
+
+    if name != "vit":
+        return models.get_model(name, num_classes=100)
+    vit = models.VisionTransformer(size, 4, 4, 3, 96, 192, num_classes=100)
+    vit.heads = linear(96, 100)  # its own starts at zero
+    return vit
 
 
 def _race(name: str, ours: _Work, baseline: _Work, device: torch.device, repeats: int) -> Timing:
@@ -223,10 +233,10 @@ def _peak(device: torch.device) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit // 10**6
 
 
+_DEEP = "resnet20 resnet32 resnet18 resnet34 vgg11_bn mobilenet_v2 vit".split()
 ROWS: dict[str, Callable[[torch.device, bool], list[Timing]]] = {
     "resnet8": partial(enumeration, "resnet8", 32, 40),
-    "resnet18": partial(enumeration, "resnet18", 32, 1),
-    "resnet34": partial(enumeration, "resnet34", 32, 1),
+    **{name: partial(enumeration, name, 32, 1) for name in _DEEP},
     "resnet18-224": partial(enumeration, "resnet18", 224, 1),
     "der": growing_network,
     "eq2": eq2,

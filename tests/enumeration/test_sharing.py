@@ -1,6 +1,7 @@
 """Activation sharing against the definition."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
-from cilref.enumeration import passes, sharing, tables, winograd
+from cilref.config import RunError
+from cilref.enumeration import layouts, passes, paths, sharing, tables, winograd
 from cilref.enumeration.classifiers import exact_mode
 from cilref.enumeration.paths import plain_outputs, shared_outputs
 from cilref.interactions import harsanyi, patch_variables
@@ -36,6 +38,85 @@ def test_sharing_has_at_most_twice_the_plain_error(name, size, n, device):
         exact = plain_outputs(model.double(), x.double(), baseline.double(), variables, n)
     error = [(harsanyi(found.T) - harsanyi(exact.T)).abs().mean() for found in (shared, plain)]
     assert error[0] <= 2 * error[1]
+
+
+def test_several_images_share_a_pass():
+    model, (baseline, *x) = classifier("resnet8w8").double(), torch.randn(5, 3, 32, 32).double()
+    x, game = torch.stack(x), (baseline, patch_variables(draw_patches(5), 32, 32), 5)
+    with torch.no_grad():
+        expected = torch.cat([plain_outputs(model, image, *game) for image in x])
+        for limit, count in ((2**26, 1), (70_000, 16)):
+            found = list(sharing.outputs(model, x, *game, 8, limit))
+            assert_close(torch.cat(found), expected)
+            assert len(found) == count
+
+
+def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
+    """It then still folds BatchNorm, and computes channels-last."""
+    forms, convolve = [], passes.Pass.convolve
+
+    def noting(run, conv, plus=None):
+        source = conv.source
+        forms.append((source.by_image, source.layout.rows / len(source.layout.sees) / 256))
+        assert conv.affine
+        assert not source.by_image or source.images().stride(1) == 1
+        return convolve(run, conv, plus)
+
+    monkeypatch.setattr(passes.Pass, "convolve", noting)
+    game = *torch.randn(2, 3, 32, 32), patch_variables(draw_patches(8), 32, 32), 8
+    with torch.no_grad():
+        assert len(next(paths.shared_passes(classifier("resnet32"), *game))) == 128
+    dense = [by_image for by_image, _ in forms[-33:]]  # of the pass that reached the end
+    assert dense == sorted(dense) and 12 <= sum(dense) <= 24
+    assert max(share for by_image, share in forms if not by_image) < 0.5
+
+
+def test_the_operation_that_ends_sharing_is_named_once(caplog):
+    sharing.slower.cache_clear()
+    for model in (classifier("resnet8w8"), *(Lambda(lambda x: x.cumsum(2)) for _ in range(2))):
+        cilref.extract_interactions(model, torch.randn(3, 32, 32), 0, [9, 10])
+    assert len(caplog.messages) == 1 and "`cumsum`" in caplog.text
+
+
+@pytest.mark.parametrize("path", [plain_outputs, shared_outputs])
+def test_out_of_memory_halves_the_batch(path, monkeypatch):
+    def model(x):
+        sizes.append(len(x))
+        x = x.flatten(1)
+        if len(x) > room:
+            raise torch.OutOfMemoryError
+        return x.cumsum(1)[:, ::99]
+
+    monkeypatch.setattr(paths, "_halvings", Counter())
+    game = *torch.randn(2, 3, 16, 16), patch_variables(draw_patches(7), 16, 16), 7
+    room, sizes = 1000, []
+    expected = plain_outputs(model, *game)
+    room = 20
+    assert torch.equal(path(model, *game), expected) and sizes[-8:] == [16] * 8
+    room = 0
+    with pytest.raises(RunError, match="even for one masked input"):
+        path(model, *game)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_and_subsets_by_the_bit(seed):
+    chance = random.Random(seed)
+    sees = [
+        chance.getrandbits(19) & chance.getrandbits(19) & chance.getrandbits(19) for _ in "abcd"
+    ]
+    rows = [(p, S) for p, bits in enumerate(sees) for S in submasks(bits)]
+    layout = layouts.Layout(2, 2, tuple(sees))
+    position, subset = layouts.contents(layout)
+    assert list(zip(position.tolist(), subset.tolist(), strict=True)) == rows
+    unseen = chance.getrandbits(19) & ~layout.bits[position]
+    assert layout.find(position, subset | unseen).tolist() == list(range(len(rows)))
+
+
+def submasks(bits):
+    found = [0]
+    for bit in (2**i for i in range(19) if bits >> i & 1):
+        found += [S + bit for S in found]
+    return found
 
 
 def test_sharing_is_the_default_and_saves_arithmetic():
