@@ -9,9 +9,17 @@ from functools import cache
 
 import torch
 
-from cilref.config import BACKBONES, LARGE_IMAGES, MAX_BATCH, Config, InputError
+from cilref.config import (
+    BACKBONES,
+    LARGE_IMAGES,
+    MAX_BATCH,
+    MAX_RESIDENT,
+    Config,
+    InputError,
+    Probing,
+)
 from cilref.learners import Learner
-from cilref.runs import setup
+from cilref.runs import noise, setup
 from cilref.runs.planning import Plan
 from cilref.splits import step_classes
 from cilref.training import learning_state
@@ -28,6 +36,7 @@ class Costs:
 class _Size:
     learning: float  # parameters, counted in backbones
     frozen: float
+    network: float  # those of the predictor
     stored: int  # bytes that the step adds to the folder
 
 
@@ -42,9 +51,50 @@ def costs(plan: Plan) -> Costs:
         images.append((sum(counts[new.start : new.stop]) + kept) * epochs * _views(learner))
         backbones = 1 if t == 1 else second.learning + (second.frozen + added * (t - 2)) / 3
         training.append(images[-1] * backbones * (2 if config.penalty else 1))
-    wide = BACKBONES.get(config.backbone, ((), 512))[1] >= 64
-    each = 2 ** len(plan.probing.patches) / (12 if wide else 150) * (2 if added > 0.1 else 1)
-    return Costs(images, training, _enumerations(plan) * each)
+    # Sharing makes a shallow network's 2**n passes far cheaper, and a deep one's somewhat.
+    each = 2 ** len(plan.probing.patches) / (150 if config.backbone.startswith("resnet8") else 9)
+    return Costs(images, training, enumerations(plan) * each)
+
+
+def share_of_a_probe(plan: Plan, probing: Probing) -> float:
+    """Of the run's measuring: one probe under one network, as the plan has it or for a control."""
+    return _weight(plan, probing) / (pairs(plan) or 1)
+
+
+def pairs(plan: Plan) -> float:
+    """Of a probe and a network, Eq. 21's and the controls' included."""
+    steps, controls = len(plan.config.steps), noise.control_pairs(plan).items()
+    own = plan.probing.probes * (steps * (steps + 3) / 2 - 1)
+    return own + sum(_weight(plan, other) * other.probes * len(kt) for other, kt in controls)
+
+
+def enumerations(plan: Plan) -> float:
+    """Of one backbone on one probe. Branches that stay frozen are enumerated once for all steps."""
+    sizes, probes = network_sizes(plan), plan.probing.probes
+    own = sum((t + 1) * size for t, size in enumerate(sizes, 1))
+    controls = pairs(plan) - probes * (sum(range(len(sizes) + 2)) - 2)
+    if _keeps_branches(plan):
+        own = len(sizes) * sizes[-1]
+    return probes * own + controls * sizes[-1]
+
+
+def scoring(plan: Plan) -> float:
+    """Forward passes of one backbone: on the test images, and on the training ones for Eq. 21."""
+    config, total = plan.config, 0.0
+    train = [len(plan.source.items(c)[0][: config.per_class]) for c in config.classes]
+    test = [len(plan.source.items(c)[1][: config.test_per_class]) for c in config.classes]
+    frozen = not setup.learner_class(plan).epochs_in_step(config, first=False)
+    for new, size in zip(step_classes(config.steps), network_sizes(plan), strict=True):
+        total += size * sum(test[new.start if frozen else 0 : new.stop])
+        if plan.probing.probes and new.start and not frozen:
+            total += size * sum(train[new.start : new.stop])
+    return total
+
+
+def network_sizes(plan: Plan) -> list[float]:
+    """Each step's predictor, in backbones."""
+    _, second, third = (s.network for s in _sizes(setup.learner_class(plan), "resnet8w8"))
+    return [1, *(second + (third - second) * t for t in range(len(plan.config.steps) - 1))]
 
 
 def work(plan: Plan) -> float:
@@ -58,23 +108,25 @@ def disk(plan: Plan) -> float:
     """Bytes in the finished run folder."""
     config, steps = plan.config, len(plan.config.steps)
     first, _, later = _sizes(setup.learner_class(plan), config.backbone)
-    outputs = _enumerations(plan) * 8 * 2 ** len(plan.probing.patches)
+    outputs = pairs(plan) * 8 * 2 ** len(plan.probing.patches)
     pictures = steps * plan.probing.probes * 3 * config.size**2
     return first.stored + (steps - 1) * later.stored + outputs + pictures
 
 
-def check_batch(plan: Plan, device: torch.device) -> None:
-    """Refuse a batch if what is kept for its backward pass cannot fit."""
+def memory(plan: Plan) -> float:
+    """Bytes at the peak of a process that runs it."""
     config, learner = plan.config, setup.learner_class(plan)
-    pretrained = config.backbone == "pretrained"  # taken as a ResNet-50 with ImageNet's stem
-    if not (resnet := BACKBONES.get("resnet50" if pretrained else config.backbone)):
-        return
-    pixels = config.size**2 // (16 if pretrained or config.size >= LARGE_IMAGES else 1)
-    maps = int(4 + sum(5 * count / 2**i for i, count in enumerate(resnet[0])))
-    passes = _views(learner) * max(int(_sizes(learner, "resnet8w8")[0].learning), 1)
-    each = 4 * resnet[1] * pixels * maps * passes * (2 if config.penalty else 1)
+    images = sum(len(part) for name in config.classes for part in plan.source.items(name))
+    pixels = min(images * 3 * config.size**2, MAX_RESIDENT)
+    weights = 4 * _sizes(learner, config.backbone)[0].stored * network_sizes(plan)[-1]
+    tables = 2**30 if plan.probing.probes and not config.backbone.startswith("resnet8") else 0
+    return 2**30 + pixels + weights + max(config.batch_size * _activations(plan), tables)
+
+
+def check_batch(plan: Plan, device: torch.device) -> None:
+    config, each = plan.config, _activations(plan)
     room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else MAX_BATCH
-    if config.batch_size > room // each:
+    if config.batch_size * each > room:
         raise InputError(
             f"a batch of {config.batch_size} is too large for memory: the limit for "
             f"{config.backbone} at {config.size} pixels is --batch-size {room // each} "
@@ -82,8 +134,28 @@ def check_batch(plan: Plan, device: torch.device) -> None:
         )
 
 
-def _enumerations(plan: Plan) -> int:
-    return plan.probing.probes * sum(t + 1 for t in range(1, len(plan.config.steps) + 1))
+def _activations(plan: Plan) -> int:
+    """Bytes that are kept for the backward pass of one image."""
+    config, learner = plan.config, setup.learner_class(plan)
+    pretrained = config.backbone == "pretrained"  # taken as a ResNet-50 with ImageNet's stem
+    if not (resnet := BACKBONES.get("resnet50" if pretrained else config.backbone)):
+        return 0
+    pixels = config.size**2 // (16 if pretrained or config.size >= LARGE_IMAGES else 1)
+    maps = int(4 + sum(5 * count / 2**i for i, count in enumerate(resnet[0])))
+    passes = _views(learner) * max(int(_sizes(learner, "resnet8w8")[0].learning), 1)
+    return 4 * resnet[1] * pixels * maps * passes * (2 if config.penalty else 1)
+
+
+def _weight(plan: Plan, probing: Probing) -> float:
+    """The cost of a pair measured in this way, beside the plan's own. Float64 takes thrice."""
+    subsets = 2.0 ** (len(probing.patches) - len(plan.probing.patches))
+    return subsets if probing.precision == plan.probing.precision else 3 * subsets + 0.1
+
+
+def _keeps_branches(plan: Plan) -> bool:
+    """Does each step's network hold all of the one before, in whole backbones that are frozen?"""
+    _, second, third = _sizes(setup.learner_class(plan), "resnet8w8")
+    return second.learning < 0.1 or third.frozen - second.frozen > 0.9
 
 
 def _views(learner: type[Learner]) -> int:
@@ -107,5 +179,6 @@ def _grown(kind: type, backbone: str) -> list[_Size]:
             frozen = sum(p.numel() for p in learner.parameters() if not p.requires_grad) / one
             state = learning_state(learner)() if sizes else learner.state_dict()
             distinct = {tensor.data_ptr(): tensor.nbytes for tensor in state.values()}
-            sizes.append(_Size(learning, frozen, sum(distinct.values())))
+            network = sum(p.numel() for p in learner.network.parameters()) / one
+            sizes.append(_Size(learning, frozen, network, sum(distinct.values())))
     return sizes

@@ -5,12 +5,13 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from cilref.config import LEARNERS, Probing, RunError, defined
 from cilref.data.tensors import Data
-from cilref.runs import noise
+from cilref.runs import estimates, noise
 from cilref.runs.journal import Listener, RunJournal
 from cilref.runs.measuring import Measurer
 from cilref.runs.origin import Origin
@@ -50,7 +51,9 @@ def complete(origin: Origin, data: Data, listen: Listener, patience: float = 2) 
                 cause = (str(error) or type(error).__name__)[:1000]
                 journal.log("failed", cause=cause, trace=traceback.format_exc()[-1500:])
             if isinstance(error, torch.OutOfMemoryError):
-                raise RunError("the device is out of memory: try a smaller --batch-size") from error
+                raise RunError(
+                    "out of memory: try a smaller --batch-size, in another --out"
+                ) from error
             raise
         journal.log("finished")
 
@@ -79,11 +82,12 @@ def _steps(
         notes = [*data.notes, *origin.notes(results), *_notes(results)]
         plan.run.publish(replace(results, notes=notes))
 
-    measurer = Measurer(plan, data, journal.measured, publish)
-    controls = {
-        Measurer(replace(plan, probing=probing), data, journal.measured, publish): pairs
-        for probing, pairs in _control_pairs(plan).items()
-    }
+    def measuring(probing: Probing) -> Measurer:
+        progress = partial(journal.measured, estimates.share_of_a_probe(plan, probing))
+        return Measurer(replace(plan, probing=probing), data, progress, publish)
+
+    measurer = measuring(plan.probing)
+    controls = {measuring(other): pairs for other, pairs in noise.control_pairs(plan).items()}
     for t, (network, earlier_attempt) in enumerate(origin.networks(data, journal), 1):
         scores.add(t, network, earlier_attempt)
         publish()
@@ -112,26 +116,12 @@ def _notes(results: Results) -> Iterator[str]:
         )
 
 
-def _control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
-    """Further ways to measure, each with its pairs (step of the probes, step of the network)."""
-    probing, last = plan.probing, len(plan.config.steps)
-    own = {(k, k) for k in range(1, last + 1)}
-    wanted = {probing: own | {(k, last) for k, _ in own}}
-    if plan.both_ways:
-        other = "masked" if probing.other_cells == "visible" else "visible"
-        wanted[replace(probing, other_cells=other)] = own
-    if probing.precision == "float32":
-        wanted |= {noise.in_float64(each, last): pairs for each, pairs in wanted.items()}
-    del wanted[probing]
-    return wanted if probing.probes else {}
-
-
 def is_finished(plan: Plan) -> bool:
     results = plan.run.earlier_results()
     if not results or not results.finished or plan.run.status() != "finished":
         return False
     probes = Probes.of(plan.run, results.probing)
-    controls = _control_pairs(plan) if plan.config.learner in LEARNERS else {}
+    controls = noise.control_pairs(plan) if plan.config.learner in LEARNERS else {}
     return (
         (results.probing == plan.probing or not plan.probing.probes)
         and all(map(zipfile.is_zipfile, plan.run.own("step-*.pt")))

@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cilref.config import LEARNERS, RunError, digest
 from cilref.data.tensors import Data, draw_probes, sample_by_class
 from cilref.enumeration.classifiers import all_outputs, exact_mode
+from cilref.enumeration.paths import shared_outputs
 from cilref.files import digests
 from cilref.forgetting import extended_head
 from cilref.interactions import log_odds
@@ -21,7 +22,7 @@ from cilref.runs.probes import Probes, Readings
 from cilref.splits import step_classes
 from cilref.training import features_of
 
-_OnProbe = Callable[[float, bool], None]  # its share of the run's, and whether it is new
+_OnProbe = Callable[[bool], None]  # whether it is new
 
 
 class Measurer:
@@ -44,6 +45,10 @@ class Measurer:
         self._networks: dict[int, nn.Module] = {}
         self._branches: dict[str, nn.Module] = {}  # by content
         self._waiting: list[int] = []
+        self._ours = plan.config.learner in LEARNERS and plan.config.backbone != "pretrained"
+        # The tables of a shallow network are too small to fill a GPU.
+        shallow = self._ours and plan.config.backbone in ("resnet8w8", "resnet8")
+        self._together = 8 if shallow and data.device.type != "cpu" and self._store.n <= 12 else 1
 
     def add(self, t: int, network: nn.Module) -> None:
         known = {id(branch) for branch in self._branches.values()}
@@ -61,15 +66,15 @@ class Measurer:
 
     def add_only(self, t: int, network: nn.Module, steps: Iterable[int]) -> None:
         """In place of `add`, for a control: the probes of these steps, and no readings."""
-        probes = [(k, i, index) for k in steps for i, index in enumerate(self._indices(k))]
-        if missing := [probe for probe in probes if not self._store.has(*probe[:2], t)]:
-            images = self._samples.load([index[None] for *_, index in missing], "none")
-            with exact_mode(network := self._snapshot(network)):
-                for (k, i, index), x in zip(missing, images, strict=True):
-                    label = int(self._samples.labels[index])
-                    self._store.write(k, i, t, self._values(network, x[0], label, {}))
-                    self._on_probe(0, True)
-            self._branches = {}
+        snapshot = cache(lambda: self._snapshot(network))
+        for k in steps:
+            for numbers, x, labels in self._probes(k):
+                if fresh := not all(self._store.has(k, i, t) for i in numbers):
+                    with exact_mode(snapshot()):
+                        self._write(k, t, numbers, self._logits(snapshot(), x, {}), labels)
+                for _ in numbers:
+                    self._on_probe(fresh)
+        self._branches = {}
 
     def _snapshot(self, network: nn.Module) -> nn.Module:
         """A copy in the measuring precision, whose branches are earlier copies' if unchanged."""
@@ -88,48 +93,68 @@ class Measurer:
         if k in self._waiting and k > 1 and self._can_anticipate(k):
             steps.append(k - 1)
         network = cache(lambda t: self._networks[t] if t >= k else self._anticipating(k))
-        indices, total = self._indices(k), len(self._config.steps)
-        share = 1 / (len(indices) * (total * (total + 3) / 2 - 1))
         began, wait = time.monotonic(), 1.0
-        for i, x in enumerate(self._samples.load(indices.split(1), "none")):
-            label = int(self._samples.labels[indices[i]])
-            self._store.save(f"step-{k}/{i}", label=label, image=self._data.picture(x[0]))
+        for numbers, x, labels in self._probes(k):
+            for i, image, label in zip(numbers, x, labels, strict=True):
+                self._store.save(f"step-{k}/{i}", label=label, image=self._data.picture(image))
             features: dict[nn.Module, Tensor] = {}
             for t in steps:
-                if fresh := not self._store.has(k, i, t):
-                    self._store.write(k, i, t, self._values(network(t), x[0], label, features))
-                self._on_probe(share, fresh)
+                if fresh := not all(self._store.has(k, i, t) for i in numbers):
+                    self._write(k, t, numbers, self._logits(network(t), x, features), labels)
+                for _ in numbers:
+                    self._on_probe(fresh)
             # Readings start afresh as the normaliser moves, so they thin out as probes add up.
-            if i + 1 == len(indices) or time.monotonic() - began > wait:
+            if numbers.stop == len(self._indices[k]) or time.monotonic() - began > wait:
                 wait = 2 * (time.monotonic() - began)
                 for t in steps:
-                    self.readings.update(self._store, k, t, i + 1)
+                    self.readings.update(self._store, k, t, numbers.stop)
                 self._on_readings()
 
-    def _values(
-        self, network: nn.Module, x: Tensor, label: int, features: dict[nn.Module, Tensor]
-    ) -> Tensor:
-        """Eq. 1 on all masked copies of x. `features` has the branches done so far for this x."""
+    def _write(self, k: int, t: int, numbers: range, logits: Tensor, labels: list[int]) -> None:
+        for i, z, label in zip(numbers, logits.split(2**self._store.n), labels, strict=False):
+            if not (values := log_odds(z.cpu(), label)).isfinite().all():
+                raise RunError("a network's outputs on masked images are not finite")
+            self._store.write(k, i, t, values)
+
+    def _logits(self, network: nn.Module, x: Tensor, features: dict[nn.Module, Tensor]) -> Tensor:
+        """On all masked copies of each image. `features` has the branches done so far for them."""
         x, baseline = self._data.normalise(x).to(self._dtype), self._data.baseline.to(self._dtype)
         if self._probing.other_cells == "masked":
             x = x.where(self._variables.to(x.device) != 0, baseline)
-        ours = self._config.learner in LEARNERS and self._config.backbone != "pretrained"
-        game = x, baseline, self._variables, self._store.n, ours
-        if branches := _separable(network):
-            assert isinstance(network, Network)
-            features.update({b: all_outputs(b, *game) for b in branches if b not in features})
-            parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
-            logits = torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
-        else:
-            logits = all_outputs(network, *game)
-        if not (values := log_odds(logits, label)).isfinite().all():
-            raise RunError("a network's outputs on masked images are not finite")
-        return values
 
-    def _indices(self, k: int) -> Tensor:
-        trained_on = self._config.per_class if self._probing.images == "train" else None
-        by_class = sample_by_class(self._samples.labels, self._classes(k), trained_on)
-        return draw_probes(by_class, self._probing.probes, self._probing.seed)
+        def outputs(module: nn.Module) -> Tensor:
+            game = baseline, self._variables, self._store.n
+            if self._together == 1:
+                return all_outputs(module, x[0], *game, self._ours)
+            filled = x[torch.arange(self._together) % len(x)]  # one shape, and so one rounding
+            return shared_outputs(module, filled, *game)
+
+        if not (branches := _separable(network)):
+            return outputs(network)
+        assert isinstance(network, Network)
+        features.update({branch: outputs(branch) for branch in branches if branch not in features})
+        parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
+        return torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
+
+    def _probes(self, k: int) -> Iterator[tuple[range, Tensor, list[int]]]:
+        """Step k's, as many at a time as share a pass: their numbers, samples and labels."""
+        groups = self._indices[k].split(self._together)
+        for j, (group, x) in enumerate(
+            zip(groups, self._samples.load(groups, "none"), strict=True)
+        ):
+            first = j * self._together
+            yield range(first, first + len(group)), x, self._samples.labels[group].tolist()
+
+    @cached_property
+    def _indices(self) -> dict[int, Tensor]:
+        probing, labels = self._probing, self._samples.labels
+        trained_on = self._config.per_class if probing.images == "train" else None
+        return {
+            k: draw_probes(
+                sample_by_class(labels, classes, trained_on), probing.probes, probing.seed
+            )
+            for k, classes in enumerate(step_classes(self._config.steps), 1)
+        }
 
     def _classes(self, k: int) -> range:
         return step_classes(self._config.steps)[k - 1]

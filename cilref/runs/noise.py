@@ -12,9 +12,14 @@ from torch import Tensor
 
 from cilref import forgetting
 from cilref.config import Probing
+from cilref.forgetting import strength
+from cilref.interactions import harsanyi
+from cilref.runs.planning import Plan
 from cilref.runs.probes import Probes
 from cilref.runs.results import Results
 from cilref.runs.store import Run
+
+_FEW = 6  # patches, whose subsets are enumerated in float64
 
 
 def interval(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,9 +53,18 @@ def seed_controls(
     return dict([(None, forgetting.mean_over_steps(each)), *each.items()])
 
 
-def in_float64(probing: Probing, steps: int) -> Probing:
-    """The few probes of each step that the rounding floor is estimated on: four or more in all."""
-    return replace(probing, precision="float64", probes=min(probing.probes, math.ceil(4 / steps)))
+def control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
+    """Further ways to measure, each with its pairs (step of the probes, step of the network)."""
+    probing, last = plan.probing, len(plan.config.steps)
+    own = {(k, k) for k in range(1, last + 1)}
+    wanted = {probing: own | {(k, last) for k, _ in own}}
+    if plan.both_ways:
+        other = "masked" if probing.other_cells == "visible" else "visible"
+        wanted[replace(probing, other_cells=other)] = own
+    if probing.precision == "float32":
+        wanted |= {_in_float64(plan.run, each, last): pairs for each, pairs in wanted.items()}
+    del wanted[probing]
+    return wanted if probing.probes else {}
 
 
 def rounding_floor(run: Run, probing: Probing, results: Results) -> Tensor:
@@ -59,17 +73,53 @@ def rounding_floor(run: Run, probing: Probing, results: Results) -> Tensor:
     It is over a few probes, under their own network and the last, normalised as Eq. 4 takes them.
     """
     steps, counts = len(results.steps), results.probe_counts
-    few = in_float64(probing, steps)
+    few = _in_float64(run, probing, steps)
     single, double, total = Probes.of(run, probing), Probes.of(run, few), torch.zeros(()).double()
     for k, t in sorted({(own, later) for own in counts for later in (own, steps)}):
         probes = range(min(counts[k], few.probes))
         measured = double.has(k, 0, t) and single.has(k, counts[k] - 1, t)
         if measured and (scale := single.normaliser(k, t, counts[k])) > 0:
-            exact = double.unnormalised(k, t, probes)
-            both = torch.stack([single.unnormalised(k, t, probes) - exact, exact])
-            total = total + forgetting.strength(both / scale).sum(dim=1)
+            found, exact = (
+                torch.stack([p.values(k, i, t) for i in probes]) for p in (single, double)
+            )
+            error = _error_by_order(found[:, _same_subsets(probing, few)] - exact, single.n)
+            total = total + torch.stack([error, strength(harsanyi(found))]).sum(dim=1) / scale
     error, signal = total.expand(2, single.n)
     return (error / signal).where(error > 0, 0).clamp(max=1e6)
+
+
+def _in_float64(run: Run, probing: Probing, steps: int) -> Probing:
+    """What the floor rests on: four probes or more in all, and the subsets of a few patches.
+
+    A folder that already has the subsets of all its patches in float64 keeps to those.
+    """
+    whole = replace(probing, precision="float64", probes=min(probing.probes, math.ceil(4 / steps)))
+    if (n := len(probing.patches)) <= _FEW or Probes.of(run, whole).has(1, 0, 1):
+        return whole
+    return replace(whole, patches=tuple(probing.patches[i * n // _FEW] for i in range(_FEW)))
+
+
+def _same_subsets(probing: Probing, few: Probing) -> Tensor:
+    """Where each subset of the few patches is, among those of all. The rest are other cells."""
+    bits = [2 ** probing.patches.index(patch) for patch in few.patches]
+    subsets = torch.tensor([0])
+    for bit in bits:
+        subsets = torch.cat([subsets, subsets + bit])
+    rest = 2 ** len(probing.patches) - 1 - sum(bits)
+    return subsets + rest if probing.other_cells == "visible" else subsets
+
+
+def _error_by_order(errors: Tensor, n: int) -> Tensor:
+    """From the errors of f on some patches' subsets, to those of I on n patches. -> [..., n].
+
+    Each order sums twice as many independent errors as the one before, so its own is √2 times as
+    large. The few patches' top two orders have too few subsets to start that from.
+    """
+    measured = strength(harsanyi(errors))
+    if measured.shape[-1] == n:
+        return measured
+    growth = 2 ** (torch.arange(1, n - _FEW + 3) / 2)
+    return torch.cat([measured[..., :-2], measured[..., -3:-2] * growth], dim=-1)
 
 
 @cache

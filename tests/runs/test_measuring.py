@@ -10,6 +10,7 @@ from rebuilding import networks
 
 import cilref
 from cilref.runs import measuring
+from cilref.runs.journal import RunJournal
 
 
 @pytest.mark.parametrize("learner", ["finetune", "der", "memo"])
@@ -101,3 +102,11 @@ def test_other_probes_measure_again_and_never_retrain(change, train):
     assert [f.stat().st_mtime_ns for f in sorted(Path("run").glob("*.pt"))] == stamps
     train("run", "--probes", 0)
     assert results("run") == results("fresh")
+
+
+def test_progress_counts_the_rounding_floor(train, monkeypatch):
+    shares = []
+    monkeypatch.setattr(RunJournal, "measured", lambda self, share, fresh: shares.append(share))
+    train("run", "--variables", 12)
+    assert sum(shares) == pytest.approx(1) and 0 < shares.count(min(shares)) * min(shares) < 0.25
+    assert len(set(shares)) == 2

@@ -1,6 +1,7 @@
 """The controls against independent calculations."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from conftest import SMALL, results
 
 from cilref.interactions import harsanyi_literal
 from cilref.reports.report import Report
+from cilref.runs import noise
 from cilref.runs.noise import interval
 
 
@@ -71,3 +73,23 @@ def test_spread_seed_control_and_rounding_floor(cli, npz):
     floor = by_order(abs(single - double)) / by_order(abs(double))
     assert results(runs[0])["rounding"] == pytest.approx(floor, rel=1e-4) and floor.min() > 0
     assert "◆" in cli("train", "--data", npz, *SMALL, "--split", "b0-3")
+
+
+@pytest.mark.parametrize("other_cells", ["visible", "masked"])
+def test_the_floor_from_a_few_patches_is_near_that_from_all(other_cells, train):
+    flags = "--split", "4+4", "--variables", 10, "--other-cells", other_cells
+    train("run", *flags)
+    few, (single, double) = results("run")["rounding"], probes(Path("run"))
+    assert {len(np.load(file)) for file in double.rglob("*.npy")} == {64}
+    shutil.rmtree(double)
+    train("run", *flags, "--precision", "float64")
+    train("run", *flags)  # as an earlier release's folder, it now has all subsets in float64
+    assert len(probes(Path("run"))) == 2 and single.exists()
+    ratios = np.divide(few, results("run")["rounding"])[:8]  # above, all subsets are few too
+    assert 0.4 < ratios.min() <= ratios.max() < 2.5 and not np.allclose(ratios, 1)
+
+
+def test_the_floor_of_planted_errors():
+    errors = 1e-6 * torch.randn(4000, 64).double()
+    expected = 1e-6 * (2 / np.pi) ** 0.5 * 2 ** (np.arange(1, 13) / 2)  # E|N(0, 2**m σ²)|
+    assert noise._error_by_order(errors, 12).mean(0).tolist() == pytest.approx(expected, rel=0.05)
