@@ -7,7 +7,7 @@ from cilref import splits
 from cilref.config import SCALES, InputError, Options
 from cilref.data.arrays import Arrays
 from cilref.data.ave_files import Ave, is_ave
-from cilref.data.cifar import Cifar100
+from cilref.data.cifar import Cifar100, find_copy
 from cilref.data.folders import Folder
 from cilref.data.shapes import Shapes
 from cilref.data.sources import Source, normal
@@ -23,6 +23,8 @@ def open_source(options: Options) -> Source:
         raise InputError(f"--data {options.data}: no such folder or file, nor cifar100 or shapes")
     if is_ave(path):
         return Ave(path, options.trust_pickle)
+    if copy := find_copy(path):
+        return Cifar100(copy)
     return Folder(path) if path.is_dir() else Arrays(path)
 
 
