@@ -1,27 +1,33 @@
-"""Large images, such as ImageNet's, read from their folders by loader workers when needed."""
+"""Large images, such as ImageNet's, read from their folders by a few threads when needed.
+
+Pillow decodes and resizes without the GIL. Threads cost nothing to start, where a spawned process
+imports torch anew, and they work inside worker processes and in scripts with no `__main__` guard.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.overrides import TorchFunctionMode
 from torchvision import transforms as T
 from torchvision.transforms.functional import pil_to_tensor
 
-from cilref.config import InputError, digest
+from cilref.config import digest
 from cilref.data.augment import Augmentation
 from cilref.data.folders import Folder, cached_for, open_image
 from cilref.data.sources import normal
 from cilref.data.tensors import Data, image_data, labels_for
 
-_WORKERS = 6  # at most; each holds two batches of bytes
-_FEW = 100  # images, for which starting workers is not worth it
+_WORKERS = 6  # at most; each holds a batch of bytes
+_DRAWS = torch.rand, torch.randint, torch.randperm, Tensor.uniform_  # those of torchvision
 
 
 def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> Data:
@@ -60,43 +66,44 @@ class _Streamed:
     def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
         # A seed for each batch makes the result the same for any number of workers.
         seed = 0 if augmentation == "none" else int(torch.randint(2**31, ()))
-        files = [[self.paths[i] for i in indices.tolist()] for indices in batches]
-        loader = DataLoader(
-            _Batches(files, self.size, augmentation, seed),
-            batch_size=None,
-            num_workers=min(os.cpu_count() or 1, _WORKERS) if sum(map(len, files)) > _FEW else 0,
-            generator=torch.Generator(),
-        )
-        for images in loader:
-            if isinstance(images, str):
-                raise InputError(images)
-            yield images
+        views, workers = _views(augmentation, self.size), min(os.cpu_count() or 1, _WORKERS)
+        pool = ThreadPoolExecutor(workers, "loader")
+        jobs = (pool.submit(self._batch, each, views, seed + i) for i, each in enumerate(batches))
+        try:
+            ahead = deque(islice(jobs, workers))
+            while ahead:
+                ahead.extend(islice(jobs, 1))
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _batch(self, indices: Tensor, views: Sequence[Any], seed: int) -> Tensor:
+        """uint8 [views · B, 3, size, size]."""
+        images = (open_image(self.paths[i], self.size) for i in indices.tolist())
+        with _Seeded(seed):
+            changed = [[view(image) for view in views] for image in images]
+        return torch.stack([pil_to_tensor(x) for same in zip(*changed, strict=True) for x in same])
 
 
-@dataclass
-class _Batches(Dataset[Tensor | str]):
-    files: list[list[str]]
-    size: int
-    augmentation: Augmentation
-    seed: int
+def _views(augmentation: Augmentation, size: int) -> Sequence[Any]:
+    if not isinstance(augmentation, str):
+        return augmentation
+    if augmentation == "none":
+        return [T.Compose([T.Resize(size * 256 // 224), T.CenterCrop(size)])]
+    standard = T.Compose([T.RandomResizedCrop(size), T.RandomHorizontalFlip()])
+    if augmentation == "two views":
+        return [T.Compose([standard, T.ColorJitter(brightness=63 / 255), T.AutoAugment()])] * 2
+    return [standard]
 
-    def __len__(self) -> int:
-        return len(self.files)
 
-    def __getitem__(self, batch: int) -> Tensor | str:
-        """uint8 [B, 3, size, size], or an error's text: a worker would wrap it in a traceback."""
-        steps = [T.RandomResizedCrop(self.size), T.RandomHorizontalFlip()]
-        if self.augmentation == "none":
-            steps = [T.Resize(self.size * 256 // 224), T.CenterCrop(self.size)]
-        if two_views := self.augmentation == "two views":
-            steps += [T.ColorJitter(brightness=63 / 255), T.AutoAugment()]
-        named = isinstance(self.augmentation, str)
-        changes: Any = [T.Compose(steps)] * (2 if two_views else 1) if named else self.augmentation
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed + batch)
-            try:
-                images = (open_image(path, self.size) for path in self.files[batch])
-                views = [[pil_to_tensor(change(image)) for change in changes] for image in images]
-            except InputError as error:
-                return str(error)
-        return torch.stack([view for same in zip(*views, strict=True) for view in same])
+class _Seeded(TorchFunctionMode):
+    """Within it, this thread draws from a generator of its own, and not from the global one."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        own = {"generator": self._generator} if func in _DRAWS else {}
+        return func(*args, **(kwargs or {}) | own)
