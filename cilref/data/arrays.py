@@ -38,6 +38,7 @@ class Arrays(Source):
             has, lacks = self._keys if odd[0] in values else self._keys[::-1]
             raise InputError(f"{path}: the class {odd[0]!r} is in {has[1]} but not in {lacks[1]}")
         self.notes = (HOLD_OUT,) if len(self._keys) == 1 else ()
+        self.left_out("as other arrays", list(set(sizes).difference(*self._keys)))
 
     def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         parts = [

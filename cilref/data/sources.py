@@ -50,6 +50,15 @@ class Source:
         """Those of a run on this data. What is given is meant for images."""
         return config, probing
 
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes += (text,)
+
+    def left_out(self, why: str, names: Sequence[str]) -> None:
+        if names:
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            self.note(f"Left out, {why}: {', '.join(sorted(names)[:5])}{more}.")
+
     def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         raise NotImplementedError
 

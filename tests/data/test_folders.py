@@ -118,7 +118,7 @@ def flat_test_folder():
         (half_a_jpeg, ["half.jpg"]),
         (flat_test_folder, [str(Path("d/test")), "'ant'", "flat"]),
         (lambda: shutil.rmtree("d/test/bee"), [str(Path("d/test")), "'bee'"]),
-        (lambda: shutil.copytree("d/test/bee", "d/test/eel"), ["'eel'", "no training folder"]),
+        (lambda: shutil.copytree("d/test/bee", "d/test/eel"), ["'eel'", "no training images"]),
         (lambda: Path("d/train/eel").mkdir(), [str(Path("d/train/eel")), "no images"]),
         (lambda: shutil.rmtree("d/train"), ["no train/"]),
         (lambda: Path("d/train/ant/phone.HEIC").write_bytes(b"x"), ["phone.HEIC"]),
