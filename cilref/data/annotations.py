@@ -57,4 +57,6 @@ def _lines(file: Path) -> dict[str, tuple[str, str]]:
             raise InputError(f"{where}: {words[0]!r} is listed twice")
         if words:
             found[words[0]] = words[1], where
+    if not found:
+        raise InputError(f"{file} is empty")
     return found
