@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cilref.config import InputError, digest
-from cilref.data import annotations, sources
+from cilref.data import annotations, depth, sources
 from cilref.data.sources import HOLD_OUT, TEST, TRAIN, Source, as_rgb, hold_out, normal, square
 
 # The last few need a Pillow plug-in. They are listed so that they fail by name, and are not lost.
@@ -85,11 +87,28 @@ class Folder(Source):
             return image.width
 
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
+        def one(path: str) -> np.ndarray:
+            return square(open_image(path, size, bits), size)
+
         def decode() -> np.ndarray:
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-                return np.stack(list(pool.map(lambda p: square(open_image(p, size), size), items)))
+                return np.stack(list(pool.map(one, items)))
 
-        return cached_for(items, f"pixels-{size}", decode)
+        bits = self.bits(items)
+        return cached_for(items, f"pixels-{size}-{bits}", decode)
+
+    def bits(self, paths: Sequence[str]) -> int:
+        """How many bits of a 16-bit image are used. Only such an image makes all be looked at."""
+        return self._depth if _survey(paths).any() else 16
+
+    @cached_property
+    def _depth(self) -> int:
+        parts = [
+            self._paths(each) for each in (*self._train.values(), *(self._test or {}).values())
+        ]
+        bits = depth.shared([*chain(*parts)], np.concatenate([*map(_survey, parts)]))
+        self.note(f"The 16-bit images use {bits} bits, so {2**bits - 1} is white in all of them.")
+        return bits
 
     def _paths(self, images: Path | list[str]) -> list[str]:
         return sorted(self._images(images) if isinstance(images, Path) else images, key=normal)
@@ -133,13 +152,13 @@ class Folder(Source):
         return [normal(Path(path).relative_to(self._root).as_posix()) for path in paths]
 
 
-def open_image(path: str, size: int) -> Image.Image:
+def open_image(path: str, size: int, bits: int) -> Image.Image:
     """An upright RGB image. A large JPEG is decoded at no more than it needs, twice `size`."""
     try:
         with Image.open(path) as image:
             image.draft(None, (2 * size, 2 * size))
-            return as_rgb(ImageOps.exif_transpose(image))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            return as_rgb(ImageOps.exif_transpose(image), bits)
+    except depth.UNREADABLE as error:
         raise InputError(f"cannot read the image {path}: {error}") from error
 
 
@@ -150,6 +169,10 @@ def cached_for(paths: Sequence[str], what: str, compute: Callable[[], np.ndarray
     except FileNotFoundError as error:
         raise InputError(f"the image {error.filename} is gone, or is a dangling link") from error
     return sources.cached(f"decoded/{what}-{digest(stamps)}", compute)
+
+
+def _survey(paths: Sequence[str]) -> np.ndarray:
+    return cached_for(paths, "bits", partial(depth.survey, paths))
 
 
 def _check(train: _Classes, where: Path, test: _Classes | None, where_test: Path) -> None:

@@ -76,10 +76,10 @@ def hold_out(items: Sequence[Any], where: str) -> tuple[list[Any], list[Any]]:
     return [items[i] for i in sorted(train)], [items[i] for i in sorted(test)]
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    """8-bit colour. What is transparent becomes white."""
+def as_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
+    """8-bit colour. A 16-bit image uses `bits` of them. What is transparent becomes white."""
     if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no standard range: save it with 8 or 16 bits")
     if image.has_transparency_data:

@@ -34,22 +34,24 @@ def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.de
     """Every image is decoded once here, so that a damaged one is found before training."""
     items = [source.items(name) for name in classes]
     total, listing = np.zeros((2, size, size, 3)), []
+    bits = min(source.bits(paths) for paths in chain(*items))
     for train, test in items:
-        total += cached_for([*train, *test], f"sums-{size}", partial(_sum, train, test, size))
+        compute = partial(_sum, train, test, size, bits)
+        total += cached_for([*train, *test], f"sums-{size}-{bits}", compute)
         files = [
             [(normal(os.path.basename(p)), os.path.getsize(p)) for p in ps] for ps in (train, test)
         ]
         listing.append(digest(files))
     parts = [
-        _Streamed([*chain(*part)], labels_for([*map(len, part)]), size)
+        _Streamed([*chain(*part)], labels_for([*map(len, part)]), size, bits)
         for part in zip(*items, strict=True)
     ]
     return image_data(source, classes, parts, total[0], digest([listing, total.sum()]), device)
 
 
-def _sum(train: Sequence[str], test: Sequence[str], size: int) -> np.ndarray:
+def _sum(train: Sequence[str], test: Sequence[str], size: int, bits: int) -> np.ndarray:
     """Of the training images, and of the test images. -> [2, H, W, 3]."""
-    files = _Streamed([*train, *test], labels_for([len(train), len(test)]), size)
+    files = _Streamed([*train, *test], labels_for([len(train), len(test)]), size, bits)
     batches = torch.arange(len(files.paths)).split(8)
     total = torch.zeros(2, 3, size, size, dtype=torch.float64)
     for indices, images in zip(batches, files.load(batches, "none"), strict=True):
@@ -62,6 +64,7 @@ class _Streamed:
     paths: list[str]
     labels: Tensor
     size: int
+    bits: int
 
     def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
         # A seed for each batch makes the result the same for any number of workers.
@@ -79,7 +82,7 @@ class _Streamed:
 
     def _batch(self, indices: Tensor, views: Sequence[Any], seed: int) -> Tensor:
         """uint8 [views · B, 3, size, size]."""
-        images = (open_image(self.paths[i], self.size) for i in indices.tolist())
+        images = (open_image(self.paths[i], self.size, self.bits) for i in indices.tolist())
         with _Seeded(seed):
             changed = [[view(image) for view in views] for image in images]
         return torch.stack([pil_to_tensor(x) for same in zip(*changed, strict=True) for x in same])
