@@ -13,9 +13,9 @@ import pytest
 from conftest import ROOT
 
 ROWS = [  # of docs/equations.md
-    "interactions forgetting penalty splits", "config files networks memory", "enumeration", "data",
-    "training learners", "walkthrough", "extensions", "runs", "external", "reports",
-    "reproduce factors", "commands", "tui cli __main__",
+    "interactions forgetting penalty splits", "config files weights networks memory",
+    "enumeration", "data", "training learners", "walkthrough", "extensions", "runs", "external",
+    "reports", "reproduce factors", "commands", "tui cli __main__",
 ]  # fmt: skip
 RELEASED = {  # by commit 0c3b45e
     "interactions": "GRID log_odds harsanyi_literal harsanyi subset_sums salient matching_error "

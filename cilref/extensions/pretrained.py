@@ -5,7 +5,7 @@ fine-tuning leaves frozen, those that it trains, and the pooling. No code is eve
 """
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +19,8 @@ from cilref.config import InputError
 from cilref.data.tensors import IMAGENET_STATISTICS, pixel_statistics
 from cilref.extensions import renaming
 from cilref.extensions.settings import HUB_FILES
-from cilref.files import Damaged, read_tensors, require
+from cilref.files import require
+from cilref.weights import read
 
 _TRANSFORMERS = {"vit": "deit", "deit": "deit", "dinov2": "dinov2"}  # model type: its pretraining
 
@@ -107,17 +108,7 @@ def _from_transformers(
 
 
 def _from_file(path: Path) -> tuple[list[nn.Module], str]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        content = load_file(path) if path.suffix == ".safetensors" else read_tensors(path)
-    except (Damaged, SafetensorError, KeyError) as error:
-        raise InputError(
-            f"--init {path} is damaged, or holds more than tensors and plain values: save the "
-            "model's state_dict() alone"
-        ) from error
-    tensors = dict(_flattened(content))
+    tensors = read(path).tensors
     try:
         if vit := renaming.as_transformer(tensors):
             return _from_transformers(None, *vit)
@@ -128,15 +119,6 @@ def _from_file(path: Path) -> tuple[list[nn.Module], str]:
     names = " ".join(tensors)
     method = "byol" if "online" in names else "moco" if "base_encoder" in names else "supervised"
     return _convolutional(early, last), method
-
-
-def _flattened(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in nested dictionaries, under its dotted path."""
-    if isinstance(content, Tensor):
-        yield prefix.rstrip("."), content
-    elif isinstance(content, Mapping):
-        for key, value in content.items():
-            yield from _flattened(value, f"{prefix}{key}.")
 
 
 def _convolutional(early: Sequence[nn.Module], last: nn.Module) -> list[nn.Module]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cilref.weights import prefixes, under
+
 _RESNETS = ("resnet152", "resnet101", "resnet50", "resnet34", "resnet18")
 _EMBEDDINGS = {
     "cls_token": "embeddings.cls_token",
@@ -39,7 +41,7 @@ def as_resnet(tensors: dict[str, Tensor]) -> nn.Module:
         shapes = {k: t.shape for k, t in state.items() if t.dim() and not k.startswith("fc.")}
         prefix, in_order = stem.removesuffix("conv1.weight"), list(tensors)
         names = [prefix + name for name in shapes]
-        if prefix + "layer1.0.conv1.weight" not in tensors:
+        if prefix not in prefixes(tensors, lambda name: name == "layer1.0.conv1.weight"):
             names = in_order[in_order.index(stem) :][: len(shapes)]
         found = [
             (name.rpartition(".")[2], tensors[name].shape) for name in names if name in tensors
@@ -60,10 +62,9 @@ def as_transformer(tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]] 
     """The configuration and the weights for `transformers`, if the file holds a ViT."""
     from transformers import AutoConfig
 
-    if not (stem := next((k for k in tensors if k.endswith("patch_embed.proj.weight")), None)):
+    if not (found := list(prefixes(tensors, lambda name: name == "patch_embed.proj.weight"))):
         return None
-    prefix = stem.removesuffix("patch_embed.proj.weight")
-    own = {k.removeprefix(prefix): t.float() for k, t in tensors.items() if k.startswith(prefix)}
+    own = {name: tensor.float() for name, tensor in under(tensors, found[0]).items()}
     if extra := own.keys() & {"dist_token", "register_tokens", "reg_token"}:
         raise ValueError(f"a ViT with a {min(extra)} is not supported as a file")
     kind, weights = "dinov2" if "blocks.0.ls1.gamma" in own else "vit", {}

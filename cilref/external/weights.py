@@ -1,56 +1,179 @@
-"""Someone else's checkpoint, loaded into their module without running any code from the file."""
+"""`--checkpoints`: which file is which step, and which of its tensors are the module's."""
 
+import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
+from cilref import weights
 from cilref.config import InputError, digest
-from cilref.files import Damaged, digests, read_tensors
+from cilref.files import digests, load_object, python_file
+
+_Say = Callable[[str], None]
+_Names = dict[str, str]  # one set of weights: from the module's names to the file's
 
 
-def load_weights(model: nn.Module, file: Path) -> nn.Module:
-    try:
-        saved = read_tensors(file)
-    except (Damaged, KeyError, IndexError) as error:
+def from_files(
+    spec: str, files: Sequence[Path], choice: str | None, say: _Say
+) -> tuple[Callable[[list[int]], nn.Module], list[str]]:
+    """What `Given` takes as `build` and `code`, from `--model`, `--checkpoints` and `--weights`."""
+    build, files, say_once = load_object(spec), in_order(files, say), cache(say)
+
+    def network(steps: list[int]) -> nn.Module:
+        file = files[len(steps) - 1]
+        try:
+            model = build(steps)
+        except Exception as error:
+            raise InputError(f"{spec}({steps}) raised {error!r}") from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{spec} returned {type(model).__name__}, not an nn.Module")
+        return load_weights(model, file, choice, say_once)
+
+    return network, [repr(python_file(spec)[0].read_bytes().splitlines())]
+
+
+def in_order(files: Sequence[Path], say: _Say) -> Sequence[Path]:
+    """Undo a shell's sorting, which puts task10 before task2. Any other order was meant."""
+    names = [str(file) for file in files]
+    shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    stem = "".join(letters[0] for letters in shared).rstrip("0123456789")
+    numbers = [int(found[0]) for name in names if (found := re.match(r"\d+", name[len(stem) :]))]
+    if len(set(numbers)) < len(files) or numbers == sorted(numbers):
+        return files
+    # Punctuation counts by its code, not at all, or before the digits, as the locale has it.
+    spellings = [[re.sub(r"[\W_]", mark, name) for name in names] for mark in (r"\g<0>", "", " ")]
+    if all(spelling != sorted(spelling) for spelling in spellings):
+        return files
+    gaps = {b - a for a, b in pairwise(sorted(numbers))}
+    evenly = gaps == {1} or (len(gaps) == 1 and len(files) > 2)
+    if not (evenly or re.search(r"(task|step|stage|phase|session)[\W_]?$", stem, re.IGNORECASE)):
+        say(f"Warning: the checkpoints are taken as given, though their numbers run {numbers}.")
+        return files
+    files = [file for _, file in sorted(zip(numbers, files, strict=True))]
+    say(f"Taking the checkpoints in the order of their numbers: {', '.join(map(str, files))}")
+    return files
+
+
+def load_weights(
+    model: nn.Module, file: Path, choice: str | None = None, say: _Say = lambda _: None
+) -> nn.Module:
+    """Load the one set of weights that fits, or the one that `choice` names."""
+    saved, wanted = weights.read(file), model.state_dict(keep_vars=True)
+    sets, whole = _sets(saved, wanted)
+    shared = {
+        label: {name: saved.tensors[names[name]] for name in wanted if name in names}
+        for label, names in sets.items()
+    }
+    fitting = [label for label in sets if _fits(shared[label], wanted)]
+    content = cache(lambda label: digest(digests(shared[label])))
+
+    def distinct(labels: list[str]) -> list[str]:
+        return [
+            a for i, a in enumerate(labels) if all(content(a) != content(b) for b in labels[:i])
+        ]
+
+    # A dict that is the module's state dict as it stands comes before a prefix and before parts.
+    rank = {label: (label in fitting, len(shared[label]), label in whole) for label in sets}
+    allowed = [label for label in sets if choice is None or f".{choice}." in f".{label}."]
+    if choice in sets:
+        allowed = [choice]
+    if not allowed:
+        known = ", ".join(distinct(fitting) or list(sets)[:6])
+        raise InputError(f"{file} has no weights called {choice}, only {known}")
+    first = max(allowed, key=rank.__getitem__)
+    if len(best := distinct([label for label in allowed if rank[label] == rank[first]])) > 1:
         raise InputError(
-            f"{file} is damaged, or holds more than tensors and plain values. Checkpoints load "
-            "with weights_only=True, so save model.state_dict() and not the model"
-        ) from error
-    wanted = model.state_dict()
-    plain = {_unwrapped(name): name for name in wanted}
-    plain = plain if len(plain) == len(wanted) else {}
-    found = {}
-    for where, saved_state in _state_dicts(saved, ""):
-        names = (n if n in wanted else plain.get(_unwrapped(n), n) for n in saved_state)
-        found[where] = dict(zip(names, saved_state.values(), strict=True))
-    if not found:
-        raise InputError(f"{file} holds no state dict")
-    overlap = {where: len(state.keys() & wanted.keys()) for where, state in found.items()}
-    best = [where for where in found if overlap[where] == max(overlap.values())]
-    if overlap[best[0]] and len({digest(digests(found[where])) for where in best}) > 1:
-        raise InputError(f"{file} holds several sets of weights ({', '.join(best)}): save only one")
-    state = OrderedDict(found[best[0]])
+            f"{file} holds several sets of weights ({', '.join(best)}): choose one, as in "
+            f"--weights {first}"
+        )
+    # The same weights may be found again without their wrapper's own, such as an EMA's counter.
+    same = [label for label in fitting if label != first and content(label) == content(first)]
+    names = min((sets[label] for label in (first, *same)), key=len)
+    source = str(file) if first == "." else f"{first} in {file}"
+    others = distinct([first, *fitting])[1:]
+    hint = f" --weights can choose {' or '.join(others)} instead." if others else ""
+    state = OrderedDict((name, saved.tensors[key]) for name, key in names.items())
     vars(state).update(vars(wanted))  # the modules' versions, which some of them insist on
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         faults = [line.strip()[:400] for line in str(error).splitlines()[1:]]
         more = f" And {len(faults) - 6} more." if len(faults) > 6 else ""
-        raise InputError(f"{file} does not fit the model. {' '.join(faults[:6])}{more}") from error
+        raise InputError(
+            f"{source} does not fit the model. {' '.join(faults[:6])}{more}{hint}"
+        ) from error
+    if unused := _left_out(saved, set(names.values())):
+        say(f"Read {source}, and left out {', '.join(unused)}.{hint}")
+    elif first != ".":
+        say(f"Read {source}.")
     return model
 
 
-def _state_dicts(saved: Any, where: str) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Every mapping of names to tensors, however deep."""
-    if isinstance(saved, Mapping):
-        state = {k: v for k, v in saved.items() if isinstance(k, str) and isinstance(v, Tensor)}
-        if state:
-            yield where or "the top level", state
-        for key, value in saved.items():
-            yield from _state_dicts(value, f"{where}[{key!r}]")
+def _sets(saved: weights.Saved, wanted: Mapping[str, Tensor]) -> tuple[dict[str, _Names], set[str]]:
+    """Each place that may hold the module, by its label, and which of them are one whole dict."""
+    plain = {_unwrapped(name): name for name in wanted}
+    plain = plain if len(plain) == len(wanted) else {}
+    children = {_unwrapped(name).partition(".")[0] for name in wanted}
+
+    def own(name: str) -> str:
+        return name if name in wanted else plain.get(_unwrapped(name), name)
+
+    def named(prefix: str, keys: list[str]) -> _Names:
+        names = {own(key.removeprefix(prefix)): key for key in keys}
+        tied = {id(wanted[name]): key for name, key in names.items() if name in wanted}
+        # safetensors keeps only one name of a tensor that has several
+        return {name: tied[id(t)] for name, t in wanted.items() if id(t) in tied} | names
+
+    dicts: dict[str, list[str]] = {}
+    for key, home in saved.homes.items():
+        dicts.setdefault(home, []).append(key)
+    found = {home: named(home, keys) for home, keys in dicts.items()}
+    whole = set(found)
+    counts = weights.prefixes(saved.tensors, lambda name: own(name) in wanted)
+    likely = [p for p in counts if 2 * counts[p] > len({id(t) for t in wanted.values()})]
+    for prefix in likely:
+        homes = weights.under(saved.homes, prefix)
+        parts = {h for name, h in homes.items() if _unwrapped(name).partition(".")[0] in children}
+        keys = [prefix + name for name, home in homes.items() if home in parts]
+        # A module may keep a copy of itself, as old_net, beside its own layers.
+        copies = tuple(
+            p for p in likely if p != prefix and p.startswith(prefix) and counts[p] >= len(wanted)
+        )
+        names = named(prefix, [key for key in keys if not key.startswith(copies)])
+        if not names.keys() >= wanted.keys():
+            names = named(prefix, keys)
+        as_saved = found.get(prefix, {})
+        if names != as_saved and as_saved.keys() != wanted.keys():
+            found[prefix] = names
+            whole.discard(prefix)
+    places = [p for p in found if found[p].keys() & wanted.keys()] or list(found)[:1]
+    return {_label(p): found[p] for p in places}, {_label(p) for p in whole}
+
+
+def _fits(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> bool:
+    return all(
+        name in state and (nn.parameter.is_lazy(tensor) or state[name].shape == tensor.shape)
+        for name, tensor in wanted.items()
+    )
+
+
+def _left_out(saved: weights.Saved, used: set[str]) -> list[str]:
+    """The shortest names that cover the unused tensors, such as "optimizer" and "model.old_net"."""
+
+    def paths(key: str) -> list[str]:
+        return [key[: dot.start()] for dot in re.finditer(r"\.|$", key)]
+
+    taken = {path for key in used for path in paths(key)}
+    unused = (key for key in saved.tensors if key not in used)
+    return sorted({next((p for p in paths(key) if p not in taken), key) for key in unused})
+
+
+def _label(prefix: str) -> str:
+    return prefix.removesuffix(".") or "."
 
 
 def _unwrapped(name: str) -> str:
