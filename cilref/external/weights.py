@@ -63,38 +63,8 @@ def load_weights(
 ) -> nn.Module:
     """Load the one set of weights that fits, or the one that `choice` names."""
     saved, wanted = weights.read(file), model.state_dict(keep_vars=True)
-    sets, whole = _sets(saved, wanted)
-    shared = {
-        label: {name: saved.tensors[names[name]] for name in wanted if name in names}
-        for label, names in sets.items()
-    }
-    fitting = [label for label in sets if _fits(shared[label], wanted)]
-    content = cache(lambda label: digest(digests(shared[label])))
-
-    def distinct(labels: list[str]) -> list[str]:
-        return [
-            a for i, a in enumerate(labels) if all(content(a) != content(b) for b in labels[:i])
-        ]
-
-    # A dict that is the module's state dict as it stands comes before a prefix and before parts.
-    rank = {label: (label in fitting, len(shared[label]), label in whole) for label in sets}
-    allowed = [label for label in sets if choice is None or f".{choice}." in f".{label}."]
-    if choice in sets:
-        allowed = [choice]
-    if not allowed:
-        known = ", ".join(distinct(fitting) or list(sets)[:6])
-        raise InputError(f"{file} has no weights called {choice}, only {known}")
-    first = max(allowed, key=rank.__getitem__)
-    if len(best := distinct([label for label in allowed if rank[label] == rank[first]])) > 1:
-        raise InputError(
-            f"{file} holds several sets of weights ({', '.join(best)}): choose one, as in "
-            f"--weights {first}"
-        )
-    # The same weights may be found again without their wrapper's own, such as an EMA's counter.
-    same = [label for label in fitting if label != first and content(label) == content(first)]
-    names = min((sets[label] for label in (first, *same)), key=len)
-    source = str(file) if first == "." else f"{first} in {file}"
-    others = distinct([first, *fitting])[1:]
+    label, names, others = _chosen(file, saved, wanted, choice)
+    source = str(file) if label == "." else f"{label} in {file}"
     hint = f" --weights can choose {' or '.join(others)} instead." if others else ""
     state = OrderedDict((name, saved.tensors[key]) for name, key in names.items())
     vars(state).update(vars(wanted))  # the modules' versions, which some of them insist on
@@ -108,9 +78,48 @@ def load_weights(
         ) from error
     if unused := _left_out(saved, set(names.values())):
         say(f"Read {source}, and left out {', '.join(unused)}.{hint}")
-    elif first != ".":
+    elif label != ".":
         say(f"Read {source}.")
     return model
+
+
+def _chosen(
+    file: Path, saved: weights.Saved, wanted: Mapping[str, Tensor], choice: str | None
+) -> tuple[str, _Names, list[str]]:
+    """The label and the names of the closest set, and the labels of different ones that fit."""
+    sets, whole = _sets(saved, wanted)
+
+    def state(label: str) -> dict[str, Tensor]:
+        return {name: saved.tensors[sets[label][name]] for name in wanted if name in sets[label]}
+
+    @cache
+    def content(label: str) -> str:
+        return digest(digests(state(label)))
+
+    def distinct(labels: list[str]) -> list[str]:
+        return [a for i, a in enumerate(labels) if content(a) not in map(content, labels[:i])]
+
+    def rank(label: str) -> tuple[bool, int, bool]:
+        """A dict that fits as it stands comes before one under a prefix or in parts."""
+        return label in fitting, len({sets[label][name] for name in state(label)}), label in whole
+
+    fitting = [label for label in sets if _fits(state(label), wanted)]
+    allowed = [label for label in sets if choice is None or f".{choice}." in f".{label}."]
+    if choice in sets:
+        allowed = [choice]
+    if not allowed:
+        known = ", ".join(distinct(fitting) or list(sets)[:6])
+        raise InputError(f"{file} has no weights called {choice}, only {known}")
+    best = max(allowed, key=rank)
+    if len(equals := distinct([label for label in allowed if rank(label) == rank(best)])) > 1:
+        raise InputError(
+            f"{file} holds several sets of weights ({', '.join(equals)}): choose one, as in "
+            f"--weights {best}"
+        )
+    # The same weights may be found again without their wrapper's own, such as an EMA's counter.
+    same = [label for label in fitting if label != best and content(label) == content(best)]
+    names = min((sets[label] for label in (best, *same)), key=len)
+    return best, names, distinct([best, *fitting])[1:]
 
 
 def _sets(saved: weights.Saved, wanted: Mapping[str, Tensor]) -> tuple[dict[str, _Names], set[str]]:
