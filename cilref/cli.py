@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from rich.console import Console
 
@@ -92,7 +93,7 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 def _analyze(arguments: Namespace, console: Console) -> None:
     from cilref.commands.meter import Meter
-    from cilref.external import analysis
+    from cilref.external import analysis, weights
     from cilref.runs import experiment
 
     options, files = grammar.options(arguments), arguments.checkpoints
@@ -101,7 +102,10 @@ def _analyze(arguments: Namespace, console: Console) -> None:
     if not (options.data and options.split):
         raise InputError("analyze needs the --data and the --split that the networks learned")
     plan = analysis.plan_for(options, len(files))
-    given = analysis.Given(plan, *analysis.from_files(arguments.model, files))
+    say = partial(console.print, soft_wrap=True)
+    given = analysis.Given(
+        plan, *weights.from_files(arguments.model, files, arguments.weights, say)
+    )
     data = given.prepare(arguments.mean, arguments.std, arguments.original_ids, arguments.out)
     with Meter([given.plan], [1], console) as meter:
         meter.begin(given.plan, [])

@@ -92,7 +92,7 @@ def _count(help: str, least: int, most: int = 10**6, default: int | None = None)
 class Options:
     """The flags of `train`. None leaves the choice to the scale and the data."""
 
-    data: str | None = _flag(None, "cifar100 (default), shapes, a folder of classes or an .npz")
+    data: str | None = _flag(None, "cifar100 (default) or its path, shapes, class folders, an .npz")
     scale: str = _flag("demo", "how much to train and measure", choices=tuple(SCALES))
     device: str | None = _flag(None, "cpu, cuda or cuda:N (default: CUDA if there is one)")
     learner: str = _flag("finetune", f"{', '.join(LEARNERS)}, or FILE.py:Class")

@@ -64,6 +64,7 @@ def parser() -> argparse.ArgumentParser:
     add, files = analyze.add_argument, {"nargs": "+", "type": Path, "metavar": "FILE"}
     add("--model", required=True, metavar="FILE.py:build", help="build(steps) returns the module")
     add("--checkpoints", required=True, help="one for each step, in order", **files)
+    add("--weights", metavar="NAME", help="which set to read, where a checkpoint holds several")
     for name in ("mean", "std"):
         add(flag(name), type=float, nargs="+", metavar="X", help="normalisation of pixels in 0..1")
     add("--original-ids", action="store_true", help="output i is class id i, not the i-th learned")

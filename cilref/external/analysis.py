@@ -15,8 +15,7 @@ from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
 from cilref.data.tensors import Data, as_normalisation
 from cilref.enumeration.classifiers import exact_mode, logits_of
-from cilref.external.weights import load_weights
-from cilref.files import digests, load_object, python_file
+from cilref.files import digests
 from cilref.runs import experiment, naming, planning, setup
 from cilref.runs.estimates import Costs
 from cilref.runs.journal import RunJournal
@@ -67,22 +66,6 @@ def plan_for(options: Options, networks: int) -> planning.Plan:
         cifar.download()
     config = replace(plan.config, learner=ANALYSED, backbone="external", epochs=None, memory=0)
     return replace(plan, config=config)
-
-
-def from_files(spec: str, files: Sequence[Path]) -> tuple[_Build, list[str]]:
-    """What `Given` takes as `build` and `code`, from `--model` and `--checkpoints`."""
-    build = load_object(spec)
-
-    def network(steps: list[int]) -> nn.Module:
-        try:
-            model = build(steps)
-        except Exception as error:
-            raise InputError(f"{spec}({steps}) raised {error!r}") from error
-        if not isinstance(model, nn.Module):
-            raise InputError(f"{spec} returned {type(model).__name__}, not an nn.Module")
-        return load_weights(model, files[len(steps) - 1])
-
-    return network, [repr(python_file(spec)[0].read_bytes().splitlines())]
 
 
 @dataclass

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from conftest import results
 from torch import nn
 from torch.testing import assert_close
 
@@ -239,3 +240,23 @@ def test_only_a_shells_order_is_changed(pattern, given, taken, said):
     files = in_order([Path(pattern.format(n)) for n in given], lines.append)
     assert files == [Path(pattern.format(n)) for n in taken]
     assert said in lines[0] if said else not lines
+
+
+def test_the_command_says_what_it_chose_and_measures_that(cli, npz):
+    Path("mine.py").write_text(
+        "from torch import nn\n"
+        "def build(steps):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(768, 8))\n"
+    )
+
+    def always(label):
+        return {"1.weight": torch.zeros(8, 768), "1.bias": torch.eye(8)[label]}
+
+    for task, label in ((9, 0), (10, 4)):
+        torch.save(at("net.", always(label)) | at("old_net.", always(0)), f"task{task}.pt")
+    words = "analyze --model mine.py:build --checkpoints task10.pt task9.pt --split 4+4 --size 16"
+    words = *words.split(), "--data", npz, "--probes", 0, "--out", "run"
+    assert "(net, old_net)" in cli(*words, code=2) and not Path("run").exists()
+    printed = cli(*words, "--weights", "net")
+    assert "task9.pt, task10.pt" in printed and printed.count("Read net in task10.pt") == 1
+    assert results("run")["accuracy"] == [[0.25, 0], [None, 0.25]]
