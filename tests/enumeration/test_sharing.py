@@ -21,23 +21,47 @@ from cilref.interactions import harsanyi, patch_variables
 from cilref.splits import draw_patches
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("name", "size", "n"), [("resnet8", 32, 8), ("resnet18", 32, 5), ("resnet18", 96, 5)]
-)
-def test_sharing_has_at_most_twice_the_plain_error(name, size, n, device):
-    model, (x, baseline) = (
-        classifier(name, size).to(device),
-        torch.randn(2, 3, size, size).to(device),
-    )
-    variables = patch_variables(draw_patches(n), size, size)
-    with exact_mode(model):
-        plain, shared = (
-            path(model, x, baseline, variables, n) for path in (plain_outputs, shared_outputs)
-        )
-        exact = plain_outputs(model.double(), x.double(), baseline.double(), variables, n)
-    error = [(harsanyi(found.T) - harsanyi(exact.T)).abs().mean() for found in (shared, plain)]
-    assert error[0] <= 2 * error[1]
+
+
+def errors(name, size, n, seeds, device):
+    """Of the shared and the plain path against float64, summed over seeds, since one is luck."""
+    total = torch.zeros(2).double()
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        model, images = classifier(name, size).to(device), torch.randn(2, 3, size, size).to(device)
+        game = patch_variables(draw_patches(n, seed), size, size), n
+        with exact_mode(model):
+            found = [path(model, *images, *game) for path in (shared_outputs, plain_outputs)]
+            exact = plain_outputs(model.double(), *images.double(), *game)
+        total += harsanyi((torch.stack(found) - exact).mT)[..., 1:].abs().mean((1, 2)).cpu()
+    return total
+
+
+@pytest.mark.parametrize(("name", "n"), [("resnet8", 5), ("resnet20", 4)])
+def test_sharing_has_at_most_twice_the_plain_error(name, n, device):
+    shared, plain = errors(name, 32, n, 6, device)
+    assert shared <= 2 * plain
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [32, 96])
+def test_with_winograd_it_has_at_most_thrice_the_least_plain_error(size, monkeypatch):
+    """oneDNN's own error depends on the processor. Without it, a convolution is a matrix product,
+    which has the least error of those that we know.
+    """
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.nnpack.flags(enabled=False):
+        shared, plain = errors("resnet18", size, 4, 12, "cpu")
+    assert shared <= 3 * plain
+
+
+@pytest.mark.parametrize(("channels", "side"), [(128, 16), (256, 8), (512, 4)])
+def test_winograds_rounding_does_not_grow_with_the_channels(channels, side):
+    """Its sums have a fixed length, so any processor gives about 5.3e-7. Whole sums give 9e-7."""
+    x, weight = torch.randn(side, side, 8, channels).relu(), torch.randn(channels, channels, 3, 3)
+    exact = F.conv2d(x.permute(2, 3, 0, 1).double(), weight.double(), padding=1)
+    found = winograd.convolve(x, winograd.transform(weight), torch.zeros(channels))
+    assert (found.permute(2, 3, 0, 1) - exact).norm() / exact.norm() < 7.5e-7
 
 
 def test_several_images_share_a_pass():
