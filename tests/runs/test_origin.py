@@ -71,9 +71,9 @@ def test_the_learner_in_the_docs(train):
     assert "learner's file" in train("mine", *flags, "--learner", "my_file.py:MyLearner", code=2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
-def test_a_gpu_run_is_measured_again_on_the_cpu(name, train):
+def test_a_gpu_run_is_measured_again_on_the_cpu(name, train, cuda):
     needs(name)
     flags = "--learner", name, "--penalty", 0.7, 1
     train("run", *flags, "--device", "cuda")
