@@ -2,14 +2,19 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms as T
 
+from cilref.data import pixels
+from cilref.data.augment import change
 from cilref.training import Batches, Schedule, Step, fit
 
 
@@ -59,17 +64,68 @@ def contrast(q: Tensor, k: Tensor, tau: float = 1.0) -> Tensor:
     return 2 * tau * F.cross_entropy(scores, torch.arange(len(q), device=q.device))
 
 
-def views(size: int) -> list[Callable[[Any], Any]]:
-    """The two augmentations of a picture. The blur is sized for 224 pixels, and scaled."""
-    common = [
-        T.RandomResizedCrop(size, scale=(0.2, 1)),
-        T.RandomHorizontalFlip(),
-        T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8),
-        T.RandomGrayscale(p=0.2),
-    ]
-    blur = T.GaussianBlur(size // 40 * 2 + 3, sigma=(0.1 * size / 224, 2 * size / 224))
-    second = [T.RandomApply([blur], p=0.1), T.RandomSolarize(128, p=0.2)]
-    return [T.Compose([*common, blur]), T.Compose([*common, *second])]
+@dataclass(frozen=True)
+class _View:
+    """MoCo v3's augmentation, given the chances of its last two operations."""
+
+    blur: float
+    solarise: float
+    size: int
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        radius, sigma = self._blurring()
+        steps = [
+            T.RandomResizedCrop(self.size, scale=(0.2, 1)),
+            T.RandomHorizontalFlip(),
+            T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8),
+            T.RandomGrayscale(p=0.2),
+            T.RandomApply([T.GaussianBlur(2 * radius + 1, sigma)], p=self.blur),
+            T.RandomSolarize(128, p=self.solarise),
+        ]
+        return T.Compose(steps)(image)
+
+    def batch(self, images: Tensor) -> Tensor:
+        count, (radius, sigma) = len(images), self._blurring()
+
+        def chance(p: float) -> Tensor:
+            return torch.rand(count) < p
+
+        def between(low: float, high: float) -> Tensor:
+            return torch.empty(count).uniform_(low, high)
+
+        change(images, chance(1), pixels.zoom, *_boxes(count, self.size))
+        change(images, chance(0.5), pixels.mirror)
+        jittered = chance(0.8)
+        for turn in torch.rand(4, count).argsort(dim=0):  # each image has its own order
+            change(images, jittered & (turn == 0), pixels.brightness, between(0.6, 1.4))
+            change(images, jittered & (turn == 1), pixels.contrast, between(0.6, 1.4))
+            change(images, jittered & (turn == 2), pixels.saturation, between(0.8, 1.2))
+            change(images, jittered & (turn == 3), pixels.hue, between(-0.1, 0.1))
+        change(images, chance(0.2), pixels.grey)
+        change(images, chance(self.blur), partial(pixels.blur, radius=radius), between(*sigma))
+        change(images, chance(self.solarise), pixels.solarise, torch.full((count,), 128))
+        return images
+
+    def _blurring(self) -> tuple[int, tuple[float, float]]:
+        """The radius and the range of σ: those for 224 pixels, scaled."""
+        return self.size // 40 + 1, (0.1 * self.size / 224, 2 * self.size / 224)
+
+
+def views(size: int) -> list[_View]:
+    return [_View(blur=1, solarise=0, size=size), _View(blur=0.1, solarise=0.2, size=size)]
+
+
+def _boxes(count: int, side: int) -> Tensor:
+    """Top, left, height and width, of 20–100% of the area and a ratio of 3/4 to 4/3. -> [4, count].
+
+    Each is the first of ten draws that fits, or else the whole image.
+    """
+    area = torch.empty(count, 11).uniform_(0.2, 1) * side**2
+    ratio = (4 / 3) ** torch.empty(count, 11).uniform_(-1, 1)
+    sides = torch.stack([area / ratio, area * ratio]).sqrt().round()
+    sides[..., -1] = side
+    sides = sides[:, torch.arange(count), (sides <= side).all(dim=0).byte().argmax(dim=1)]
+    return torch.cat([(torch.rand(2, count) * (side - sides + 1)).floor(), sides])
 
 
 class Lars(torch.optim.SGD):
