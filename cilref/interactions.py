@@ -23,7 +23,7 @@ def log_odds(logits: Tensor, label: int) -> Tensor:
         raise ValueError("log-odds need the logits of at least two classes")
     if not 0 <= label < classes:
         raise ValueError(f"label {label} is not one of the model's {classes} classes")
-    z = logits.double()
+    z = as_float64(logits)
     others = torch.cat([z[..., :label], z[..., label + 1 :]], dim=-1)
     return z[..., label] - others.logsumexp(dim=-1)
 
@@ -33,8 +33,8 @@ def harsanyi_literal(values: Tensor) -> Tensor:
 
     [..., 2**n] -> [..., 2**n], float64.
     """
-    f, order = values.double(), orders(values)
-    subsets = torch.arange(f.shape[-1], device=f.device)
+    f = as_float64(values)
+    subsets, order = torch.arange(f.shape[-1], device=f.device), orders(f)
     effects = torch.empty_like(f)
     for S in range(f.shape[-1]):
         U = subsets[subsets & S == subsets]
@@ -47,7 +47,7 @@ def harsanyi(values: Tensor) -> Tensor:
 
     n · 2**(n−1) subtractions. [..., 2**n] -> [..., 2**n], float64.
     """
-    effects = values.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    effects = as_float64(values).clone(memory_format=torch.contiguous_format)
     for i in range(_count_variables(values)):
         pairs = effects.view(-1, 2, 2**i)
         pairs.select(1, 1).sub_(pairs.select(1, 0))
@@ -59,7 +59,7 @@ def subset_sums(effects: Tensor) -> Tensor:
 
     [..., 2**n] -> [..., 2**n], float64.
     """
-    values = effects.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    values = as_float64(effects).clone(memory_format=torch.contiguous_format)
     for i in range(_count_variables(effects)):
         pairs = values.view(-1, 2, 2**i)
         pairs.select(1, 1).add_(pairs.select(1, 0))
@@ -133,6 +133,11 @@ def patch_variables(patches: Sequence[int], height: int, width: int) -> Tensor:
     bits = torch.zeros(GRID**2, dtype=torch.long)
     bits[list(patches)] = 2 ** torch.arange(len(patches))
     return bits[cells(height, width)]
+
+
+def as_float64(x: Tensor) -> Tensor:
+    """On its own device, or on the CPU if that is mps, which has no float64."""
+    return (x.cpu() if x.is_mps else x).double()
 
 
 def _count_variables(values: Tensor) -> int:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import Config
+from cilref.interactions import as_float64
 from cilref.memory import herd as herd  # programs import it from here too
 from cilref.networks import Network, frozen_copy, linear, resnet, trainable_copy
 from cilref.training import Schedule, Step, fit
@@ -228,7 +229,7 @@ class FOSTER(Learner):
     def _weights(self, step: Step, beta: float) -> Tensor:
         """w_c ∝ (1 − β) / (1 − β^n_c), with mean 1: larger for a class of few images."""
         weights = (1 - beta) / (1 - beta ** step.counts.clamp(min=1))
-        return (weights / weights.mean()).to(self.exemplars.device, non_blocking=True)
+        return step.data.send(weights / weights.mean())
 
 
 class TagFex(DER):
@@ -272,13 +273,13 @@ class TagFex(DER):
         retain = _info_nce(self.old_g(self.p(a)), self.old_g(self.old_a(x)))
         loss = classify + 2 * self._auxiliary_loss(features, y, step)
         loss = loss + (1 - share) * contrast + 2 * share * retain
-        if (new := y >= step.old).any():
-            u = self.merge(task_map[new], agnostic_map[new].detach())
-            merged = F.cross_entropy(u, y[new] - step.old)
-            student, teacher = (z[new, step.old :] / 2).log_softmax(1), (u.detach() / 2).softmax(1)
-            transfer = F.kl_div(student, teacher, reduction="batchmean")
-            loss = loss + merged + transfer * (merged < classify)
-        return loss, z
+        u = self.merge(task_map, agnostic_map.detach())
+        new = y >= step.old  # only these images count; selecting them would wait for a GPU
+        weights, target = new / new.sum().clamp(min=1), (y - step.old).clamp(min=0)
+        merged = (weights * F.cross_entropy(u, target, reduction="none")).sum()
+        student, teacher = (z[:, step.old :] / 2).log_softmax(1), (u.detach() / 2).softmax(1)
+        transfer = (weights * F.kl_div(student, teacher, reduction="none").sum(dim=1)).sum()
+        return loss + merged + transfer * (merged < classify), z
 
 
 class MergeAttention(nn.Module):
@@ -330,7 +331,7 @@ class RidgeHead(nn.Module):
         return self.W.shape[2]
 
     def streams(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        h = features.double() @ self.B
+        h = as_float64(features) @ self.B
         return h.relu(), h.tanh_()
 
     def forward(self, features: Tensor) -> Tensor:
@@ -361,7 +362,7 @@ class DSAL(Learner):
 
     def learn(self, step: Step) -> None:
         if not step.old:
-            head = nn.Linear(self.width, step.seen, bias=False, device=self.R.device)
+            head = nn.Linear(self.width, step.seen, bias=False, device=step.data.device)
             network = Network(self.network.branches, head)
             fit(network, cross_entropy_of(network), step.batches(), self.first)
         with torch.no_grad():
@@ -369,7 +370,7 @@ class DSAL(Learner):
         features, labels = (torch.cat(column).split(4096) for column in zip(*encoded, strict=True))
         for chunk, y in zip(features, labels, strict=True):
             (X, X_tilde), W = self._head.streams(chunk), self._head.W
-            Y = F.one_hot(y, step.seen).double()
+            Y = as_float64(F.one_hot(y, step.seen))
             ridge_update(self.R[0], W[0], X, Y)
             residual = Y - X @ W[0]
             residual[:, : step.old] = 0  # these images say nothing of the old classes

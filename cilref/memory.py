@@ -9,7 +9,7 @@ def herd(features: Tensor, count: int) -> Tensor:
     """iCaRL's herding: again and again, take the image that brings the mean of those taken nearest
     to the class mean. Features count at unit length. [N, D] -> min(count, N) row numbers.
     """
-    unit = F.normalize(features.double().cpu(), dim=1)
+    unit = F.normalize(features.cpu().double(), dim=1)
     target, total = unit.mean(dim=0), torch.zeros_like(unit[0])
     chosen: list[int] = []
     for taken in range(1, min(count, len(unit)) + 1):

@@ -60,6 +60,12 @@ def trainable_copy(module: _Module) -> _Module:
     return copy.deepcopy(module).requires_grad_(True)
 
 
+def move(module: nn.Module, device: torch.device) -> None:
+    """To the device, channels-last. mps has no float64, so there such tensors stay on the CPU."""
+    module._apply(lambda t: t if (device.type, t.dtype) == ("mps", torch.float64) else t.to(device))
+    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def is_frozen(module: nn.Module) -> bool:
     learns = [parameter.requires_grad for parameter in module.parameters()]
     return bool(learns) and not any(learns)

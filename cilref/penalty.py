@@ -24,7 +24,7 @@ def output_change(
     """
     n = GRID**2
     rank = torch.rand(len(x), n, device=x.device).argsort(dim=1)  # S_i: the cells of lowest rank
-    rank = rank[:, None, cells(*x.shape[-2:]).to(x.device, non_blocking=True)]
+    rank = rank[:, None, cells(*x.shape[-2:]).to(x.device, non_blocking=x.is_cuda)]
 
     def f(size: int) -> Tensor:
         if size == n and logits is not None:

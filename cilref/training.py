@@ -12,7 +12,7 @@ from cilref.config import Config, RunError, digest
 from cilref.data.augment import AUGMENTATIONS, Augmentation
 from cilref.data.tensors import Data, sample_by_class
 from cilref.memory import herd
-from cilref.networks import Network, frozen_copy, is_frozen
+from cilref.networks import Network, frozen_copy, is_frozen, move
 from cilref.penalty import interaction_loss, penalised_loss
 from cilref.splits import step_classes
 
@@ -109,7 +109,7 @@ def learn_steps(
 
         step.seed("grow")
         learner.grow(len(classes))
-        learner.to(data.device, memory_format=torch.channels_last)
+        move(learner, data.device)
         if not journal.resume(learner, t):
             learner.learn(step)
             remember(learner, step)

@@ -1,11 +1,24 @@
 """GPUs: the simulated device catches planted faults, and cilref has none of them."""
 
 import copy
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from conftest import needs, results
 from torch import nn
+from torch.testing import assert_close
+
+import cilref
+from cilref import interactions, learners
+from cilref.config import LEARNERS, Options
+from cilref.data.ave_files import FILES
+from cilref.data.choosing import open_source
+from cilref.runs import checkpoints, planning, setup
+from cilref.runs.store import Run
+from cilref.training import learn_steps
 
 FAULTS = {  # x is on the device, and `host` is not
     "a sum": (lambda x, host: x + host, "two devices"),
@@ -87,3 +100,128 @@ def test_the_simulated_mps_has_no_float64(simulated_mps):
     with pytest.raises(RuntimeError, match="non-blocking"):
         host.float().to("mps", non_blocking=True)
     assert x.cpu().double().is_cpu
+
+
+def cases(names, quick):
+    return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
+
+
+def waits_added_by_more_batches(simulated, **options):
+    """The lines at which two steps wait more often in batches of 3 than in batches of 6."""
+    counts = []
+    for size in (6, 3):
+        settings = Options(**options, split="2+2", epochs=1, batch_size=size, trust_pickle=True)
+        plan = planning.plan(settings, open_source(settings), Path())
+        data = setup.data(plan, setup.device("cuda"))
+        simulated.waits.clear()
+        *_, network = learn_steps(setup.learner(plan, data), plan.config, data)
+        assert next(network.parameters()).is_cuda
+        counts.append(Counter(simulated.waits))
+    return list(counts[1] - counts[0])
+
+
+@pytest.fixture
+def tiny(npz):
+    return {"data": str(npz), "size": 16, "per_class": 3, "memory": 4}
+
+
+@pytest.mark.parametrize("name", cases(LEARNERS, quick=["tagfex", "bsil"]))
+def test_no_learner_waits_on_each_batch(name, tiny, simulated_cuda):
+    needs(name)
+    assert not waits_added_by_more_batches(simulated_cuda, learner=name, **tiny)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"penalty": (0, 0.3)},
+        {"learner": "bsil", "init": "moco"},
+        pytest.param({"penalty": (0.7, 1), "batchnorm": "update"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_nor_do_the_penalty_and_moco(options, tiny, simulated_cuda):
+    assert not waits_added_by_more_batches(simulated_cuda, **options, **tiny)
+
+
+@pytest.mark.parametrize("name", ["finetune", "icarl"])
+def test_nor_does_ave(name, simulated_cuda):
+    clips = {label: [f"{label}-{i}" for i in range(3)] for label in range(4)}
+    every, random = [clip for own in clips.values() for clip in own], np.random.RandomState(0)
+    content = {
+        "clips": dict.fromkeys(["train", "val", "test"], clips),
+        "names": {f"class {label}": label for label in clips},
+        "audio": {clip: random.randn(8) for clip in every},
+        "video": {clip: random.randn(16, 8) for clip in every},
+    }
+    for what, file in FILES.items():
+        np.save(file, content[what])
+    assert not waits_added_by_more_batches(simulated_cuda, data=".", learner=name, memory=4)
+
+
+def test_a_learner_that_waits_on_each_batch_is_found(tiny, simulated_cuda, monkeypatch):
+    def loss(self, x, y, step):
+        return learners.Learner.loss(self, x[y >= 0], y, step)
+
+    monkeypatch.setattr(learners.Finetune, "loss", loss)
+    line = f"{__name__}:{loss.__code__.co_firstlineno + 1}"
+    assert waits_added_by_more_batches(simulated_cuda, **tiny) == [line]
+
+
+@pytest.mark.parametrize("middle", [nn.BatchNorm2d(2), nn.GroupNorm(1, 2)], ids=["shared", "dense"])
+def test_enumeration_does_not_wait_on_each_batch(middle, simulated_cuda):
+    pool = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), copy.deepcopy(middle), nn.ReLU(), *pool).cuda()
+    image, passes, counts = torch.randn(1, 8, 8, device="cuda"), [], []
+    model.register_forward_hook(lambda *_: passes.append(n))
+    for n in (13, 15):
+        simulated_cuda.waits.clear()
+        assert cilref.extract_interactions(model, image, 0, range(n)).is_cuda
+        counts.append(len(simulated_cuda.waits))
+    assert passes.count(15) >= passes.count(13) + 4
+    assert counts[1] <= counts[0]
+
+
+def test_cuda_asks_for_deterministic_kernels(cuda, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    setup.device(cuda)
+    assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
+
+
+def test_the_equations_take_tensors_from_mps(simulated_mps):
+    z = torch.randn(8, 8)
+    for name in ("harsanyi", "harsanyi_literal", "subset_sums"):
+        equation = getattr(interactions, name)
+        assert torch.equal(equation(z.to("mps")), equation(z))
+    assert torch.equal(interactions.log_odds(z.to("mps"), 1), interactions.log_odds(z, 1))
+
+
+SHORT = "--split", "2+2", "--per-class", 3, "--memory", 4, "--probes", 1, "--variables", 2
+
+
+@pytest.mark.parametrize("name", cases(LEARNERS, quick=["dsal", "dslda"]))
+def test_a_run_on_mps_is_the_cpus_run(name, train, simulated_mps):
+    """The simulation has the CPU's kernels and generator, so only the places differ."""
+    needs(name)
+    for device in ("mps", "cpu"):
+        train(device, *SHORT, "--learner", name, "--device", device)
+    assert Run(Path("mps")).events()[0][0]["device"] == "mps:0"
+    assert_close(*(list(checkpoints.read(Run(Path(device)))) for device in ("mps", "cpu")))
+    assert results("mps")["accuracy"] == results("cpu")["accuracy"]
+    assert results("mps")["forget"] == pytest.approx(results("cpu")["forget"], abs=1e-3)
+    assert results("mps")["rounding"]
+
+
+def test_a_run_on_mps_is_measured_again_in_float64(train, simulated_mps):
+    train("run", *SHORT, "--learner", "icarl", "--device", "mps")
+    single = results("run")
+    train("run", *SHORT, "--learner", "icarl", "--device", "mps", "--precision", "float64")
+    assert results("run")["probing"]["precision"] == "float64"
+    for key in ("forget", "learned"):
+        assert results("run")[key] == pytest.approx(single[key], abs=1e-3)
+
+
+def test_a_missing_apple_gpu_is_named(train, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert "no Apple GPU" in train("run", "--device", "mps", code=2)

@@ -159,6 +159,30 @@ def test_tagfex_predicts_with_its_der_part_alone(npz):
     assert b.loss()[0].isfinite()  # a batch without new classes
 
 
+@pytest.mark.parametrize("scale", [0, 30])  # the merged head is then the worse, or the better
+def test_tagfexs_merged_terms_are_over_the_new_classes_images_alone(scale, npz, monkeypatch):
+    b = Bench("tagfex", npz)
+    tagfex, new = b.learner.eval(), b.y >= 5
+    assert new.any() and not new.all()
+    monkeypatch.setattr(learners, "_info_nce", lambda v, r: 0)
+    tagfex.network.head.bias.data += scale * torch.eye(7)[0]
+    tagfex.merge.head.weight.data *= 1 if scale else 100
+    loss, z = b.loss()
+    newest, x = tagfex.network.branches[1], b.x[new]
+    u = tagfex.merge(newest[:-1](x), tagfex.a[:-1](x).detach())
+    classify, merged = F.cross_entropy(z, b.y), F.cross_entropy(u, b.y[new] - 5)
+    auxiliary = F.cross_entropy(tagfex.auxiliary(newest(b.x)), (b.y - 4).clamp(min=0))
+    expected = classify + 2 * auxiliary + merged
+    assert (merged < classify) == bool(scale)
+    if scale:
+        q = (u.detach() / 2).softmax(1)
+        expected = expected + (q * (q.log() - (z[new, 5:] / 2).log_softmax(1))).sum(1).mean()
+    assert_close(loss, expected)
+    weights = newest.stem[0].weight, tagfex.merge.weights, tagfex.network.head.weight
+    found, wanted = (torch.autograd.grad(v, weights, retain_graph=True) for v in (loss, expected))
+    assert_close(found, wanted, atol=1e-4, rtol=1e-3)
+
+
 def test_only_contrastive_terms_train_tagfexs_agnostic_backbone(npz, monkeypatch):
     b = Bench("tagfex", npz)
     b.loss()[0].backward()

@@ -50,7 +50,11 @@ class Data:
         return self.normalise(self.average)
 
     def normalise(self, x: Tensor) -> Tensor:
-        return (x.to(self.device, non_blocking=True) - self.mean) / self.std
+        return (self.send(x) - self.mean) / self.std
+
+    def send(self, x: Tensor) -> Tensor:
+        """To the device. Only CUDA can do that safely without making the host wait."""
+        return x.to(self.device, non_blocking=self.mean.is_cuda)
 
     def batches(
         self, samples: Samples, batches: Sequence[Tensor], augmentation: Augmentation = "none"
@@ -59,7 +63,7 @@ class Data:
         for indices, x in zip(batches, samples.load(batches, augmentation), strict=True):
             views = len(x) // len(indices)
             labels = samples.labels[indices].repeat(views)
-            yield self.normalise(x), labels.to(self.device, non_blocking=True)
+            yield self.normalise(x), self.send(labels)
 
     def variables(self, patches: Sequence[int]) -> Tensor:
         """The map from input elements to variables, as `interactions.mask` takes it."""
@@ -93,7 +97,7 @@ class Resident:
 
     def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
         for indices in batches:
-            images = self.pixels[indices.to(self.pixels.device, non_blocking=True)]
+            images = self.pixels[indices.to(self.pixels.device, non_blocking=self.pixels.is_cuda)]
             yield augment.batch(images, augmentation).permute(0, 3, 1, 2)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from cilref.config import LARGE_IMAGES, Config
 from cilref.extensions import initial
 from cilref.extensions.feature_cache import features_by_class
+from cilref.interactions import as_float64
 from cilref.learners import Learner
 from cilref.networks import drop_last_relu
 from cilref.training import Schedule, Step, fit
@@ -40,7 +41,7 @@ class BSIL(_Initialised):
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """CE(s + log m, y) + λ (1 − cos(z, z′)), with m the class counts, and z the features."""
         z = self.network.features(x)
-        s, m = self.head(z), step.counts.to(z)
+        s, m = self.head(z), step.data.send(step.counts).to(z.dtype)
         m[: step.old] = self.config.pseudo_count
         base = 10 if self.config.size >= LARGE_IMAGES else 5
         weight = base * (step.old / (step.seen - step.old)) ** 0.5
@@ -115,7 +116,7 @@ class _OnFrozenFeatures(_Initialised):
     def learn(self, step: Step) -> None:
         if not step.old:
             initial.train_backbone(self.network, self.width, step)
-        self.absorb([z.double() for z in _new_features(self, step)], step.old)
+        self.absorb([as_float64(z) for z in _new_features(self, step)], step.old)
 
     def absorb(self, features: list[Tensor], old: int) -> None:
         self.means[old:] = torch.stack([z.mean(dim=0) for z in features])
@@ -143,8 +144,8 @@ class SolvedHead(nn.Module):
         return len(self.bias)
 
     def forward(self, z: Tensor) -> Tensor:
-        z = F.normalize(z.double()) if self.unit_features else z.double()
-        return F.linear(z, self.weight, self.bias)
+        z = as_float64(z)
+        return F.linear(F.normalize(z) if self.unit_features else z, self.weight, self.bias)
 
 
 class DSLDA(_OnFrozenFeatures):
@@ -181,11 +182,11 @@ class DSLDA(_OnFrozenFeatures):
 
         δ is the sample minus the mean of its class's earlier samples, which starts at 0.
         """
-        earlier = torch.arange(len(z)).to(z)[:, None]
-        delta, n = z - (z.cumsum(dim=0) - z) / earlier.clamp(min=1), self.count + earlier
-        scatter = self.count * self.covariance + (n / (n + 1) * delta).T @ delta
+        count, earlier = int(self.count), torch.arange(len(z)).to(z)[:, None]
+        delta, n = z - (z.cumsum(dim=0) - z) / earlier.clamp(min=1), count + earlier
+        scatter = count * self.covariance + (n / (n + 1) * delta).T @ delta
         self.count += len(z)
-        self.covariance = scatter / self.count
+        self.covariance = scatter / (count + len(z))
 
 
 class FeTrIL(_OnFrozenFeatures):

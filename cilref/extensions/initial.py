@@ -102,8 +102,9 @@ class _Features(Batches):
     rows: Tensor  # one for each of `images`
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        labels = self.step.data.train.labels[self.images].to(self.rows.device)
-        for batch in torch.randperm(len(labels)).split(self.step.config.batch_size):
+        data = self.step.data
+        labels = data.send(data.train.labels[self.images])
+        for batch in data.send(torch.randperm(len(labels))).split(self.step.config.batch_size):
             yield self.rows[batch], labels[batch]
 
 

@@ -23,17 +23,18 @@ from cilref.runs.planning import Plan
 def device(name: str | None, local_rank: int = 0) -> torch.device:
     """Each worker of torchrun takes the GPU of its local rank."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name.startswith("mps"):
-        raise InputError("--device mps has no float64, which Eq. 2 needs: use --device cpu")
-    if name == "cpu":
-        return torch.device("cpu")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device mps: torch finds no Apple GPU here")
+    if name in ("cpu", "mps"):
+        return torch.device(name)
     if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
-        raise InputError(f"--device is cpu, cuda or cuda:N, not {name!r}")
+        raise InputError(f"--device is cpu, cuda, cuda:N or mps, not {name!r}")
     count = torch.cuda.device_count()
     index = int(cuda[1]) if cuda[1] else local_rank % max(count, 1)
     if index >= count:
         raise InputError(f"--device {name}: torch finds {count} CUDA devices here")
     torch.cuda.set_device(index)
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     return torch.device("cuda", index)
 
 
@@ -45,7 +46,7 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
     if download and config.backbone == "pretrained":
         _pretrained(plan)
     if config.mixed_precision and on.type != "cuda":
-        raise InputError("--mixed-precision needs a GPU")
+        raise InputError("--mixed-precision needs a CUDA GPU")
 
 
 def data(plan: Plan, on: torch.device) -> Data:

@@ -51,9 +51,9 @@ def test_seeds(train):
         (["--size", 5000], "8 to 1024"),
         (["--batch-size", 10**7], "the limit for resnet8w8"),
         (["--data", "shapes", "--size", 1024, "--batch-size", 2], "limit of 8 GiB"),
-        (["--device", "mps"], "float64"),
+        (["--device", "tpu"], "cpu, cuda, cuda:N or mps"),
         (["--device", "cuda:99"], "CUDA devices"),
-        (["--mixed-precision"], "needs a GPU"),
+        (["--mixed-precision"], "needs a CUDA GPU"),
         (["--data", "nowhere"], "no such folder"),
     ],
 )

@@ -71,11 +71,12 @@ def test_the_learner_in_the_docs(train):
     assert "learner's file" in train("mine", *flags, "--learner", "my_file.py:MyLearner", code=2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize(
+    "name", [n if n == "foster" else pytest.param(n, marks=pytest.mark.slow) for n in LEARNERS]
+)
 def test_a_gpu_run_is_measured_again_on_the_cpu(name, train, cuda):
     needs(name)
-    flags = "--learner", name, "--penalty", 0.7, 1
+    flags = "--learner", name, "--penalty", 0.7, 1, "--split", "2+2", "--probes", 1
     train("run", *flags, "--device", "cuda")
     on_gpu = results("run")
     train("run", *flags, "--precision", "float64")

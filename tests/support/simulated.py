@@ -4,6 +4,7 @@ docs/devices.md says what it shows, and what it cannot.
 """
 
 import traceback
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -41,7 +42,7 @@ class Simulated(TorchFunctionMode):
             return self._place(args[0])
         if func in (Tensor.is_cpu.__get__, Tensor.is_cuda.__get__, Tensor.is_mps.__get__):
             return func.__self__.__name__ == f"is_{self._place(args[0]).type}"
-        inputs = list(tensors([args, kwargs]))
+        inputs = list(tensors([args, *kwargs.values()]))
         if kwargs.get("device") is not None:
             on_device, kwargs = self._means_device(kwargs["device"]), {**kwargs, "device": CPU}
             if func in FROM_PYTHON and on_device != any(map(marked, inputs)):
@@ -150,8 +151,8 @@ def marked(tensor):
 def tensors(value):
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from tensors(item)
 
 
@@ -173,7 +174,8 @@ def simulated_cuda(monkeypatch):
 
 @pytest.fixture
 def simulated_mps(monkeypatch):
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    available = cache(lambda: True)  # torch's own imports look for the cache around it
+    monkeypatch.setattr(torch.backends.mps, "is_available", available)
     with Simulated("mps") as simulated:
         yield simulated
 
