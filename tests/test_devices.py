@@ -1,0 +1,227 @@
+"""GPUs: the simulated device catches planted faults, and cilref has none of them."""
+
+import copy
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import needs, results
+from torch import nn
+from torch.testing import assert_close
+
+import cilref
+from cilref import interactions, learners
+from cilref.config import LEARNERS, Options
+from cilref.data.ave_files import FILES
+from cilref.data.choosing import open_source
+from cilref.runs import checkpoints, planning, setup
+from cilref.runs.store import Run
+from cilref.training import learn_steps
+
+FAULTS = {  # x is on the device, and `host` is not
+    "a sum": (lambda x, host: x + host, "two devices"),
+    "a view of a result": (lambda x, host: (x * 2).T[:2] @ host, "two devices"),
+    "a list": (lambda x, host: torch.cat([x, host]), "two devices"),
+    "a forgotten module": (lambda x, host: nn.Linear(3, 3)(x), "two devices"),
+    "a forgotten device=": (lambda x, host: x[0] * torch.arange(3), "two devices"),
+    "a deep copy": (lambda x, host: copy.deepcopy(x) - host, "two devices"),
+    "indices": (lambda x, host: host[x.argmax(dim=1)], "two devices"),
+    "numpy": (lambda x, host: x.numpy(), "numpy"),
+    "asarray": (lambda x, host: np.asarray(x), "numpy"),
+    "a generator": (lambda x, host: x.normal_(generator=torch.Generator()), "CPU generator"),
+    "a factory's generator": (
+        lambda x, host: torch.rand(3, device=x.device, generator=torch.Generator()),
+        "CPU generator",
+    ),
+    "an early read": (lambda x, host: x.to("cpu", non_blocking=True), "non-blocking"),
+}
+WAITS = {
+    "item": lambda x, host: x.sum().item(),
+    "if": lambda x, host: 1 if (x > 0).any() else 0,
+    "tolist": lambda x, host: x.tolist(),
+    "cpu": lambda x, host: x.cpu(),
+    "a mask": lambda x, host: x[x > 0],
+    "nonzero": lambda x, host: x.nonzero(),
+    "unique": lambda x, host: x.unique(),
+    "a blocking copy": lambda x, host: host.to(x),
+    "a literal": lambda x, host: torch.tensor([1], device=x.device),
+    "indices from the host": lambda x, host: x[host.argmax(dim=1)],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_simulation_catches_a_planted_fault(fault, simulated_cuda):
+    (planted, message), host = FAULTS[fault], torch.rand(3, 3)
+    planted(host.clone(), host)  # no CPU would notice
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        planted(host.cuda(), host)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_the_simulation_counts_a_planted_wait(wait, simulated_cuda):
+    host = torch.rand(3, 3)
+    x = host.to("cuda", non_blocking=True)
+    WAITS[wait](host, host)
+    assert not simulated_cuda.waits
+    WAITS[wait](x, host)
+    assert [line.partition(":")[0] for line in simulated_cuda.waits] == [__name__]
+
+
+def test_the_simulation_follows_modules_gradients_and_subclasses(simulated_cuda):
+    class Careless(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args) + torch.ones(3)
+
+    model, x = nn.Linear(3, 3).cuda(), torch.rand(2, 3, device="cuda")
+    simulated_cuda.waits.clear()
+    (model(x).sum() * torch.tensor(2.0)).backward()
+    assert model.weight.grad.is_cuda and not simulated_cuda.waits
+    assert x.cpu().is_cpu and x.device == torch.device("cuda:0") and model.cpu().bias.is_cpu
+    with pytest.raises(RuntimeError, match="two devices"):
+        x.as_subclass(Careless).exp()
+
+
+def test_the_simulated_mps_has_no_float64(simulated_mps):
+    x, host = torch.rand(3, device="mps"), torch.rand(3).double()
+    for planted in (
+        x.double,
+        lambda: x.to(host),
+        lambda: host.to("mps"),
+        lambda: x.sum(dtype=torch.float64),
+        lambda: torch.zeros(3, dtype=torch.float64, device="mps"),
+        lambda: nn.Linear(3, 3).to("mps").double(),
+    ):
+        with pytest.raises(TypeError, match="no float64"):
+            planted()
+    with pytest.raises(RuntimeError, match="non-blocking"):
+        host.float().to("mps", non_blocking=True)
+    assert x.cpu().double().is_cpu
+
+
+def cases(names, quick):
+    return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
+
+
+def waits_added_by_more_batches(simulated, **options):
+    """The lines at which two steps wait more often in batches of 3 than in batches of 6."""
+    counts = []
+    for size in (6, 3):
+        settings = Options(**options, split="2+2", epochs=1, batch_size=size, trust_pickle=True)
+        plan = planning.plan(settings, open_source(settings), Path())
+        data = setup.data(plan, setup.device("cuda"))
+        simulated.waits.clear()
+        *_, network = learn_steps(setup.learner(plan, data), plan.config, data)
+        assert next(network.parameters()).is_cuda
+        counts.append(Counter(simulated.waits))
+    return list(counts[1] - counts[0])
+
+
+@pytest.fixture
+def tiny(npz):
+    return {"data": str(npz), "size": 16, "per_class": 3, "memory": 4}
+
+
+@pytest.mark.parametrize("name", cases(LEARNERS, quick=["tagfex", "bsil"]))
+def test_no_learner_waits_on_each_batch(name, tiny, simulated_cuda):
+    needs(name)
+    assert not waits_added_by_more_batches(simulated_cuda, learner=name, **tiny)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"penalty": (0, 0.3)},
+        {"learner": "bsil", "init": "moco"},
+        pytest.param({"penalty": (0.7, 1), "batchnorm": "update"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_nor_do_the_penalty_and_moco(options, tiny, simulated_cuda):
+    assert not waits_added_by_more_batches(simulated_cuda, **options, **tiny)
+
+
+@pytest.mark.parametrize("name", ["finetune", "icarl"])
+def test_nor_does_ave(name, simulated_cuda):
+    clips = {label: [f"{label}-{i}" for i in range(3)] for label in range(4)}
+    every, random = [clip for own in clips.values() for clip in own], np.random.RandomState(0)
+    content = {
+        "clips": dict.fromkeys(["train", "val", "test"], clips),
+        "names": {f"class {label}": label for label in clips},
+        "audio": {clip: random.randn(8) for clip in every},
+        "video": {clip: random.randn(16, 8) for clip in every},
+    }
+    for what, file in FILES.items():
+        np.save(file, content[what])
+    assert not waits_added_by_more_batches(simulated_cuda, data=".", learner=name, memory=4)
+
+
+def test_a_learner_that_waits_on_each_batch_is_found(tiny, simulated_cuda, monkeypatch):
+    def loss(self, x, y, step):
+        return learners.Learner.loss(self, x[y >= 0], y, step)
+
+    monkeypatch.setattr(learners.Finetune, "loss", loss)
+    line = f"{__name__}:{loss.__code__.co_firstlineno + 1}"
+    assert waits_added_by_more_batches(simulated_cuda, **tiny) == [line]
+
+
+@pytest.mark.parametrize("middle", [nn.BatchNorm2d(2), nn.GroupNorm(1, 2)], ids=["shared", "dense"])
+def test_enumeration_does_not_wait_on_each_batch(middle, simulated_cuda):
+    pool = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), copy.deepcopy(middle), nn.ReLU(), *pool).cuda()
+    image, passes, counts = torch.randn(1, 8, 8, device="cuda"), [], []
+    model.register_forward_hook(lambda *_: passes.append(n))
+    for n in (13, 15):
+        simulated_cuda.waits.clear()
+        assert cilref.extract_interactions(model, image, 0, range(n)).is_cuda
+        counts.append(len(simulated_cuda.waits))
+    assert passes.count(15) >= passes.count(13) + 4
+    assert counts[1] <= counts[0]
+
+
+def test_cuda_asks_for_deterministic_kernels(cuda, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    setup.device(cuda)
+    assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
+
+
+def test_the_equations_take_tensors_from_mps(simulated_mps):
+    z = torch.randn(8, 8)
+    for name in ("harsanyi", "harsanyi_literal", "subset_sums"):
+        equation = getattr(interactions, name)
+        assert torch.equal(equation(z.to("mps")), equation(z))
+    assert torch.equal(interactions.log_odds(z.to("mps"), 1), interactions.log_odds(z, 1))
+
+
+SHORT = "--split", "2+2", "--per-class", 3, "--memory", 4, "--probes", 1, "--variables", 2
+
+
+@pytest.mark.parametrize("name", cases(LEARNERS, quick=["dsal", "dslda"]))
+def test_a_run_on_mps_is_the_cpus_run(name, train, simulated_mps):
+    """The simulation has the CPU's kernels and generator, so only the places differ."""
+    needs(name)
+    for device in ("mps", "cpu"):
+        train(device, *SHORT, "--learner", name, "--device", device)
+    assert Run(Path("mps")).events()[0][0]["device"] == "mps:0"
+    assert_close(*(list(checkpoints.read(Run(Path(device)))) for device in ("mps", "cpu")))
+    assert results("mps")["accuracy"] == results("cpu")["accuracy"]
+    assert results("mps")["forget"] == pytest.approx(results("cpu")["forget"], abs=1e-3)
+    assert results("mps")["rounding"]
+
+
+def test_a_run_on_mps_is_measured_again_in_float64(train, simulated_mps):
+    train("run", *SHORT, "--learner", "icarl", "--device", "mps")
+    single = results("run")
+    train("run", *SHORT, "--learner", "icarl", "--device", "mps", "--precision", "float64")
+    assert results("run")["probing"]["precision"] == "float64"
+    for key in ("forget", "learned"):
+        assert results("run")[key] == pytest.approx(single[key], abs=1e-3)
+
+
+def test_a_missing_apple_gpu_is_named(train, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert "no Apple GPU" in train("run", "--device", "mps", code=2)
