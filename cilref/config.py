@@ -94,7 +94,7 @@ class Options:
 
     data: str | None = _flag(None, "cifar100 (default) or its path, shapes, class folders, an .npz")
     scale: str = _flag("demo", "how much to train and measure", choices=tuple(SCALES))
-    device: str | None = _flag(None, "cpu, cuda or cuda:N (default: CUDA if there is one)")
+    device: str | None = _flag(None, "cpu, cuda, cuda:N or mps (default: CUDA if there is one)")
     learner: str = _flag("finetune", f"{', '.join(LEARNERS)}, or FILE.py:Class")
     split: str | None = _flag(None, "b0-T, b50-T or sizes such as 6+2+2 (default b0-5)")
     backbone: str | None = _flag(None, "the ResNet", choices=tuple(BACKBONES))

@@ -14,7 +14,7 @@ from cilref.cli import main
 from cilref.data import cifar
 from cilref.runs import setup
 
-pytest_plugins = ["piloting"]
+pytest_plugins = ["piloting", "simulated"]
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so have its children
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

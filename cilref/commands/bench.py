@@ -19,6 +19,8 @@ def run(quick: bool, only: list[str], device_name: str | None, console: Console)
     if unknown := set(only) - set(workloads.ROWS):
         raise InputError(f"there is no row {min(unknown)!r}: use {', '.join(workloads.ROWS)}")
     device, found = setup.device(device_name), []
+    if device.type == "mps":
+        raise InputError("bench compares with float64, which mps lacks: use --device cpu")
     names = only or (workloads.QUICK if quick else workloads.ROWS)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in names:

@@ -60,6 +60,9 @@ class Ave(Source):
     def title(self, name: str) -> str:
         return str(self._titles[name])
 
+    def bytes_held(self, classes: Sequence[str], size: int) -> int:
+        return sum((self._root / name).stat().st_size for name in FILES.values())
+
     def settings(self, options: Options, config: Config, probing: Probing) -> Settings:
         """AV-CIL's settings in place of those for images."""
         if config.learner not in ("finetune", "icarl") or config.penalty:

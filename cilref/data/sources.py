@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from platformdirs import user_cache_path
 
-from cilref.config import Config, InputError, Options, Probing
+from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
 from cilref.files import replacing
 
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
@@ -49,6 +49,11 @@ class Source:
     def settings(self, options: Options, config: Config, probing: Probing) -> Settings:
         """Those of a run on this data. What is given is meant for images."""
         return config, probing
+
+    def bytes_held(self, classes: Sequence[str], size: int) -> int:
+        """At most, by a process that has loaded these classes."""
+        images = sum(len(part) for name in classes for part in self.items(name))
+        return min(images * 3 * size**2, MAX_RESIDENT)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -53,7 +53,7 @@ class _Baseline(Finetune):
         @torch.no_grad()
         def correct() -> float:
             batches = data.batches(validation, clips.split(self.config.batch_size))
-            return sum(float((self(x).argmax(dim=1) == y).sum()) for x, y in batches)
+            return float(sum((self(x).argmax(dim=1) == y).sum() for x, y in batches))
 
         fit(self, self.loss, step.batches(), self.first, score=correct)
 
@@ -93,7 +93,9 @@ class _AveData(Data):
         rows, width = self.average.shape
         audio = _TIMES + torch.arange(width) * _AUDIO_SLICES // width
         video = torch.arange(_TIMES).repeat_interleave((rows - 1) // _TIMES)
-        return 2 ** torch.cat([audio[None], video[:, None].expand(-1, width)])
+        bits = torch.zeros(_TIMES + _AUDIO_SLICES, dtype=torch.long)
+        bits[list(patches)] = 2 ** torch.arange(len(patches))
+        return bits[torch.cat([audio[None], video[:, None].expand(-1, width)])]
 
     def picture(self, x: Tensor) -> None:
         return None

@@ -116,8 +116,7 @@ def disk(plan: Plan) -> float:
 def memory(plan: Plan) -> float:
     """Bytes at the peak of a process that runs it."""
     config, learner = plan.config, setup.learner_class(plan)
-    images = sum(len(part) for name in config.classes for part in plan.source.items(name))
-    pixels = min(images * 3 * config.size**2, MAX_RESIDENT)
+    pixels = plan.source.bytes_held(config.classes, config.size)
     weights = 4 * _sizes(learner, config.backbone)[0].stored * network_sizes(plan)[-1]
     tables = 2**30 if plan.probing.probes and not config.backbone.startswith("resnet8") else 0
     return 2**30 + pixels + weights + max(config.batch_size * _activations(plan), tables)
@@ -170,7 +169,7 @@ def _sizes(kind: type[Learner], backbone: str) -> list[_Size]:
 @cache
 def _grown(kind: type, backbone: str) -> list[_Size]:
     with torch.random.fork_rng(devices=[]):
-        module, width, _ = setup.stand_in(backbone, 32)
+        module, width = setup.stand_in(backbone)
         one, sizes = sum(p.numel() for p in module.parameters()), list[_Size]()
         learner = kind(Config("", (), (), "", backbone, 2), module, width)
         for _ in range(3):

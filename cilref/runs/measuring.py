@@ -40,6 +40,8 @@ class Measurer:
         self._on_probe, self._on_readings = on_probe, on_readings
         self._store = Probes.of(plan.run, probing)
         self._dtype = getattr(torch, probing.precision)
+        on_cpu = self._dtype == torch.float64 and data.device.type == "mps"  # it has no float64
+        self._device = torch.device("cpu") if on_cpu else data.device
         self._variables = data.variables(probing.patches)
         self._samples = getattr(data, probing.images)
         self._networks: dict[int, nn.Module] = {}
@@ -48,7 +50,7 @@ class Measurer:
         self._ours = plan.config.learner in LEARNERS and plan.config.backbone != "pretrained"
         # The tables of a shallow network are too small to fill a GPU.
         shallow = self._ours and plan.config.backbone in ("resnet8w8", "resnet8")
-        self._together = 8 if shallow and data.device.type != "cpu" and self._store.n <= 12 else 1
+        self._together = 8 if shallow and self._device.type != "cpu" and self._store.n <= 12 else 1
 
     def add(self, t: int, network: nn.Module) -> None:
         known = {id(branch) for branch in self._branches.values()}
@@ -85,7 +87,7 @@ class Measurer:
                 self._branches[content] = copy.deepcopy(branch)
             memo[id(branch)] = self._branches[content]
         snapshot = copy.deepcopy(network, memo).eval()
-        return snapshot.double() if self._dtype == torch.float64 else snapshot
+        return snapshot.to(self._device).double() if self._dtype == torch.float64 else snapshot
 
     def _measure(self, k: int) -> None:
         """The probes of step k, under every waiting network that knows their classes."""
@@ -118,7 +120,8 @@ class Measurer:
 
     def _logits(self, network: nn.Module, x: Tensor, features: dict[nn.Module, Tensor]) -> Tensor:
         """On all masked copies of each image. `features` has the branches done so far for them."""
-        x, baseline = self._data.normalise(x).to(self._dtype), self._data.baseline.to(self._dtype)
+        inputs = self._data.normalise(x), self._data.baseline
+        x, baseline = (each.to(self._device).to(self._dtype) for each in inputs)
         if self._probing.other_cells == "masked":
             x = x.where(self._variables.to(x.device) != 0, baseline)
 
@@ -126,7 +129,9 @@ class Measurer:
             game = baseline, self._variables, self._store.n
             if self._together == 1:
                 return all_outputs(module, x[0], *game, self._ours)
-            filled = x[torch.arange(self._together) % len(x)]  # one shape, and so one rounding
+            filled = torch.cat([x] * self._together)[
+                : self._together
+            ]  # one shape, and so one rounding
             return shared_outputs(module, filled, *game)
 
         if not (branches := _separable(network)):
@@ -176,9 +181,14 @@ class Measurer:
         assert isinstance(previous, Network)
         if not _extends(previous.head):
             return self._networks[k]
-        single = copy.deepcopy(previous).float() if self._dtype == torch.float64 else previous
+        single = (
+            copy.deepcopy(previous).float().to(data.device)
+            if self._dtype == torch.float64
+            else previous
+        )
         by_class = sample_by_class(data.train.labels, self._classes(k), self._config.per_class)
         features = [features_of(single, data, each, self._config.batch_size) for each in by_class]
+        features = [z.to(self._device) for z in features]
         head: Any = copy.deepcopy(previous.head)
         if isinstance(head, nn.Linear):
             bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias

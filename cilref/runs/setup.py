@@ -59,21 +59,20 @@ def learner_class(plan: Plan) -> type[Learner]:
     return _learner_class(plan.options.learner, plan.config.source)
 
 
-def learner(plan: Plan, data: Data) -> Learner:
+def learner(plan: Plan, data: Data, download: bool = True) -> Learner:
     config, kind = plan.config, learner_class(plan)
     if isinstance(plan.source, Ave):
         return kind(config, ave.AudioVisual(width := data.average.shape[1]), width)
     if config.backbone == "pretrained":
-        return kind(config, *_pretrained(plan))
+        return kind(config, *(_pretrained(plan) if download else stand_in(config.backbone)))
     return kind(config, *resnet(config.backbone, config.size))
 
 
-def stand_in(backbone: str, size: int) -> tuple[nn.Module, int, tuple[int, ...]]:
-    """For estimates, with no data or download: a like backbone, its width and its input's shape."""
+def stand_in(backbone: str) -> tuple[nn.Module, int]:
+    """For estimates, with no data or download: a like backbone, and its width."""
     if backbone == "audiovisual":
-        return ave.AudioVisual(768), 768, (1569, 768)
-    like = ("resnet50", LARGE_IMAGES) if backbone == "pretrained" else (backbone, size)
-    return *resnet(*like), (3, size, size)
+        return ave.AudioVisual(768), 768
+    return resnet("resnet50", LARGE_IMAGES) if backbone == "pretrained" else resnet(backbone)
 
 
 def _pretrained(plan: Plan) -> tuple[nn.Sequential, int]:

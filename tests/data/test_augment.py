@@ -1,4 +1,4 @@
-"""Augmentation, in memory and streamed."""
+"""Augmentation of images in memory, against Pillow and torchvision."""
 
 import torch
 

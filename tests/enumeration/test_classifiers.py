@@ -5,14 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from enumerating import DEVICES, PATCHES, Lambda, check, classifier, definition
+from enumerating import PATCHES, Lambda, check, classifier, definition
 from torch import nn
 from torch.testing import assert_close
 
 import cilref
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_planted_and_is_the_only_interaction(device):
     class Planted(nn.Module):
         def forward(self, x):

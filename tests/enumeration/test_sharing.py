@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from enumerating import DEVICES, Lambda, check, classifier, settled
+from enumerating import Lambda, check, classifier, settled
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,8 +19,6 @@ from cilref.enumeration.classifiers import exact_mode
 from cilref.enumeration.paths import plain_outputs, shared_outputs
 from cilref.interactions import harsanyi, patch_variables
 from cilref.splits import draw_patches
-
-
 
 
 def errors(name, size, n, seeds, device):

@@ -1,6 +1,5 @@
 """The definition of f(x_S), and models to hold the fast paths to it."""
 
-import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -11,8 +10,6 @@ from cilref.interactions import harsanyi, harsanyi_literal, log_odds, patch_vari
 from cilref.networks import Network, linear, resnet
 
 PATCHES = [9, 30, 27, 54]
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
 
 
 def settled(model, size=32):
