@@ -105,9 +105,8 @@ def load(source: Ave, classes: Sequence[str], device: torch.device) -> Data:
 
     def features(clip: str) -> tuple[np.ndarray, np.ndarray]:
         if clip not in audio or clip not in video:
-            raise InputError(
-                f"{FILES['video' if clip in audio else 'audio']} lacks the clip {clip}"
-            )
+            file = FILES["video" if clip in audio else "audio"]
+            raise InputError(f"{file} lacks the clip {clip}")
         a, v = np.ravel(audio[clip]), np.asarray(video[clip])
         shapes.add((a.shape, v.shape))
         if len(shapes) > 1 or v.shape[-1] != a.size or v.size % (_TIMES * a.size):

@@ -36,26 +36,7 @@ def analysis(model: Regression, response: str, within: Sequence[str]) -> dict[st
 
 
 def report(found: dict[str, Any], data: str, scale: str) -> Report:
-    screening = [[f, s["r2"], s["adj_r2"], _p(s["p"])] for f, s in found["screening"].items()]
-    candidates = [
-        [c["model"], c["r2"], c["adj_r2"], c["aic"] and round(c["aic"])]
-        for c in found["candidates"]
-    ]
-    coefficients = [
-        [c["factor"], c["level"], c["value"], c["se"], _p(c["p"])] for c in found["coefficients"]
-    ]
-    anova = [
-        [f, int(t["df"]), t["F"], t["eta2"], t["partial_eta2"], _p(t["p"])]
-        for f, t in found["terms"].items()
-    ]
-    table = partial(Table, style=".3f")
-    blocks: list[Table | Chart] = [
-        table("Each variable alone", ["variable", "R²", "adjusted R²", "p"], screening),
-        table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], candidates),
-        table("The additive model", ["factor", "level", "coefficient", "SE", "p"], coefficients),
-        table("ANOVA, type II", ["factor", "df", "F", "η²", "partial η²", "p"], anova),
-        *_matrices(found["gains"], ""),
-    ]
+    blocks: list[Table | Chart] = [*_tables(found), *_matrices(found["gains"], "")]
     notes = [
         f"The additive model has R² {found['r2']:.4f}, adjusted {found['adj_r2']:.4f}, on "
         f"{found['n']} rows.",
@@ -68,6 +49,19 @@ def report(found: dict[str, Any], data: str, scale: str) -> Report:
             if "error" in inside:
                 notes.append(f"There is no fit where {factor} is {level}: {inside['error']}.")
     return Report("regression", f"What explains {found['response']}", data, scale, blocks, notes)
+
+
+def _tables(found: dict[str, Any]) -> Iterator[Table]:
+    table = partial(Table, style=".3f")
+    rows = [[f, s["r2"], s["adj_r2"], _p(s["p"])] for f, s in found["screening"].items()]
+    yield table("Each variable alone", ["variable", "R²", "adjusted R²", "p"], rows)
+    models, coefficients, terms = found["candidates"], found["coefficients"], found["terms"].items()
+    rows = [[m["model"], m["r2"], m["adj_r2"], m["aic"] and round(m["aic"])] for m in models]
+    yield table("Candidate models", ["model", "R²", "adjusted R²", "AIC"], rows)
+    rows = [[c["factor"], c["level"], c["value"], c["se"], _p(c["p"])] for c in coefficients]
+    yield table("The additive model", ["factor", "level", "coefficient", "SE", "p"], rows)
+    rows = [[f, int(t["df"]), t["F"], t["eta2"], t["partial_eta2"], _p(t["p"])] for f, t in terms]
+    yield table("ANOVA, type II", ["factor", "df", "F", "η²", "partial η²", "p"], rows)
 
 
 def _inside(model: Regression, factor: str, level: str) -> dict[str, Any]:

@@ -130,7 +130,8 @@ class Regression:
 
     def _model(self, factors: Sequence[str], product: Sequence[str] = ()) -> Any:
         terms = [self._terms[name] for name in factors]
-        terms += [":".join(self._terms[name] for name in product)] if product else []
+        if product:
+            terms.append(":".join(self._terms[name] for name in product))
         return ols(f"y ~ {' + '.join(terms)}", self._frame)
 
     def _check(self) -> None:
@@ -142,10 +143,8 @@ class Regression:
         for count, (name, levels) in enumerate(self.levels.items(), 1):
             if len(levels) == 1:
                 raise InputError(f"the factor {name!r} has a single level, {levels[0]!r}")
-            if len(levels) > _MAX_LEVELS:
-                raise InputError(
-                    f"the factor {name!r} has {len(levels)} levels: the limit is {_MAX_LEVELS}"
-                )
+            if (n := len(levels)) > _MAX_LEVELS:
+                raise InputError(f"the factor {name!r} has {n} levels: the limit is {_MAX_LEVELS}")
             if not _full_rank(self._model(names[:count])):
                 earlier = names[: count - 1]
                 twins = [other for other in earlier if not _full_rank(self._model([other, name]))]

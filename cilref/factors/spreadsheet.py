@@ -12,6 +12,7 @@ from cilref.data.sources import normal
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "#div/0!", "#ref!", "#value!", "#name?"}
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _Cells = dict[int, str]  # by line number
+_Rows = dict[int, list[str]]
 
 
 def read(
@@ -26,9 +27,8 @@ def read(
         for line, cell in cells.items():
             if cell.lower() in _MISSING:
                 raise InputError(f"{path}, line {line}: the value of {name!r} is missing")
-    levels = {
-        f: _levels(cells, f"{path}: {f!r}") for f, cells in zip(factors, columns[1:], strict=True)
-    }
+    named = zip(factors, columns[1:], strict=True)
+    levels = {name: _levels(cells, f"{path}: {name!r}") for name, cells in named}
     return _numbers(columns[0], delimiter, f"{path}: {response!r}"), levels
 
 
@@ -54,9 +54,7 @@ def _columns(path: Path, names: list[str]) -> tuple[str, list[_Cells]]:
     raise InputError(f"{path} has no column {missing!r}. It has: {', '.join(nearest) or 'nothing'}")
 
 
-def _pick(
-    header: list[str], body: dict[int, list[str]], names: list[str], path: Path
-) -> list[_Cells]:
+def _pick(header: list[str], body: _Rows, names: list[str], path: Path) -> list[_Cells]:
     if twice := [name for name in names if header.count(name) > 1]:
         raise InputError(f"{path} has two columns called {twice[0]!r}")
     body = {line: row for line, row in body.items() if row != header}  # joined files repeat it

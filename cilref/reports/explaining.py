@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from string import ascii_uppercase
 from typing import Any
 
@@ -74,10 +75,8 @@ class Explanation:
         order = effects.nan_to_num().abs().amax(dim=0).argsort(descending=True, stable=True)
         rows = []
         for S in order[salient.any(dim=0)[order]].tolist():
-            steps = [
-                str(step) for step, is_ in zip((self.k, self.t), salient[:, S], strict=True) if is_
-            ]
-            rows.append([self.letters(S), ", ".join(steps), *map(defined, numbers[S])])
+            steps = ", ".join(map(str, compress((self.k, self.t), salient[:, S])))
+            rows.append([self.letters(S), steps, *map(defined, numbers[S])])
         return rows
 
     def theorem_2(self, subset: int) -> list[list[Any]]:

@@ -58,17 +58,15 @@ def _chart(axes: Any, chart: Chart) -> None:
     for i, (name, series) in enumerate(chart.series.items()):
         values = np.array(series or [None], dtype=float)
         errors = np.array(chart.errors.get(name, [None] * len(values)), dtype=float)
-        x = np.arange(1, len(values) + 1)
+        x, colour = np.arange(1, len(values) + 1), series_colour(i)
         if chart.axis == "rank":
-            (drawn[name],) = axes.plot(x, values, color=series_colour(i))
-            axes.fill_between(
-                x, values - errors, values + errors, color=series_colour(i), alpha=0.3
-            )
+            (drawn[name],) = axes.plot(x, values, color=colour)
+            axes.fill_between(x, values - errors, values + errors, color=colour, alpha=0.3)
             continue
         if series:
             axes.set_xticks(x, [chart.label(m) for m in x.tolist()])
         x = x - 0.4 + (i + 0.5) * width
-        drawn[name] = axes.bar(x, values, width, color=series_colour(i))
+        drawn[name] = axes.bar(x, values, width, color=colour)
         axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
         if chart.control and i == 0:
             level = np.array(chart.control, dtype=float)

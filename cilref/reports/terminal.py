@@ -1,7 +1,8 @@
-"""Reports in the terminal, drawn with Rich. Every chart reads without colour."""
+"""Tables and charts in the terminal, drawn with Rich. Every chart reads without colour."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 from rich import box
@@ -11,26 +12,28 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from cilref.reports.report import Chart, Report, Table
+from cilref.runs.results import Results
 
 # Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.
 _COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226", "#888888")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _NARROWEST = 19  # cells for one series
+_UNDEFINED = "Undefined: it needs two steps, probes, a normaliser above 0, and no failed run."
 
 
 def draw_report(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(f"{report.title} ({report.context})", "bold")]
     for block in report.blocks:
-        parts += [Text(), _block(block, report.context)]
+        title = Text.assemble((block.title, "bold"), (f" ({report.context})", "dim"))
+        parts += [Text(), title, draw_block(block)]
     return Group(*parts, Text(), *map(Text, report.notes))
 
 
-def _block(block: Table | Chart, context: str) -> RenderableType:
-    title = Text.assemble((block.title, "bold"), (f" ({context})", "dim"))
-    return Group(title, Bars(block) if isinstance(block, Chart) else draw_table(block))
+def draw_block(block: Table | Chart) -> RenderableType:
+    return Bars(block) if isinstance(block, Chart) else _draw_table(block)
 
 
-def draw_table(table: Table) -> RichTable:
+def _draw_table(table: Table) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, name in enumerate(table.columns):
         words = any(isinstance(row[i], str) for row in table.rows)
@@ -64,9 +67,7 @@ class Bars:
         chart = self.chart
         values = [v for series in chart.series.values() for v in series or () if v is not None]
         if not values:
-            yield Text(
-                "Undefined: it needs two steps, probes, a normaliser above 0, and no failed run."
-            )
+            yield Text(_UNDEFINED)
             return
         scale = min(*values, 0), max(*values, *filter(None, chart.control or ()), 0)
         length = max(len(series or ()) for series in chart.series.values())
@@ -74,8 +75,8 @@ class Bars:
         lines = ranks if chart.axis == "rank" else range(1, length + 1)
         names = list(enumerate(chart.series))
         narrowest = _NARROWEST + (6 if scale[0] < 0 else 0) + (9 if chart.errors else 0)
-        rounds = -(-len(names) // max((options.max_width - 5) // narrowest, 1))
-        abreast = -(-len(names) // rounds)
+        rounds = ceil(len(names) / max((options.max_width - 5) // narrowest, 1))
+        abreast = ceil(len(names) / rounds)
         width = (options.max_width - 5) // abreast
         for first in range(0, len(names), abreast):
             group = names[first : first + abreast]
@@ -110,7 +111,7 @@ def _bar(
     """It leaves the zero line to the left or to the right. A level is never negative."""
     low, high = scale
     per_cell = (high - low) / room or 1.0
-    left = min(max(round(-low / per_cell), low < 0), room - (high > 0))
+    left = min(max(round(-low / per_cell), 1 if low < 0 else 0), room - 1 if high > 0 else room)
     cells = abs(value) / per_cell
     if value < 0:
         halves = min(round(2 * cells), 2 * left)
@@ -124,6 +125,38 @@ def _bar(
         place = min(int(level / per_cell), len(right) - 1)
         right = Text.assemble(right[:place], "◆", right[place + 1 :])
     return Text.assemble((before.rjust(left), colour), ("│", "dim"), right)
+
+
+@dataclass
+class Matrix:
+    """The accuracy matrix, at as many digits as its pane has room for."""
+
+    results: Results
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        results, rows = self.results, self.results.accuracy
+        fm, within = cell_text(results.fm), cell_text(results.fm_within_step)
+        new, last = cell_text(results.just_learned), cell_text(results.last_accuracy)
+        yield Text.assemble((f"FM {fm}", "bold"), f"  within step {within}")
+        yield Text(f"just learned {new}  last {last}")
+        width = next((w for w in (5, 3) if 3 + w * len(rows) <= options.max_width), 1)
+        prefix = "f" if width > 3 else ""
+        heads = (f"{prefix}{t % 10**width}".rjust(width) for t in range(1, len(rows) + 1))
+        yield Text(" k " + "".join(heads), "dim", no_wrap=True)
+        for k, row in enumerate(rows):
+            digits = [_digits(accuracy, width).rjust(width) for accuracy in row]
+            cells = [(text, "bold" if i == k else "") for i, text in enumerate(digits)]
+            yield Text.assemble((f"{k + 1:>2} ", "dim"), *cells, no_wrap=True)
+        if width < 5:
+            yield Text("in per cent" if width == 3 else "in tenths", "dim")
+
+
+def _digits(accuracy: float | None, width: int) -> str:
+    if accuracy is None:
+        return "·"
+    if width == 5:
+        return cell_text(accuracy)
+    return str(round(100 * accuracy) if width == 3 else min(int(10 * accuracy), 9))
 
 
 def _number(value: float | None) -> str:

@@ -12,19 +12,18 @@ class Topic:
     title: str
     meaning: str
     equation: str
-    functions: tuple[str, ...]  # module.name
+    functions: dict[str, str]  # for each file, their names
 
     def source(self) -> str:
         """Read from the installed files, since importing them would load torch."""
         parts = []
-        for function in self.functions:
-            *folders, module, name = function.split(".")
-            path = "/".join([*folders, f"{module}.py"])
+        for path, names in self.functions.items():
             text = files("cilref").joinpath(path).read_text(encoding="utf-8")
-            node = next(n for n in ast.parse(text).body if getattr(n, "name", None) == name)
-            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
-            lines = text.splitlines()[first - 1 : node.end_lineno]
-            parts.append("\n".join([f"# cilref/{path}", *lines]))
+            nodes = {getattr(node, "name", None): node for node in ast.parse(text).body}
+            for node in (nodes[name] for name in names.split()):
+                first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+                lines = text.splitlines()[first - 1 : node.end_lineno]
+                parts.append("\n".join([f"# cilref/{path}", *lines]))
         return "\n\n\n".join(parts)
 
 
@@ -39,21 +38,17 @@ TOPICS = {
         "preserve(S) = Γ · min(|I_k(S)|, |I_t(S)|),  Γ = 1 if signs agree, else 0\n"
         "forget(S)   = |I_k(S)| − preserve(S)\n"
         "I_forget(m) = mean over t, k < t, images and |S| = m of forget(S)",
-        (
-            "forgetting.forgotten_and_preserved",
-            "forgetting.mean_by_order",
-            "forgetting.mean_over_steps",
-            "forgetting.totals",
-            "forgetting.shares",
-            "runs.noise.seed_control",
-        ),
+        {
+            "forgetting.py": "forgotten_and_preserved mean_by_order mean_over_steps totals shares",
+            "runs/noise.py": "seed_control",
+        },
     ),
     "delta_forget": Topic(
         "The difference in forgotten interactions (Eq. 6)",
         "A bar to the right of the zero line says that the model forgets less of that order than "
         "the baseline does.",
         "ΔI_forget(m) = I_forget,base(m) − I_forget,CIL(m)",
-        ("forgetting.delta_forget", "forgetting.mean_over_steps"),
+        {"forgetting.py": "delta_forget mean_over_steps"},
     ),
     "delta_learn": Topic(
         "The difference in newly learned interactions (Eq. 21 and 22)",
@@ -61,26 +56,21 @@ TOPICS = {
         "bar to the right says that the model learns more of that order than the baseline does.",
         "new(S) = |I_t(S)| − Γ · min(|I_t(S)|, |I_t−1(S)|)\n"
         "ΔI_learn(m) = I_learn,CIL(m) − I_learn,base(m)",
-        (
-            "forgetting.newly_learned",
-            "forgetting.extended_head",
-            "forgetting.mean_learned",
-            "forgetting.delta_learn",
-        ),
+        {"forgetting.py": "newly_learned extended_head mean_learned delta_learn"},
     ),
     "strength": Topic(
         "The strength of each order (Figure 5)",
         "How much each network relies on interactions of each order, for the classes that it has "
         "just learned. Interactions are divided by the normaliser of Appendix H.",
         "I(m) = mean over steps, images and |S| = m of |I(S)| / E|f(x) − f(x_∅)|",
-        ("forgetting.strength", "interactions.normaliser"),
+        {"forgetting.py": "strength", "interactions.py": "normaliser"},
     ),
     "sparsity": Topic(
         "Sparsity (Theorem 1, Figure 8)",
         "Each image's interactions, sorted by strength. If a few are salient and they match the "
         "output on every masked image, then those few explain the prediction.",
         "Ω = {S : |I(S)| ≥ τ},   f(x_S) ≈ Σ_{U ⊆ S, U ∈ Ω} I(U)",
-        ("interactions.salient", "interactions.matching_error"),
+        {"interactions.py": "salient matching_error"},
     ),
     "interactions": Topic(
         "One prediction as a sum of interactions (Eq. 1 to 4)",
@@ -89,13 +79,10 @@ TOPICS = {
         "f(x)   = log(p / (1 − p))\n"
         "I(S)   = Σ_{U ⊆ S} (−1)^(|S| − |U|) · f(x_U)\n"
         "f(x_S) = Σ_{U ⊆ S} I(U)",
-        (
-            "interactions.log_odds",
-            "interactions.harsanyi_literal",
-            "interactions.harsanyi",
-            "interactions.subset_sums",
-            "forgetting.forgotten_and_preserved",
-        ),
+        {
+            "interactions.py": "log_odds harsanyi_literal harsanyi subset_sums",
+            "forgetting.py": "forgotten_and_preserved",
+        },
     ),
     "fm": Topic(
         "Accuracy and the forgetting measure (Eq. 11)",
@@ -104,7 +91,7 @@ TOPICS = {
         "to forget less, so read FM beside the just-learned accuracy. Within a step, a network "
         "chooses only among that step's classes.",
         "FM = mean over k < T of  max_{k ≤ i < T} Acc(k, i) − Acc(k, T)",
-        ("forgetting.forgetting_measure", "forgetting.best_and_final", "forgetting.delta_fm"),
+        {"forgetting.py": "forgetting_measure best_and_final delta_fm"},
     ),
     "claims": Topic(
         "Verdicts on the paper's claims",
@@ -112,13 +99,13 @@ TOPICS = {
         "inside the claimed range, does not hold if it lies outside, and is otherwise "
         "inconclusive. Low orders are those up to 0.3n, and high ones those from 0.7n.",
         "interval = mean ± t(0.975, seeds − 1) · sd / √seeds",
-        ("runs.noise.interval", "reproduce.rules.Part", "reproduce.rules.verdict"),
+        {"runs/noise.py": "interval", "reproduce/rules.py": "Part verdict"},
     ),
     "loss": Topic(
         "The training loss (Eq. 9 and 10)",
         "The mean loss of each epoch. It jumps when new classes arrive. Under the penalty it "
         "includes minus the entropy of Eq. 9, and so can be negative.",
         "L = L_classification − α · L_inter(m₁, m₂)",
-        ("penalty.penalised_loss", "penalty.interaction_loss", "training.fit"),
+        {"penalty.py": "penalised_loss interaction_loss", "training.py": "fit"},
     ),
 }

@@ -1,11 +1,16 @@
 """The tables and charts of one run, for the command line and the terminal UI."""
 
+from contextlib import suppress
+from dataclasses import replace
+
+from cilref.config import InputError
 from cilref.reports.report import ACCURACIES, Chart, Report, Table, past_rounding_floor
-from cilref.reports.seed_control import Controls, seed_controls
 from cilref.runs.naming import model_name, title
 from cilref.runs.results import VIEWS, Parts, Results
 from cilref.runs.store import Run
 from cilref.splits import step_classes
+
+Controls = dict[tuple[int, int] | None, Parts]  # by step pair; None is all of them
 
 
 def forgetting_chart(
@@ -13,14 +18,38 @@ def forgetting_chart(
 ) -> Chart:
     """Of one pair of steps, or of all."""
     forget, preserve = (results.later_pairs[pair] if pair else results).view(view)
-    return Chart(
-        f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs",
-        {"forgotten": forget, "preserved": preserve},
-        "forgetting",
-        VIEWS[view],
-        control=controls.get(pair, Parts()).view(view)[0],
-        rounded=past_rounding_floor([results]),
-    )
+    heading = f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs"
+    series = {"forgotten": forget, "preserved": preserve}
+    control, rounded = controls.get(pair, Parts()).view(view)[0], past_rounding_floor([results])
+    return Chart(heading, series, "forgetting", VIEWS[view], control=control, rounded=rounded)
+
+
+def seed_controls(run: Run, results: Results) -> Controls:
+    """From a run beside it that differs only in seed, if any. Only that case imports torch."""
+    if not results.later_pairs or not (sibling := _other_seed(run, results)):
+        return {}
+    from cilref.runs import noise
+    from cilref.runs.probes import Probes, as_parts
+
+    own, other = (Probes.of(each, results.probing) for each in (run, sibling))
+    try:
+        means = noise.seed_controls(own, other, results)
+    except InputError:  # a copy without its probes
+        return {}
+    return {pair: as_parts(mean) for pair, mean in means.items()}
+
+
+def _other_seed(run: Run, results: Results) -> Run | None:
+    """The first finished one that is measured in the same way."""
+    own, seed = run.saved(), results.config.seed
+    for file in sorted(run.folder.absolute().parent.glob("*/config.json")):
+        with suppress(InputError, OSError):  # not a run's
+            saved = (other := Run(file.parent)).saved()
+            alike = own.is_same_run(replace(saved, config=replace(saved.config, seed=seed)))
+            found = other.scored() if alike and saved.config.seed != seed else None
+            if found and found.finished and found.probing == results.probing:
+                return other
+    return None
 
 
 def seed_note(results: Results, controls: Controls) -> list[str]:

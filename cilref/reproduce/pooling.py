@@ -1,6 +1,6 @@
 """The runs of a grid, grouped over their seeds, and tables and charts of their mean and spread."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cilref import forgetting, interactions
-from cilref.config import Options, defined
+from cilref.config import Config, Options, defined
 from cilref.reports.report import Chart, Table, past_rounding_floor
 from cilref.reproduce.targets import Model
 from cilref.runs import noise
@@ -28,10 +28,12 @@ class Cell:
 
     plans: list[Plan] = field(default_factory=list)
     results: list[Results | None] = field(default_factory=list)  # None for a run that failed
+    ruling: str = ""  # if it repeats a model under another one than the request's
 
     @property
     def name(self) -> str:
-        return model_name(self.plans[0].config)
+        name = model_name(self.plans[0].config)
+        return f"{name}, {self.ruling}" if self.ruling else name
 
     def number(self, read: Callable[[Results], float | None]) -> Tensor:
         """-> [seeds]."""
@@ -81,7 +83,7 @@ class Cell:
                 rounding = defined(noise.rounding_floor(plan.run, probing, results))
                 results = replace(results, strength=strength, rounding=rounding)
             readings.append(results)
-        return Cell(self.plans, readings)
+        return replace(self, results=readings)
 
     @cached_property
     def seed_control(self) -> Tensor | None:
@@ -95,7 +97,7 @@ class Cell:
 
 
 Column = dict[Model, Cell]
-Columns = dict[tuple[str, str], Column]  # by (backbone, split)
+Columns = dict[str, Column]  # by backbone and split, as in "resnet18, b0-5"
 
 
 def columns(plans: Sequence[Plan], options: Options) -> Columns:
@@ -104,8 +106,9 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
     for plan in plans:
         config, own = plan.config, plan.options
         other = (own.cross_entropy, own.batchnorm) != (options.cross_entropy, options.batchnorm)
-        column = found.setdefault((config.backbone, str(own.split)), {})
-        cell = column.setdefault(Model(config.learner, config.penalty, other), Cell())
+        column = found.setdefault(f"{config.backbone}, {own.split}", {})
+        model = Model(config.learner, config.penalty, other)
+        cell = column.setdefault(model, Cell(ruling=_ruling(config) if other else ""))
         cell.plans.append(plan)
         cell.results.append(plan.run.results() if plan.run.status() == "finished" else None)
     return found
@@ -116,28 +119,30 @@ def chart(
 ) -> Chart:
     """Each series is [seeds, n]. An order is marked if it is past the floor in any of the runs."""
     spreads = {name: noise.interval(values) for name, values in series.items()}
-    return Chart(
-        title,
-        {name: defined(mean) for name, (mean, _) in spreads.items()},
-        topic,
-        errors={name: e for name, (_, half) in spreads.items() if (e := defined(half))},
-        rounded=past_rounding_floor(r for cell in cells for r in cell.results if r),
-        **rest,
-    )
+    means = {name: defined(mean) for name, (mean, _) in spreads.items()}
+    errors = {name: e for name, (_, half) in spreads.items() if (e := defined(half))}
+    rounded = past_rounding_floor(r for cell in cells for r in cell.results if r)
+    return Chart(title, means, topic, errors=errors, rounded=rounded, **rest)
 
 
 def table(title: str, names: list[str], rows: Sequence[Sequence[Any]], topic: str) -> Table:
     """A cell that is a tensor [seeds] becomes its mean and its interval."""
 
-    def parts(row: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        for value in row:
-            is_seeds = isinstance(value, Tensor)
-            yield [*map(defined, noise.interval(value))] if is_seeds else (value, None)
+    def estimate(value: Any) -> Sequence[Any]:
+        if isinstance(value, Tensor):
+            return [*map(defined, noise.interval(value))]
+        return value, None
 
-    split = [list(zip(*parts(row), strict=True)) for row in rows]
-    means, errors = ([list(row[i]) for row in split] for i in (0, 1))
+    means = [[estimate(value)[0] for value in row] for row in rows]
+    errors = [[estimate(value)[1] for value in row] for row in rows]
     spread = any(error is not None for row in errors for error in row)
     return Table(title, names, means, topic, errors=errors if spread else [])
+
+
+def _ruling(config: Config) -> str:
+    if config.penalty:
+        return f"batchnorm {config.batchnorm}"
+    return f"cross-entropy {config.cross_entropy}"
 
 
 def _sparsity(plan: Plan, results: Results | None) -> Tensor:

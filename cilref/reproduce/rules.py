@@ -13,7 +13,7 @@ from torch import Tensor
 from cilref.config import PENALTIES
 from cilref.reports.report import ROUNDING_LIMIT
 from cilref.reproduce.pooling import Cell, Column
-from cilref.reproduce.summaries import fm_rise, less_forgotten, more_learned, ratio, ruling
+from cilref.reproduce.summaries import fm_rise, less_forgotten, more_learned, ratio
 from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
 
@@ -30,7 +30,7 @@ class Part:
     least: float = 0
     most: float = math.inf
     rounded: bool = False  # it reads orders that are past the rounding floor
-    repeat: str = ""  # the other ruling, if it is under one
+    ruling: str = ""  # the other ruling, if it is under one
 
     def verdict(self) -> str:
         mean, half = map(float, interval(self.values))
@@ -53,10 +53,10 @@ def sparse(column: Column) -> Iterator[Part]:
 
 
 def more_is_forgotten(column: Column) -> Iterator[Part]:
-    for model in (BASELINE, Model(other_ruling=True)):
-        values, repeat = ratio(cell := column[model]), ruling(cell) if model.other_ruling else ""
-        yield Part("forgotten ÷ preserved", values, 1, math.inf, _rounded([cell]), repeat)
-        yield Part("the same is about 6", values, 4, 9, _rounded([cell]), repeat)
+    for cell in (column[BASELINE], column[Model(other_ruling=True)]):
+        values, rounded = ratio(cell), _rounded([cell])
+        yield Part("forgotten ÷ preserved", values, 1, math.inf, rounded, cell.ruling)
+        yield Part("the same is about 6", values, 4, 9, rounded, cell.ruling)
 
 
 def low_orders_most(column: Column) -> Iterator[Part]:
@@ -86,11 +86,9 @@ def penalty_suppresses(column: Column) -> Iterator[Part]:
         plain = column[BASELINE].with_other_cells(others)
         for kept, targeted in (("high", "low"), ("low", "high")):
             cell = column[Model(penalty=PENALTIES[kept])].with_other_cells(others)
-            with_it, without = (_band(c.strength, targeted) for c in (cell, plain))
+            fall = 1 - _band(cell.strength, targeted) / _band(plain.strength, targeted)
             rounded = _rounded([cell, plain], [targeted])
-            yield Part(
-                f"fall of {targeted}, cells {others}", 1 - with_it / without, rounded=rounded
-            )
+            yield Part(f"fall of {targeted}, cells {others}", fall, rounded=rounded)
 
 
 def high_order_is_less_stable(column: Column) -> Iterator[Part]:
@@ -98,8 +96,7 @@ def high_order_is_less_stable(column: Column) -> Iterator[Part]:
         if model.penalty == PENALTIES["high"]:
             high = fm_rise(column, model)
             low = fm_rise(column, model._replace(penalty=PENALTIES["low"]))
-            repeat = ruling(cell) if model.other_ruling else ""
-            yield Part(f"{model.learner}: high − low", high - low, repeat=repeat)
+            yield Part(f"{model.learner}: high − low", high - low, ruling=cell.ruling)
 
 
 CLAIMS: dict[int, tuple[str, Callable[[Column], Iterator[Part]]]] = {
@@ -117,7 +114,8 @@ def _band(values: Tensor, band: str) -> Tensor:
     """The mean over orders up to 0.3n (low), from 0.7n (high) or between. [seeds, n] -> [seeds]."""
     n = values.shape[1]
     tenths = 10 * torch.arange(1, n + 1)
-    return values[:, (tenths > 3 * n).long() + (tenths >= 7 * n) == BANDS.index(band)].mean(dim=1)
+    low, high = tenths <= 3 * n, tenths >= 7 * n
+    return values[:, {"low": low, "middle": ~(low | high), "high": high}[band]].mean(dim=1)
 
 
 def _lead(values: Tensor) -> Tensor:

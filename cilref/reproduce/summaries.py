@@ -1,4 +1,4 @@
-"""From the finished runs of a table or figure to its report."""
+"""From the finished runs of a table or figure to its report, which is a list of sections."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,17 +16,17 @@ from cilref.runs.probes import as_parts, tensor
 from cilref.runs.results import VIEWS
 
 Blocks = Iterator[Table | Chart]
+Section = Callable[[Columns], Blocks]
 
 
 def report(
-    request: Request,
-    plans: Sequence[Plan],
-    notes: list[str],
-    summary: Callable[[Columns], Blocks] | None = None,
+    request: Request, plans: Sequence[Plan], notes: list[str], sections: Sequence[Section] = ()
 ) -> Report:
     target, config, asked = request.target, plans[0].config, request.options
     columns = pooling.columns(plans, asked)
-    blocks = list((summary or _SUMMARIES[request.name])(columns))
+    blocks = [
+        block for section in sections or _SECTIONS[request.name] for block in section(columns)
+    ]
     seeds = f"the mean of {request.seeds} seeds ± its 95% interval, paired by seed for differences"
     if request.seeds == 1:
         seeds = "one seed, so with no interval and no seed control: --seeds 3 gives both"
@@ -50,13 +50,14 @@ def report(
 def stability(columns: Columns) -> Blocks:
     """Tables 1 and 2: ΔFM = FM(penalised model) − FM(the same learner, unpenalised)."""
     learners = list(dict.fromkeys(model.learner for column in columns.values() for model in column))
+    backbones, splits = zip(*(where.split(", ", 1) for where in columns), strict=True)
     for learner in learners:
         paper = {b: values for (name, b), values in PUBLISHED.items() if name == learner}
         published = CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
-        names = list(dict.fromkeys([*published, *(split for _, split in columns)]))
+        names = list(dict.fromkeys([*published, *splits]))
         rows: list[list[Any]] = []
-        for backbone in dict.fromkeys(backbone for backbone, _ in columns):
-            ours = [columns.get((backbone, split), {}) for split in names]
+        for backbone in dict.fromkeys(backbones):
+            ours = [columns.get(f"{backbone}, {split}", {}) for split in names]
             for kept, penalty in PENALTIES.items():
                 row = [fm_rise(c, Model(learner, penalty)) if c else None for c in ours]
                 rows.append([f"ours, {backbone}", f"ΔFM_{kept}", *row])
@@ -72,39 +73,51 @@ def stability(columns: Columns) -> Blocks:
     yield from delta_fm_parts(columns)
     where, column = next(iter(columns.items()))
     if len(learners) == 1 and (plain := column[Model(learners[0])]).plans[0].probing.probes:
-        yield forgetting_chart(plain, where)
-        yield strength_chart(list(column.values()), ", ".join(where))
+        yield from forgetting({where: {Model(learners[0]): plain}})
+        yield from strengths({where: column})
 
 
-def forgetting(columns: Columns) -> Blocks:
+def forgetting(columns: Columns, view: str = "mean") -> Blocks:
     """Figure 2."""
-    rows = []
     for where, column in columns.items():
         for cell in column.values():
-            yield forgetting_chart(cell, where)
-            rows.append([cell.name, ", ".join(where), ratio(cell), ratio(cell, "total")])
+            forget, preserve = cell.parts(view)
+            series, control = {"forgotten": forget, "preserved": preserve}, None
+            if (seeds := cell.seed_control) is not None:
+                each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
+                control = defined(tensor(each).mean(dim=0))
+            title = f"{'Eq. 5, as shares' if view == 'share' else 'Eq. 5'}: {cell.name}, {where}"
+            yield chart(title, series, "forgetting", [cell], unit=VIEWS[view], control=control)
+
+
+def ratios(columns: Columns) -> Blocks:
+    cells = [(where, cell) for where, column in columns.items() for cell in column.values()]
+    rows = [[cell.name, where, ratio(cell), ratio(cell, "total")] for where, cell in cells]
     names = ["model", "column", "means per subset", "totals"]
     yield table("Forgotten ÷ preserved, summed over the orders", names, rows, "forgetting")
-    yield from accuracies(columns)
 
 
 def less_forgetting(columns: Columns) -> Blocks:
     """Figures 3, 4 and 6."""
-    yield from (less_forgotten_chart(column, where) for where, column in columns.items())
-    yield from accuracies(columns)
+    for where, column in columns.items():
+        series = {m.learner: less_forgotten(column, m) for m in column if m != BASELINE}
+        title = f"ΔI_forget (Eq. 6); above 0 forgets less: {where}"
+        yield chart(title, series, "delta_forget", column.values())
 
 
 def more_learning(columns: Columns) -> Blocks:
     """Figure 7."""
-    yield from (more_learned_chart(column, where) for where, column in columns.items())
-    yield from accuracies(columns)
+    for where, column in columns.items():
+        series = {m.learner: more_learned(column, m) for m in column if m != BASELINE}
+        title = f"ΔI_learn (Eq. 22); above 0 learns more: {where}"
+        yield chart(title, series, "delta_learn", column.values())
 
 
 def strengths(columns: Columns) -> Blocks:
     """Figure 5."""
     for where, column in columns.items():
-        yield strength_chart(list(column.values()), ", ".join(where))
-    yield from accuracies(columns)
+        series = {cell.name: cell.strength for cell in column.values()}
+        yield chart(f"Strength of each order: {where}", series, "strength", column.values())
 
 
 def sparsity(columns: Columns) -> Blocks:
@@ -114,8 +127,8 @@ def sparsity(columns: Columns) -> Blocks:
         series = {}
         for cell in column.values():
             series[cell.name], salient, error = cell.sparsity
-            rows.append([cell.name, ", ".join(where), salient, series[cell.name].shape[1], error])
-        title = f"|I(S)| by rank: {', '.join(where)}"
+            rows.append([cell.name, where, salient, series[cell.name].shape[1], error])
+        title = f"|I(S)| by rank: {where}"
         yield chart(title, series, "sparsity", [], unit="mean over probes", axis="rank")
     names = ["model", "column", "salient", "of", "matching error"]
     yield table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
@@ -141,42 +154,13 @@ def fm_rise(column: Column, model: Model) -> Tensor:
     return delta_fm(column[Model(model.learner)].fm, column[model].fm)
 
 
-def forgetting_chart(
-    cell: Cell, where: tuple[str, str], view: str = "mean", model: Model = BASELINE
-) -> Chart:
-    series, control = dict(zip(("forgotten", "preserved"), cell.parts(view), strict=True)), None
-    if (seeds := cell.seed_control) is not None:
-        each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
-        control = defined(tensor(each).mean(dim=0))
-    title = f"{'Eq. 5, as shares' if view == 'share' else 'Eq. 5'}: {name(model, cell)}"
-    title += f", {', '.join(where)}"
-    return chart(title, series, "forgetting", [cell], unit=VIEWS[view], control=control)
-
-
-def strength_chart(cells: list[Cell], where: str) -> Chart:
-    series = {cell.name: cell.strength for cell in cells}
-    return chart(f"Strength of each order: {where}", series, "strength", cells)
-
-
-def less_forgotten_chart(column: Column, where: tuple[str, str]) -> Chart:
-    series = {m.learner: less_forgotten(column, m) for m in column if m != BASELINE}
-    title = f"ΔI_forget (Eq. 6); above 0 forgets less: {', '.join(where)}"
-    return chart(title, series, "delta_forget", column.values())
-
-
-def more_learned_chart(column: Column, where: tuple[str, str]) -> Chart:
-    series = {m.learner: more_learned(column, m) for m in column if m != BASELINE}
-    title = f"ΔI_learn (Eq. 22); above 0 learns more: {', '.join(where)}"
-    return chart(title, series, "delta_learn", column.values())
-
-
 def accuracies(columns: Columns) -> Blocks:
     for where, column in columns.items():
         rows = []
-        for model, cell in column.items():
-            label = name(model, cell) if all(cell.results) else f"{name(model, cell)} (failed)"
+        for cell in column.values():
+            label = cell.name if all(cell.results) else f"{cell.name} (failed)"
             rows.append([label, *map(cell.number, ACCURACIES.values())])
-        yield table(f"Accuracy and FM: {', '.join(where)}", ["model", *ACCURACIES], rows, "fm")
+        yield table(f"Accuracy and FM: {where}", ["model", *ACCURACIES], rows, "fm")
 
 
 def delta_fm_parts(columns: Columns) -> Blocks:
@@ -189,28 +173,16 @@ def delta_fm_parts(columns: Columns) -> Blocks:
                 best, final = cell.best_and_final() - plain.best_and_final()
                 within = delta_fm(*(c.number(lambda r: r.fm_within_step) for c in (plain, cell)))
                 rest = delta_fm_ceiling(plain.fm), within
-                rows.append([name(model, cell), fm_rise(column, model), best, final, *rest])
+                rows.append([cell.name, fm_rise(column, model), best, final, *rest])
         names = ["model", "ΔFM", "Δ best", "Δ final", "ceiling", "ΔFM within step"]
-        yield table(f"ΔFM = Δ best − Δ final accuracy: {', '.join(where)}", names, rows, "fm")
+        yield table(f"ΔFM = Δ best − Δ final accuracy: {where}", names, rows, "fm")
 
 
-def name(model: Model, cell: Cell) -> str:
-    return f"{cell.name}, {ruling(cell)}" if model.other_ruling else cell.name
-
-
-def ruling(cell: Cell) -> str:
-    """The one that a repeated model is trained under."""
-    config = cell.plans[0].config
-    if config.penalty:
-        return f"batchnorm {config.batchnorm}"
-    return f"cross-entropy {config.cross_entropy}"
-
-
-_SUMMARIES = {
-    **dict.fromkeys(["table 1", "table 2"], stability),
-    "figure 2": forgetting,
-    **dict.fromkeys(["figure 3", "figure 4", "figure 6"], less_forgetting),
-    "figure 5": strengths,
-    "figure 7": more_learning,
-    "figure 8": sparsity,
+_SECTIONS: dict[str, list[Section]] = {
+    **{f"table {number}": [stability] for number in (1, 2)},
+    "figure 2": [forgetting, ratios, accuracies],
+    **{f"figure {number}": [less_forgetting, accuracies] for number in (3, 4, 6)},
+    "figure 5": [strengths, accuracies],
+    "figure 7": [more_learning, accuracies],
+    "figure 8": [sparsity],
 }

@@ -32,7 +32,6 @@ BASELINE = Model()
 class _Target:
     title: str
     claim: str  # the paper's
-
     learners: tuple[str, ...] = ("finetune",)
     against_baseline: bool = False
     penalised: bool = False  # each learner also as a low-order and a high-order model
@@ -161,15 +160,14 @@ class Request:
 def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
     """The runs of a table or figure, and notes on what they leave out."""
     target, options, source = request.target, request.options, open_source(request.options)
-    backbones = request.backbones or SCALES[options.scale].backbones
     suits = isinstance(source, Folder) and (len(source.classes) <= 100 or options.class_list)
     if target.data == "imagenet" and not suits:
         raise InputError(f"{request.name.capitalize()} needs {_NEEDS['imagenet']}")
     if (target.data == "ave") != isinstance(source, Ave):
         raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
-    if target.data != "cifar100":
-        backbones = request.backbones or backbones[:1]
 
+    usual = SCALES[options.scale].backbones
+    backbones = request.backbones or (usual if target.data == "cifar100" else usual[:1])
     columns, notes = (request.splits, []) if request.splits else _columns(target, options, source)
     seeds, plans = range(options.seed, options.seed + request.seeds), []
     claims = claim_models(request) if request.name == "claims" else {}
@@ -191,9 +189,9 @@ def _models(request: Request) -> list[Model]:
     target = request.target
     learners = request.learners or target.learners
     if target.against_baseline:
+        if set(learners) == {"finetune"}:
+            raise InputError(f"{request.name} compares with finetune: name another --learner")
         learners = ("finetune", *learners)
-    if target.against_baseline and set(learners) == {"finetune"}:
-        raise InputError(f"{request.name} compares with finetune: name another --learner")
     penalties = [None, *PENALTIES.values()] if target.penalised else [None]
     return [Model(*pair) for pair in product(learners, penalties)]
 
@@ -230,9 +228,7 @@ def _trained_as(model: Model, options: Options) -> Options:
     return options
 
 
-def _columns(
-    target: _Target, options: Options, source: Source
-) -> tuple[tuple[str, ...], list[str]]:
+def _columns(target: _Target, options: Options, source: Source) -> tuple[list[str], list[str]]:
     """The target's splits that the scale has time for, and the data has classes for."""
     classes, notes, kept = len(chosen_classes(options, source)), [], []
     wanted = target.splits[:1] if options.scale == "demo" else target.splits
@@ -244,4 +240,4 @@ def _columns(
             kept.append(split)
         except ValueError as error:
             notes.append(f"Left out: {error}.")
-    return tuple(kept) or (splits.default_split(classes),), notes
+    return kept or [splits.default_split(classes)], notes

@@ -2,34 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cilref.config import defined
 from cilref.reports.report import Report, Table
 from cilref.reproduce import rules, summaries
-from cilref.reproduce.pooling import Column, Columns
-from cilref.reproduce.summaries import Blocks
-from cilref.reproduce.targets import BASELINE, Model, Request, claim_models
+from cilref.reproduce.pooling import Columns
+from cilref.reproduce.summaries import Blocks, Section
+from cilref.reproduce.targets import Model, Request, claim_models
 from cilref.runs.noise import interval
 from cilref.runs.planning import Plan
 
 
 def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
-    def summary(columns: Columns) -> Blocks:
-        needed = {
-            where: {
-                number: {m: column[m] for m in _named(models, plans) if m in column}
-                for number, models in claim_models(request).items()
-            }
-            for where, column in columns.items()
-        }
-        for where, claims in needed.items():
-            for number, column in claims.items():
-                yield from _evidence(number, column, where)
-        yield from summaries.accuracies(columns)
-        for where, claims in needed.items():
-            yield from _verdicts(claims, ", ".join(where))
-
+    # A user's own learner goes by its file's name, without the path.
+    names = {plan.options.learner: plan.config.learner for plan in plans}
+    claims = {
+        number: [model._replace(learner=names[model.learner]) for model in models]
+        for number, models in claim_models(request).items()
+    }
     notes = [
         "A part holds if its interval lies inside the claimed range, and does not if it lies "
         "outside. A claim holds if all its parts do. docs/results.md has the rules.",
@@ -40,31 +32,34 @@ def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
             "A small network neither confirms nor refutes the paper at its own scale. "
             "--scale paper would."
         )
-    return summaries.report(request, plans, notes, summary)
+    sections = partial(_evidence, claims), summaries.accuracies, partial(_verdicts, claims)
+    return summaries.report(request, plans, notes, sections)
 
 
-def _named(models: list[Model], plans: Sequence[Plan]) -> list[Model]:
-    """A user's own learner goes by its file's name, without the path."""
-    names = {plan.options.learner: plan.config.learner for plan in plans}
-    return [model._replace(learner=names[model.learner]) for model in models]
+def _evidence(claims: dict[int, list[Model]], columns: Columns) -> Blocks:
+    for where, column in columns.items():
+        for number, models in claims.items():
+            for section in _EVIDENCE[number]:
+                yield from section({where: {m: column[m] for m in models if m in column}})
 
 
-def _verdicts(claims: dict[int, Column], where: str) -> Blocks:
-    details: list[list[Any]] = []
-    overall: list[list[Any]] = []
-    for number, column in claims.items():
-        statement, statistics = rules.CLAIMS[number]
-        parts = list(statistics(column))
-        for repeat in dict.fromkeys(part.repeat for part in parts):
-            own = [part for part in parts if part.repeat == repeat]
-            label = f"{number}, {repeat}" if repeat else str(number)
-            details += [[label, part.name, _claimed(part), *_estimate(part)] for part in own]
-            held = sum(part.verdict() == rules.HOLDS for part in own)
-            overall.append([label, statement, rules.verdict(own), f"{held} of {len(own)}"])
-    names = ["claim", "part", "claimed", "estimate", "95% from", "to", "verdict"]
-    yield Table(f"The parts of each claim: {where}", names, details, "claims", style=".3g")
-    names = ["claim", "the paper says", "verdict", "parts hold"]
-    yield Table(f"Verdicts: {where}", names, overall, "claims")
+def _verdicts(claims: dict[int, list[Model]], columns: Columns) -> Blocks:
+    for where, column in columns.items():
+        details: list[list[Any]] = []
+        overall: list[list[Any]] = []
+        for number, models in claims.items():
+            statement, statistics = rules.CLAIMS[number]
+            parts = list(statistics({m: column[m] for m in models if m in column}))
+            for ruling in dict.fromkeys(part.ruling for part in parts):
+                own = [part for part in parts if part.ruling == ruling]
+                label = f"{number}, {ruling}" if ruling else str(number)
+                details += [[label, part.name, _claimed(part), *_estimate(part)] for part in own]
+                held = sum(part.verdict() == rules.HOLDS for part in own)
+                overall.append([label, statement, rules.verdict(own), f"{held} of {len(own)}"])
+        names = ["claim", "part", "claimed", "estimate", "95% from", "to", "verdict"]
+        yield Table(f"The parts of each claim: {where}", names, details, "claims", style=".3g")
+        names = ["claim", "the paper says", "verdict", "parts hold"]
+        yield Table(f"Verdicts: {where}", names, overall, "claims")
 
 
 def _claimed(part: rules.Part) -> str:
@@ -79,21 +74,19 @@ def _estimate(part: rules.Part) -> list[Any]:
     return [*map(defined, (mean, mean - half, mean + half)), verdict]
 
 
-def _evidence(number: int, column: Column, where: tuple[str, str]) -> Blocks:
-    if number == 1:
-        yield from summaries.sparsity({where: column})
-    elif number == 2:
-        yield from (summaries.forgetting_chart(c, where, model=m) for m, c in column.items())
-    elif number == 3:
-        yield summaries.forgetting_chart(column[BASELINE], where, "share")
-    elif number == 4:
-        yield summaries.less_forgotten_chart(column, where)
-    elif number == 5:
-        yield summaries.less_forgotten_chart(column, where)
-        yield summaries.more_learned_chart(column, where)
-    elif number == 6:
+def _strengths_both_ways(columns: Columns) -> Blocks:
+    for where, column in columns.items():
         for others in ("visible", "masked"):
-            cells = [cell.with_other_cells(others) for cell in column.values()]
-            yield summaries.strength_chart(cells, f"{', '.join(where)}, other cells {others}")
-    else:
-        yield from summaries.delta_fm_parts({where: column})
+            cells = {model: cell.with_other_cells(others) for model, cell in column.items()}
+            yield from summaries.strengths({f"{where}, other cells {others}": cells})
+
+
+_EVIDENCE: dict[int, list[Section]] = {
+    1: [summaries.sparsity],
+    2: [summaries.forgetting],
+    3: [partial(summaries.forgetting, view="share")],
+    4: [summaries.less_forgetting],
+    5: [summaries.less_forgetting, summaries.more_learning],
+    6: [_strengths_both_ways],
+    7: [summaries.delta_fm_parts],
+}

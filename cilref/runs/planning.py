@@ -79,9 +79,11 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
 def _find(config: Config, under: Path) -> Run:
     """Its own folder, or one that exists and differs only in settings that the run ignores."""
     own = Run(under / folder_name(config))
+    if own.has_begun():
+        return own
     words = config.data, config.learner, splits.split_name(config.steps), config.backbone
-    alike = sorted(under.glob("*_".join(map(slug, words)) + f"_seed{config.seed}_*/config.json"))
-    for run in () if own.has_begun() else (Run(file.parent) for file in alike):
+    pattern = "*_".join(map(slug, words)) + f"_seed{config.seed}_*/config.json"
+    for run in (Run(file.parent) for file in sorted(under.glob(pattern))):
         with suppress(InputError):
             if run.saved().config.in_effect() == config.in_effect():
                 return run
@@ -90,12 +92,9 @@ def _find(config: Config, under: Path) -> Run:
 
 def _from_anywhere(options: Options) -> Options:
     """The same options with absolute paths, so that the saved ones resume from any directory."""
-
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().resolve())
-
-    if options.data not in (None, "cifar100", "shapes"):
-        options = replace(options, data=absolute(options.data))
-    if options.class_list:
-        options = replace(options, class_list=absolute(options.class_list))
-    return replace(options, data=options.data or "cifar100")
+    data, class_list = options.data or "cifar100", options.class_list
+    if data not in ("cifar100", "shapes"):
+        data = str(Path(data).expanduser().resolve())
+    if class_list:
+        class_list = str(Path(class_list).expanduser().resolve())
+    return replace(options, data=data, class_list=class_list)

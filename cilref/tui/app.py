@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from textual import work
@@ -11,13 +12,14 @@ from textual.app import SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
+from cilref.reports.report import Report
 from cilref.reports.topics import TOPICS, Topic
 from cilref.runs.store import Run, find_runs
 from cilref.tui.dialogs import Quitting, equation_sheet, help_sheet
 from cilref.tui.home import Home
-from cilref.tui.jobs import Job
-from cilref.tui.launcher import Launcher
+from cilref.tui.page import Launcher, Target
 from cilref.tui.progress import JobPage
+from cilref.tui.reading import Reading
 from cilref.tui.watch import Watch
 
 
@@ -35,7 +37,9 @@ class CilrefApp(Launcher):
     def get_default_screen(self) -> Screen[None]:
         return Home()
 
-    def page_of(self, target: Run | Job) -> Screen[None]:
+    def page_of(self, target: Target) -> Screen[None]:
+        if isinstance(target, Path):
+            return Reading(partial(Report.load, target))
         if isinstance(target, Run):
             return Watch(target)
         return Watch(target.runs[0]) if target.runs and not target.report else JobPage(target)

@@ -50,15 +50,15 @@ class Follower:
             state = replace(state, status=status, title=title(config), context=context)
             state = replace(state, command=command, steps=len(config.steps), results=run.results())
         events, self._offset = run.events(self._offset)
-        losses = {
-            (e["step"], e["phase"], e["epoch"]): e["loss"] for e in events if e["event"] == "epoch"
-        }
+        losses = dict(state.losses)
         for event in events:
-            if event["event"] == "progress":
+            if event["event"] == "epoch":
+                losses[event["step"], event["phase"], event["epoch"]] = event["loss"]
+            elif event["event"] == "progress":
                 state = replace(state, progress=event)
             elif event["event"] in ("failed", "start"):
                 state = replace(state, cause=event.get("cause", ""), trace=event.get("trace", ""))
-        self._state = state = replace(state, losses=state.losses | losses)
+        self._state = state = replace(state, losses=losses)
         if alive == "running" and state.status in ("stopped", "failed"):
             return replace(state, status="starting")
         if job and alive == "failed" and state.status != "running":

@@ -2,8 +2,11 @@
 
 import shlex
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
+from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Grid, VerticalScroll
@@ -13,8 +16,7 @@ from textual.widgets import Input, Label, Select, Static
 from cilref import config
 from cilref.reproduce import targets
 from cilref.tui import jobs
-from cilref.tui.launcher import explain
-from cilref.tui.page import BACK, Page
+from cilref.tui.page import BACK, Page, explain
 
 
 class Form(Page):
@@ -31,19 +33,15 @@ class Form(Page):
 
     def body(self) -> ComposeResult:
         named = [(f"{name.capitalize()}: {t.title}", name) for name, t in targets.TARGETS.items()]
-        data = SuggestFromList(["cifar100", "shapes"])
+        options, data = self.ui.options, SuggestFromList(["cifar100", "shapes"])
         fields = {
             "what": Select([("One run", "run"), *named], allow_blank=False),
             "learner": Select.from_values(config.LEARNERS, prompt="default"),
-            "data": Input(
-                self.ui.options.data, "cifar100, shapes, a folder or an .npz", suggester=data
-            ),
+            "data": Input(options.data, "cifar100, shapes, a folder or an .npz", suggester=data),
             "split": Input(placeholder="b0-5, b50-10 or sizes such as 6+2+2"),
             "backbone": Select.from_values(config.BACKBONES, prompt="the scale's"),
             "penalty": Input(placeholder="none, or M1 M2 such as 0 0.3 or 0.7 1"),
-            "scale": Select.from_values(
-                config.SCALES, allow_blank=False, value=self.ui.options.scale
-            ),
+            "scale": Select.from_values(config.SCALES, allow_blank=False, value=options.scale),
             "seed": Input(placeholder="1"),
             "more": Input(placeholder="other flags, such as --epochs 4"),
         }
@@ -65,18 +63,9 @@ class Form(Page):
         data, field = jobs.data_at_hand(self.ui.out), self.query_one("#data", Input)
         self.app.call_from_thread(lambda: setattr(field, "value", field.value or data))
 
-    def on_input_changed(self) -> None:
-        self._check()
-
-    def on_select_changed(self) -> None:
-        self._check()
-
-    def on_input_submitted(self) -> None:
-        self.action_start()
-
+    @on(Input.Submitted)
     def action_start(self) -> None:
-        values = self._values()
-        self.ui.launch(lambda: jobs.prepare(_words(values), self.ui.out), instead_of=self)
+        self.ui.launch(partial(_prepare, self._values(), self.ui.out), instead_of=self)
 
     def _values(self) -> dict[str, str]:
         fields: list[Any] = [*self.query(Input), *self.query(Select)]
@@ -85,12 +74,12 @@ class Form(Page):
             values["penalty"] = ""
         return values | {"device": self.ui.options.device or ""}
 
+    @on(Input.Changed)
+    @on(Select.Changed)
     def _check(self) -> None:
         values = self._values()
         self.query_one("#penalty").disabled = values["what"] != "run"
-        self.follow(
-            lambda: jobs.prepare(_words(values), self.ui.out), self._accept, None, after=0.2
-        )
+        self.follow(partial(_prepare, values, self.ui.out), self._accept, None, after=0.2)
 
     def _accept(self, job: jobs.Job) -> None:
         runs = f"{len(job.runs)} runs" if job.report else job.title
@@ -104,11 +93,11 @@ class Form(Page):
         self.show("#command", "")
 
 
-def _words(values: dict[str, str]) -> list[str]:
+def _prepare(values: dict[str, str], out: Path) -> jobs.Job:
     words = ["train"] if values["what"] == "run" else ["reproduce", *f"--{values['what']}".split()]
     for name in ("learner", "data", "split", "backbone", "scale", "seed", "device"):
         if value := values.get(name):
             words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
     if values["penalty"] not in ("", "none"):
         words += ["--penalty", *values["penalty"].replace(",", " ").split()]
-    return words + shlex.split(values["more"].replace("\\", "\\\\"))
+    return jobs.prepare(words + shlex.split(values["more"].replace("\\", "\\\\")), out)

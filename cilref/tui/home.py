@@ -1,7 +1,6 @@
 """The first screen: all that is under --out, and the keys that start something."""
 
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -60,13 +59,6 @@ class Home(Page):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in ("mark", "compare") or bool(self.table.listed)
 
-    def on_data_table_row_selected(self) -> None:
-        if row := self.table.current:
-            if isinstance(row.target, Path):
-                self.app.push_screen(Reading(partial(Report.load, row.target)))
-            else:
-                self.ui.open(row.target)
-
     def action_quick(self) -> None:
         self.ui.launch(lambda: jobs.quick(self.ui.options, self.ui.out))
 
@@ -77,7 +69,7 @@ class Home(Page):
         self.app.push_screen(Form())
 
     def action_mark(self) -> None:
-        if (row := self.table.current) and isinstance(run := row.target, Run):
+        if isinstance(run := self.table.current, Run):
             marked = self.table.marked
             if run in marked:
                 marked.remove(run)

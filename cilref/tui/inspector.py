@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rich.text import Text
-from textual import events
+from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal
@@ -56,9 +56,7 @@ class Inspect(Page):
         yield Static(id="fate")
         yield Static(id="theorem")
 
-    def on_mount(self) -> None:
-        self._load()
-
+    @on(events.Mount)
     def _load(self) -> None:
         def read() -> tuple["Explanation", list[list[Any]]]:
             from cilref.reports.explaining import Explanation  # torch: not on the UI's thread
@@ -72,14 +70,15 @@ class Inspect(Page):
         found, self._rows = loaded
         self.found = found
         self.heading(found.title, f"{found.results.data}, {found.results.scale} scale")
-        self.table.clear(columns=True).add_columns(
-            "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten"
-        )
+        columns = "patches", f"I at {found.k}", f"I at {found.t}", "salient at", "forgotten"
+        self.table.clear(columns=True).add_columns(*columns)
         for letters, steps, before, after, lost, _ in self._rows:
             numbers = [Text(cell_text(v, ".3f"), justify="right") for v in (before, after, lost)]
             self.table.add_row(Text(letters), *numbers[:2], Text(steps), numbers[2])
         self._draw()
 
+    @on(events.Resize)
+    @on(DataTable.RowHighlighted)
     def _draw(self) -> None:
         if not (found := self.found):
             return
@@ -100,12 +99,6 @@ class Inspect(Page):
             for step, f, total, salient in found.theorem_2(found.subset(visible))
         ]
         self.show("#theorem", "\n".join(lines))
-
-    def on_resize(self) -> None:
-        self._draw()
-
-    def on_data_table_row_highlighted(self) -> None:
-        self._draw()
 
     def on_data_table_row_selected(self) -> None:
         if self.found:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from rich.text import Text
 from textual.coordinate import Coordinate
@@ -14,12 +14,12 @@ from cilref.reports.terminal import cell_text
 from cilref.runs.naming import title
 from cilref.runs.store import Run, find_runs
 from cilref.tui.jobs import Job
-from cilref.tui.page import STATUS_STYLES, VIM_KEYS
+from cilref.tui.page import STATUS_STYLES, VIM_KEYS, Launcher, Target
 
 
 @dataclass(frozen=True)
 class Row:
-    target: Run | Job | Path  # a Path is a saved report
+    target: Target
     status: str
     title: str
     data: str = ""
@@ -96,8 +96,12 @@ class RunsTable(DataTable[Text]):
         self.add_columns("", "status", "run", "steps", "last", "FM", "data")
 
     @property
-    def current(self) -> Row | None:
-        return self.listed[self.cursor_row] if self.listed else None
+    def current(self) -> Target | None:
+        return self.listed[self.cursor_row].target if self.listed else None
+
+    def on_data_table_row_selected(self) -> None:
+        if self.current:
+            self.app.push_screen(cast(Launcher, self.app).page_of(self.current))
 
     def set_rows(self, rows: list[Row]) -> None:
         """Change only the cells that differ, and keep the cursor on its run."""
@@ -109,7 +113,7 @@ class RunsTable(DataTable[Text]):
                 for x in (x for x in range(len(new)) if old[x] != new[x]):
                     self.update_cell_at(Coordinate(y, x), new[x], update_width=True)
         else:
-            at = self.current and self.current.target
+            at = self.current
             self.clear().add_rows(cells)
             self.move_cursor(row=targets.index(at) if at in targets else 0)
         self.listed, self._cells = rows, cells

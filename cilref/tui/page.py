@@ -1,19 +1,24 @@
-"""What all full screens share: a heading, a footer, and reading that never blocks a key."""
+"""What all full screens share: a heading, a footer, launching, and reading that blocks no key."""
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from rich.console import RenderableType
 from rich.text import Text
-from textual.app import ComposeResult
+from textual import work
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
-from cilref.tui.launcher import Launcher, explain
+from cilref.config import InputError, Options
+from cilref.runs.store import Run
+from cilref.tui.jobs import Job
 
 _T = TypeVar("_T")
+Target = Run | Job | Path  # what a page shows; a Path is a saved report
 BACK = Binding("escape", "app.pop_screen", "Back", show=False, tooltip="Go back; runs keep going")
 EQUATION = Binding("e", "app.equation", "Equation", tooltip="The focused chart's equation and code")
 VIM_KEYS: list[BindingType] = [
@@ -26,6 +31,44 @@ STATUS_STYLES = {
     "damaged": "bold #d9574e",
     "stopped": "#d9801f",
 }
+
+
+class Launcher(App[None]):
+    """The part of the application that its pages call on: the jobs that it has started."""
+
+    def __init__(self, out: Path, options: Options) -> None:
+        super().__init__()
+        self.out, self.options = out, options
+        self.jobs: list[Job] = []
+        self._launching = asyncio.Lock()
+
+    def page_of(self, target: Target) -> Screen[None]:
+        raise NotImplementedError
+
+    @work
+    async def launch(self, prepare: Callable[[], Job], instead_of: "Page | None" = None) -> None:
+        """Start the job and show it. What is already running is shown, and not started twice."""
+        if self._launching.locked():
+            return
+        async with self._launching:
+            try:
+                job = await asyncio.to_thread(self._start, prepare)
+            except Exception as error:
+                self.notify(explain(error), severity="error", markup=False, timeout=15)
+                return
+            show = self.switch_screen if self.screen is instead_of else self.push_screen
+            await show(self.page_of(job))
+
+    def _start(self, prepare: Callable[[], Job]) -> Job:
+        job = prepare()
+        if same := next((j for j in self.jobs if j.log == job.log and j.status == "running"), None):
+            if job.report and same.words != job.words:
+                raise InputError(f"{job.title} is already running on this data, with other flags.")
+            return same
+        if job.report or not any(run.status() == "running" for run in job.runs):
+            job.start()
+            self.jobs[:] = [*(other for other in self.jobs if other.log != job.log), job]
+        return job
 
 
 class Page(Screen[None]):
@@ -104,8 +147,12 @@ class Panel(Static, can_focus=True):
         self.topic, self.border_title = topic, Text(title)
 
 
-def _attempt(work: Callable[[], _T]) -> _T | Exception:
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError | OSError) else f"This is damaged: {error!r}"
+
+
+def _attempt(action: Callable[[], _T]) -> _T | Exception:
     try:
-        return work()
+        return action()
     except Exception as error:
         return error

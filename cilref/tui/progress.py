@@ -1,18 +1,14 @@
 """A table, a figure or a download in progress."""
 
-from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.widgets import Static
 
-from cilref.reports.report import Report
-from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.listing import Listing, Row, RunsTable
 from cilref.tui.page import BACK, Page
-from cilref.tui.reading import Reading
 
 
 class JobPage(Page):
@@ -51,15 +47,11 @@ class JobPage(Page):
         self.show("#output", output)
         self.refresh_bindings()
         if status == "finished" and self.job.report and self.is_active:
-            self.app.switch_screen(Reading(partial(Report.load, self.job.report)))
+            self.app.switch_screen(self.ui.page_of(self.job.report))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         usable = {"stop": ("running",), "resume": ("stopped", "failed")}
         return action not in usable or self.job.status in usable[action]
-
-    def on_data_table_row_selected(self) -> None:
-        if (row := self.table.current) and isinstance(row.target, Run):
-            self.ui.open(row.target)
 
     def action_stop(self) -> None:
         self.app.run_worker(self.job.stop, thread=True)

@@ -9,8 +9,8 @@ from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from cilref.reports.report import Chart, Report
-from cilref.reports.terminal import Bars, draw_table
+from cilref.reports.report import Report
+from cilref.reports.terminal import draw_block
 from cilref.tui.page import BACK, EQUATION, Page, Panel
 
 
@@ -44,5 +44,5 @@ class Reading(Page):
             self.call_after_refresh(self.focus_next)
         for panel, block in zip(panels, report.blocks, strict=True):
             panel.border_title = Text(block.title)
-            self.show(panel, Bars(block) if isinstance(block, Chart) else draw_table(block))
+            self.show(panel, draw_block(block))
         self.show("#notes", "\n".join(report.notes))

@@ -11,17 +11,15 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
+from cilref.reports import views
 from cilref.reports.report import Chart, duration, past_rounding_floor
-from cilref.reports.seed_control import Controls, seed_controls
-from cilref.reports.terminal import Bars, cell_text
-from cilref.reports.views import classes_by_step, forgetting_chart, seed_note
+from cilref.reports.terminal import Bars, Matrix, cell_text
 from cilref.runs.results import VIEWS, Results
 from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.dialogs import Sheet
 from cilref.tui.follower import Follower, State
 from cilref.tui.inspector import Inspect
-from cilref.tui.matrix import Matrix
 from cilref.tui.page import BACK, EQUATION, STATUS_STYLES, Page, Panel
 
 
@@ -48,7 +46,7 @@ class Watch(Page):
         super().__init__()
         self.run, self.state = run, State()
         self._view, self._pair = "mean", (0, 0)  # (0, 0) is all pairs
-        self._controls: Controls = {}
+        self._controls: views.Controls = {}
 
     def body(self) -> ComposeResult:
         with Horizontal(id="state"):
@@ -87,16 +85,17 @@ class Watch(Page):
             curve = self.query_one(_Loss)
             curve.data = losses
             curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
-        notes = seed_note(results, self._controls) + results.notes if results else []
+        notes = views.seed_note(results, self._controls) + results.notes if results else []
         self.show("#remark", "\n".join([*notes, f"$ {state.command}"] if state.command else notes))
         self.refresh_bindings()
 
     @work(exclusive=True, group="controls")
     async def _find_controls(self) -> None:
         """Apart from the other reading, since it may import torch. It can be done without."""
-        results, controls = self.state.results, {}
-        with suppress(Exception):
-            controls = await asyncio.to_thread(seed_controls, self.run, results) if results else {}
+        controls: views.Controls = {}
+        if results := self.state.results:
+            with suppress(Exception):
+                controls = await asyncio.to_thread(views.seed_controls, self.run, results)
         if controls != self._controls:
             self._controls = controls
             self._present(self.state, self._draw)
@@ -132,7 +131,7 @@ class Watch(Page):
                 text = "Bars appear once a second step is learned and measured."
             return self.show("#bars", text)
         pair = self._pair if self._pair in pairs else None
-        chart = forgetting_chart(self.state.results, self._controls, pair, self._view)
+        chart = views.forgetting_chart(self.state.results, self._controls, pair, self._view)
         panel.border_title = Text(chart.title)
         self.show(panel, Bars(chart))
 
@@ -143,8 +142,8 @@ class Watch(Page):
         return self.state.status in usable.get(action, [self.state.status])
 
     def action_view(self) -> None:
-        views = list(VIEWS)
-        self._view = views[(views.index(self._view) + 1) % len(views)]
+        names = list(VIEWS)
+        self._view = names[(names.index(self._view) + 1) % len(names)]
         self._draw_bars()
 
     def action_pair(self, by: int) -> None:
@@ -187,6 +186,6 @@ class Watch(Page):
 
 def _classes(results: Results) -> Text:
     text = Text()
-    for k, names in enumerate(classes_by_step(results), 1):
+    for k, names in enumerate(views.classes_by_step(results), 1):
         text.append(f"{k:>2} ", "dim").append(", ".join(names) + "\n")
     return text

@@ -121,6 +121,7 @@ async def test_a_second_seed_brings_the_seed_control(train):
 
 def test_the_equation_key_shows_the_installed_source():
     for topic in TOPICS.values():
-        for module, name in (function.rsplit(".", 1) for function in topic.functions):
-            code = getattr(import_module(f"cilref.{module}"), name)
-            assert inspect.getsource(code).strip() in topic.source()
+        for path, names in topic.functions.items():
+            module = import_module("cilref." + path.removesuffix(".py").replace("/", "."))
+            for name in names.split():
+                assert inspect.getsource(getattr(module, name)).strip() in topic.source()
