@@ -1,16 +1,18 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import io
+import os
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from rich.console import Console
 
 from cilref.commands import grammar
-from cilref.commands.showing import show, with_data
+from cilref.commands.showing import BAD_INPUT, show, with_data
 from cilref.config import RUNS, InputError, RunError, digest
 from cilref.data import cifar
 from cilref.data.choosing import open_source
@@ -18,8 +20,6 @@ from cilref.reports.views import run_report
 from cilref.reproduce import targets
 from cilref.runs import planning
 from cilref.runs.store import Run
-
-_BAD_INPUT = InputError, PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             grammar.parser().print_help()
             return 0
         return _COMMANDS[arguments.command](arguments, console) or 0
-    except _BAD_INPUT as error:
+    except BAD_INPUT as error:
         return _fail(f"error: {error}", 2)
     except RunError as error:
         return _fail(f"the run failed: {error}", 1)
@@ -54,7 +54,7 @@ def _train(arguments: Namespace, console: Console) -> None:
     planned = planning.plan(options, open_source(options), RUNS, arguments.out)
     from cilref.commands import workers
 
-    workers.run_all([planned], console, alone=True)
+    workers.run_one(planned, console)
     _show_run(planned.run, console)
 
 
@@ -64,13 +64,14 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     if not arguments.dry_run:
         request = replace(request, options=with_data(request.options, console))
         plans, notes = targets.runs_of(request, out)
-    from cilref.commands import dry_run, workers
+    from cilref.commands import capacity, dry_run, workers
     from cilref.reproduce import summaries, verdicts
 
+    jobs = capacity.jobs(plans, arguments.jobs)
     if arguments.dry_run:
-        show(dry_run.report(plans, request.name.capitalize(), notes), console)
+        show(dry_run.report(plans, request.name.capitalize(), notes, jobs), console)
         return 0
-    workers.run_all(plans, console)
+    workers.run_all(plans, console, jobs)
     if not workers.is_first_worker():
         return 0
     report = verdicts.report if request.name == "claims" else summaries.report
@@ -104,8 +105,7 @@ def _analyze(arguments: Namespace, console: Console) -> None:
     given = analysis.Given(plan, *analysis.from_files(arguments.model, files))
     data = given.prepare(arguments.mean, arguments.std, arguments.original_ids, arguments.out)
     with Meter([given.plan], [1], console) as meter:
-        meter.begin(given.plan, [])
-        experiment.complete(given, data, meter.listen)
+        experiment.complete(given, data, partial(meter.listen, given.plan))
     _show_run(given.plan.run, console)
 
 
@@ -140,6 +140,12 @@ def _download(arguments: Namespace, console: Console) -> None:
 
 
 def _tui(arguments: Namespace, console: Console) -> int:
+    instead = "or use `cilref train` or `cilref reproduce` here"
+    if console.is_jupyter or "JPY_PARENT_PID" in os.environ:  # in a cell, or under its `!`
+        raise InputError(f"tui cannot draw in Jupyter: run `cilref tui` in a terminal, {instead}")
+    screen = sys.stdout if sys.platform == "win32" else sys.stderr  # where Textual draws
+    if not all(stream and stream.isatty() for stream in (sys.stdin, screen)):
+        raise InputError(f"tui has no terminal: run `cilref tui` in one (ssh needs -t), {instead}")
     from cilref.tui.app import CilrefApp
 
     app = CilrefApp(arguments.out or RUNS, grammar.options(arguments))

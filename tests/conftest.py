@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from cilref.cli import main
+from cilref.commands import capacity
 from cilref.runs import setup
 
 pytest_plugins = ["piloting"]
@@ -24,7 +25,8 @@ SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own cache and working directory."""
+    """Each test has its own cache and working directory, and its commands run in this process."""
+    monkeypatch.setattr(capacity, "cores", lambda: 1)  # so the default is --jobs 1
     monkeypatch.setenv("CILREF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)

@@ -39,6 +39,8 @@ def _analyse_file(arguments: Namespace, console: Console) -> int:
         raise InputError("--csv needs --response COLUMN and --factors COLUMN…")
     given = {k for k, v in changed(grammar.options(arguments)).items() if v is not None}
     given |= {name for name in ("data", "init", "learner") if vars(arguments)[f"{name}s"]}
+    if arguments.jobs:
+        given.add("jobs")
     if given:
         raise InputError(f"{flag(min(given))} is for running the study, and does not go with --csv")
     if unknown := set(arguments.within) - set(arguments.factors):
@@ -67,10 +69,12 @@ def _run_study(arguments: Namespace, console: Console) -> int:
         return study.grid(options, data, *narrowed, out)
 
     cells = grid()  # bad input is refused before any download
-    from cilref.commands import dry_run, workers
+    from cilref.commands import capacity, dry_run, workers
 
     if arguments.dry_run:
-        showing.show(dry_run.report([cell.plan for cell in cells], "The study", notes), console)
+        plans = [cell.plan for cell in cells]
+        jobs = capacity.jobs(plans, arguments.jobs)
+        showing.show(dry_run.report(plans, "The study", notes, jobs), console)
         return 0
     data = [showing.with_data(replace(options, data=path), console).data for path in data]
     if options.scale == "demo" and not arguments.inits:
@@ -79,7 +83,8 @@ def _run_study(arguments: Namespace, console: Console) -> int:
             notes.append(f"Pretrained weights are left out: {init} could not be downloaded.")
             console.print(notes[-1], style="yellow", soft_wrap=True)
     cells = grid()
-    workers.run_all([cell.plan for cell in cells], console)
+    plans = [cell.plan for cell in cells]
+    workers.run_all(plans, console, capacity.jobs(plans, arguments.jobs))
     if not workers.is_first_worker():
         return 0
     finished = [cell for cell in cells if cell.plan.run.status() == "finished"]

@@ -130,6 +130,8 @@ def _factors(command: argparse.ArgumentParser) -> None:
 
 def _grid_flags(command: Any) -> None:
     command.add_argument("--seeds", type=_few, metavar="N", help="run N seeds, from --seed up")
+    at_once = "runs at once (default: fill the cores or the GPUs, within memory)"
+    command.add_argument("--jobs", type=_few, metavar="N", help=at_once)
     command.add_argument("--dry-run", action="store_true", help="list the runs, with time and disk")
 
 

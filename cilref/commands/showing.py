@@ -12,6 +12,8 @@ from cilref.data import cifar
 from cilref.reports import terminal
 from cilref.reports.report import Report
 
+BAD_INPUT = InputError, PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError
+
 
 def with_data(options: Options, console: Console) -> Options:
     """Fetch CIFAR-100 if it is wanted. A demo that didn't ask for it by name can do without."""

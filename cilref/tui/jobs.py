@@ -1,6 +1,7 @@
 """A job is an ordinary command in a child process, which outlives the UI and its terminal."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -19,6 +20,10 @@ from cilref.reports.report import file_stem
 from cilref.reproduce import targets
 from cilref.runs import naming, planning
 from cilref.runs.store import Run, find_runs
+
+# On Windows a job gets a hidden console of its own, so closing ours leaves it going. With no
+# console at all, as under DETACHED_PROCESS, each of its workers would open a window.
+_DETACHED = 0x08000000 | 0x00000200  # CREATE_NO_WINDOW, CREATE_NEW_PROCESS_GROUP
 
 
 @dataclass(eq=False)
@@ -45,7 +50,7 @@ class Job:
                 stderr=log,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
                 start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                creationflags=_DETACHED if sys.platform == "win32" else 0,
             )
 
     def stop(self) -> None:
@@ -76,7 +81,16 @@ class Job:
 def command(words: Sequence[str]) -> str:
     """As the user would type it."""
     program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "cilref"
-    return f"{program} {shlex.join(words)}"
+    quote = _quote_for_windows if sys.platform == "win32" else shlex.quote
+    return " ".join([program, *map(quote, words)])
+
+
+def _quote_for_windows(word: str) -> str:
+    """`subprocess.list2cmdline` would leave & and brackets bare, for the shell to act on."""
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)  # backslashes escape only before a quote
+    return '"' + doubled.replace('"', '""') + '"'
 
 
 def tail(log: Path, lines: int = 200) -> str:

@@ -1,13 +1,17 @@
 """The command line itself: help, dry runs and `bench`."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT, blocks
 
 from cilref.commands import grammar
+from cilref.tui import jobs
+from cilref.tui.app import CilrefApp
 
 
 def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
@@ -47,3 +51,51 @@ def test_the_second_studys_flags_have_their_own_heading(capsys):
     paper, study = capsys.readouterr().out.partition("options:")[2].split("the second study")
     for flag in ("--init ", "--init-epochs", "--pseudo-count", "--donor"):
         assert flag in study and flag not in paper
+
+
+def test_jobs_is_a_count_of_runs(cli):
+    assert "1 to 1000" in cli("reproduce", "--table", 1, "--jobs", 0, code=2)
+    pytest.importorskip("statsmodels")
+    words = "factors", "--csv", "a.csv", "--response", "y", "--factors", "x", "--jobs", 2
+    assert "--jobs is for running the study" in cli(*words, code=2)
+
+
+@pytest.mark.parametrize("place", ["terminal", "no input", "no output", "cell", "cell's shell"])
+def test_the_ui_needs_a_terminal(place, cli, monkeypatch):
+    opened = []
+    monkeypatch.setattr(CilrefApp, "run", lambda app: opened.append(app))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: place != "no input"))
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: place != "no output")
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: place == "cell")
+    monkeypatch.delenv("JPY_PARENT_PID", raising=False)
+    if place == "cell's shell":
+        monkeypatch.setenv("JPY_PARENT_PID", str(os.getpid()))
+    printed = cli("tui", code=0 if place == "terminal" else 2)
+    assert bool(opened) == (place == "terminal")
+    if not opened:
+        (line,) = printed.splitlines()
+        assert ("Jupyter" if "cell" in place else "no terminal") in line and "cilref train" in line
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    pretended = SimpleNamespace(platform="win32", argv=["cilref"], executable="python.exe")
+    monkeypatch.setattr(jobs, "sys", pretended)
+
+
+def test_on_windows_a_job_has_a_console_and_a_group_of_its_own(windows, monkeypatch):
+    given = {}
+    monkeypatch.setattr(subprocess, "Popen", lambda words, **options: given.update(options))
+    jobs.Job("", ["train"], Path("log")).start()
+    no_window, new_process_group = 1 << 27, 1 << 9
+    assert given["creationflags"] == no_window | new_process_group
+
+
+@pytest.mark.parametrize("word", [r"C:\a\b", r"C:\my data", "C:\\my data\\", "", "é's 1", "6+2"])
+def test_on_windows_a_command_is_quoted_as_python_quotes_it(word, windows):
+    assert jobs.command(["train", word]) == subprocess.list2cmdline(["cilref", "train", word])
+
+
+def test_on_windows_what_a_shell_would_act_on_is_quoted(windows):
+    assert jobs.command(["R&D\\", "a(1),b", 'a\\"b']) == r'cilref "R&D\\" "a(1),b" "a\\""b"'
