@@ -43,7 +43,7 @@ def test_whatever_is_imported_is_declared():
 @pytest.mark.slow
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="the oldest releases are for Python 3.11")
 def test_the_oldest_versions_work():
-    """This downloads them, which on Linux is 7 GB."""
+    """On Linux, they take about 7 GB."""
     venv.create("floors", with_pip=True)
     python = Path("floors", "Scripts" if sys.platform == "win32" else "bin", "python").absolute()
     floors = [r.replace(">=", "==") for r in (*REQUIRED, *EXTRAS["plots"], *EXTRAS["factors"])]
