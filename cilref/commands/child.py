@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -38,7 +38,8 @@ _GRACE = 3  # seconds to end in
 class Child:
     """The parent's side. The process imports torch while the parent loads the data."""
 
-    def __init__(self, plans: Sequence[Plan], rank: int, threads: int, console: Console) -> None:
+    def __init__(self, plans: bytes, rank: int, threads: int, console: Console) -> None:
+        """The plans come in one pickle, so that they still share their sources."""
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         settings = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
         settings |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8:replace"}
@@ -49,9 +50,7 @@ class Child:
             stderr=subprocess.STDOUT,
             env={"LOCAL_RANK": str(rank), **os.environ, **settings},
         )
-        self._console, self._stopped = console, False
-        self._runs = [plan.run for plan in plans]
-        self._unsent = [pickle.dumps(plans)]  # now, before their sources hold any images
+        self._console, self._unsent, self._stopped = console, [plans], False
         self._lines = SimpleQueue[bytes | None]()
         Thread(target=self._watch, daemon=True).start()
 
@@ -59,7 +58,7 @@ class Child:
         """As `experiment.complete`, with the same events and errors."""
         assert self._process.stdin
         with suppress(OSError):  # if it has died, its output says so
-            for order in (*self._unsent, self._runs.index(plan.run)):
+            for order in (*self._unsent, plan.run):
                 pickle.dump(order, self._process.stdin)
             self._process.stdin.flush()
         self._unsent = []
@@ -120,7 +119,7 @@ def _serve() -> None:
     from cilref.runs import experiment, setup
     from cilref.runs.origin import Origin
 
-    plans = pickle.loads(orders.get())
+    plans = {plan.run: plan for plan in pickle.loads(orders.get())}
     while True:
         plan = plans[orders.get()]
         try:

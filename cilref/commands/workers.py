@@ -1,6 +1,7 @@
 """Many runs, with progress. Each worker, ours or torchrun's, takes the next whose lock is free."""
 
 import os
+import pickle
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -38,9 +39,9 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int = 1) -> None:
     missing = [plan for plan in plans if not experiment.is_finished(plan)] if jobs > 1 else []
     count, threads = min(jobs, len(missing)), capacity.threads(jobs)
     with ExitStack() as stack:
-        children = []
+        children, pickled = [], pickle.dumps(missing)
         for rank in range(count):
-            children.append(Child(plans, rank, threads, console))
+            children.append(Child(pickled, rank, threads, console))
             stack.callback(children[-1].close)
         _check(plans, torch.device("cpu") if children else _device(plans[0]), console)
         queue = _Queue(_longest_first(missing) if children else plans, console)

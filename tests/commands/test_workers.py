@@ -1,6 +1,7 @@
 """Several workers, and the time left."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -90,7 +91,7 @@ def test_a_workers_errors_keep_their_kind(npz):
     Path("stays.py").write_text("import os, time\nwhile os.path.exists('mine.py'): time.sleep(0.1)")
     learner = own_learner(*(f"if seed == {i}: {line}" for i, line in enumerate(faults)))
     plans = seeds(npz, len(faults), learner=learner)
-    child = Child(plans, 0, 1, console := Console(record=True))
+    child = Child(pickle.dumps(plans), 0, 1, console := Console(record=True))
     try:
         with plans[0].run.writing(1), pytest.raises(Busy):
             child.complete(plans[0], print)
