@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from cilref.cli import main
+from cilref.commands import capacity
 from cilref.data import cifar
 from cilref.runs import setup
 
@@ -27,6 +28,7 @@ SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "
 def isolated(tmp_path, monkeypatch):
     """Each test has its own cache and working directory, and nowhere to download from."""
     monkeypatch.setattr(cifar, "_URLS", ())
+    monkeypatch.setattr(capacity, "cores", lambda: 1)  # so the default is --jobs 1
     monkeypatch.setenv("CILREF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
