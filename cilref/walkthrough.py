@@ -2,7 +2,7 @@
 
 It trains three small networks on classes that arrive in steps, and prints Figure 2 and a cell of
 Table 1, in about a minute. FOLDER has a folder of images for each class; without it, shapes are
-drawn. These are the numbers of `run.py reproduce --table 1 --classes 12 --split b0-3`.
+drawn. On the same --data, `run.py reproduce --table 1 --classes 12 --split b0-3 --jobs 1` agrees.
 """
 
 import sys

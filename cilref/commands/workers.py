@@ -132,8 +132,12 @@ def _check(plans: Sequence[Plan], data_on: torch.device, console: Console) -> No
         setup.check(plan, device)
         estimates.check_batch(plan, device)
     console.print(f"Loading {plans[0].config.data}…")
+    notes: dict[str, None] = {}
     for plan in plans:
-        plan.run.check(plan.config, setup.data(plan, data_on).fingerprint)
+        plan.run.check(plan.config, (data := setup.data(plan, data_on)).fingerprint)
+        notes |= dict.fromkeys(data.notes)
+    for note in notes:  # such as what was left out, before any time is spent
+        console.print(note, soft_wrap=True)
 
 
 def _complete(plan: Plan, listen: Listener, patience: float = PATIENCE) -> None:

@@ -13,7 +13,6 @@ from cilref.config import (
     BACKBONES,
     LARGE_IMAGES,
     MAX_BATCH,
-    MAX_RESIDENT,
     Config,
     InputError,
     Probing,

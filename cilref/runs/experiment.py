@@ -32,12 +32,12 @@ def complete(origin: Origin, data: Data, listen: Listener, patience: float = 2) 
             return
         earlier = run.earlier_results()
         if earlier and not plan.probing.probes:  # "measure none" keeps what was measured
-            plan = replace(plan, probing=run.saved().probing)
+            plan = origin.plan = replace(plan, probing=run.saved().probing)
         if earlier and earlier.finished:
             origin.check_finished()
         saved = Saved(plan.config, plan.probing, plan.options, data.fingerprint)
         if run.has_begun() and not run.saved().is_same_run(saved):
-            run.remove("*.pt")  # of a failed run, whose folder this one takes
+            run.remove("*.pt", "probes-*/**/*")  # of a failed run, whose folder this one takes
         journal = RunJournal(run, origin.costs(), listen)
         run.save(saved)
         journal.log("start", device=str(data.device), threads=torch.get_num_threads())

@@ -15,7 +15,7 @@ from cilref.tui.app import CilrefApp
 
 
 def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
-    monkeypatch.setattr("cilref.commands.dry_run._pace", lambda *_: 0.001)
+    monkeypatch.setattr("cilref.runs.rehearsal.seconds", lambda *_: 60)
     printed = cli("reproduce", "--table", 1, "--scale", "paper", "--dry-run")
     assert "30 runs" in printed and printed.count("resnet34") == 15 and "GB of disk" in printed
     assert not list(Path().iterdir())

@@ -72,7 +72,7 @@ def test_the_study_without_a_network(cli, offline, monkeypatch):
 
 def test_the_papers_design_has_78_runs_for_a_data_set(cli, monkeypatch):
     pytest.importorskip("statsmodels")
-    monkeypatch.setattr("cilref.commands.dry_run._pace", lambda *_: 1e-3)
+    monkeypatch.setattr("cilref.runs.rehearsal.seconds", lambda *_: 60)
     Path("byol.pth").touch()
     printed = cli(
         "factors", "--scale", "paper", "--data", "shapes", "--byol", "byol.pth", "--dry-run"
