@@ -1,0 +1,115 @@
+"""Any callable as a plain function from a batch to its logits."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cilref.config import InputError
+from cilref.enumeration import modes
+
+
+@contextmanager
+def measurable(model: Callable[..., Any]) -> Iterator["Measurable"]:
+    """`model` as a function from a float batch, on any device, to logits [B, C].
+
+    It runs eagerly, in eval mode and true float32 (or its own float64), without gradients. Its
+    weights and modes, the backend flags and torch's random state are left as they were.
+    """
+    if not callable(model):
+        raise InputError(f"the model must be a module or a function, not {type(model).__name__}")
+    parts = model.modules() if isinstance(model, nn.Module) else []
+    scripted = [part for part in parts if isinstance(part, torch.jit.ScriptModule)]
+    if any(weight.dtype in modes.HALF for part in scripted for weight in _weights(part)):
+        model = copy.deepcopy(model).float()  # type: ignore[attr-defined]  # out of Widening's sight
+    with modes.exact_arithmetic(), modes.private_eval(), ExitStack() as stack:
+        yield Measurable(model, stack)
+
+
+class Measurable:
+    """Its first call finds out the device and the precision that the model needs."""
+
+    def __init__(self, model: Callable[..., Any], stack: ExitStack) -> None:
+        self._model, self._widening = model, modes.Widening()
+        self._random_state = modes.KeepingRandomState(stack)
+        self._place: tuple[torch.device, torch.dtype] | None = None
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        if self._place is None:
+            return logits_of(self._first_call(batch), len(batch))
+        batch = self.placed(batch)
+        with self._widening if self._widening.was_needed else nullcontext():
+            return logits_of(self._model(batch), len(batch))
+
+    def placed(self, x: Tensor) -> Tensor:
+        """x on the model's device and in its precision, once it has been called."""
+        assert self._place is not None
+        return x if (x.device, x.dtype) == self._place else x.to(*self._place)
+
+    def _first_call(self, batch: Tensor) -> Any:
+        """A function hides its weights. They show in the operation that refuses the batch."""
+        places = [_place_of(next(_weights(self._model), batch))]
+        for place in places:
+            try:
+                with self._widening, self._random_state:
+                    output = self._model(batch.to(*place, copy=True))
+            except RuntimeError:
+                places += {_place_of(x) for x in self._widening.last} - {*places}
+                if place == places[-1]:
+                    raise
+            else:
+                break
+        self._place = place
+        return output
+
+
+def logits_of(output: Any, images: int | None = None) -> Tensor:
+    """The logits [B, C] in a model's output for B `images`. A list of heads is joined."""
+    if len(found := _candidates(output, images)) != 1:
+        raise InputError(
+            "the model must return logits [B, C], a dict with 'logits', a list of heads, or a "
+            f"tuple in which only one part can be the logits, not {_described(output)}. Pick them "
+            "with a wrapper such as `lambda x: model(x)[0]`"
+        )
+    return found[0]
+
+
+def _candidates(output: Any, images: int | None) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        if output.dim() == 1 and len(output) > 1:  # one image, after `.squeeze()`
+            output = output[None]
+        fits = output.dim() == 2 and images in (None, len(output))
+        return [output] if fits and output.is_floating_point() else []
+    if isinstance(output, Mapping):
+        return _candidates(output.get("logits"), images)
+    if hasattr(output, "logits"):
+        return _candidates(output.logits, images)
+    parts = (
+        [_candidates(part, images) for part in output] if isinstance(output, list | tuple) else []
+    )
+    found = list(chain(*parts))
+    if isinstance(output, list) and found:
+        are_heads = all(len(part) == 1 and len(part[0]) == len(found[0]) for part in parts)
+        return [torch.cat(found, dim=1)] if are_heads else []
+    return found
+
+
+def _described(output: Any) -> str:
+    if isinstance(output, Tensor):
+        return f"{output.dtype} {list(output.shape)}"
+    if isinstance(output, list | tuple):
+        return f"a {type(output).__name__} of ({', '.join(map(_described, output))})"
+    return f"a dict of {list(output)}" if isinstance(output, Mapping) else type(output).__name__
+
+
+def _weights(model: Any) -> Iterator[Tensor]:
+    tensors = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else []
+    return (tensor for tensor in tensors if tensor.is_floating_point())
+
+
+def _place_of(x: Tensor) -> tuple[torch.device, torch.dtype]:
+    return x.device, torch.float64 if x.dtype == torch.float64 else torch.float32
