@@ -10,8 +10,9 @@ from typing import Any
 __version__ = "0.1.0"
 
 _MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
-_FUNCTIONS = {
+_NAMES = {
     "extract_interactions": "enumeration",
+    "Tracker": "external.tracker",
     "analyze": "external.analysis",
     "load": "runs.store",
 }
@@ -20,10 +21,10 @@ _FUNCTIONS = {
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"cilref.{name}")
-    if name in _FUNCTIONS:
-        return getattr(import_module(f"cilref.{_FUNCTIONS[name]}"), name)
+    if name in _NAMES:
+        return getattr(import_module(f"cilref.{_NAMES[name]}"), name)
     raise AttributeError(f"module 'cilref' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*_MODULES, *_FUNCTIONS]
+    return [*_MODULES, *_NAMES]

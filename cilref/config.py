@@ -40,7 +40,7 @@ PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
 
 RUNS = Path("runs")  # the default --out
 ANALYZE_OPTIONS = (  # those that apply to networks trained elsewhere
-    "data device split classes size class_list class_order batch_size probes probe_seed "
+    "data device split seed classes size class_list class_order batch_size probes probe_seed "
     "probe_images variables patches other_cells precision"
 ).split()
 
@@ -49,6 +49,8 @@ MAX_SIZE = 1024  # pixels along a side
 MAX_RESIDENT = 8 * 2**30  # bytes of images held in memory
 MAX_BATCH = 16 * 2**30  # bytes of activations in a training batch on the CPU
 LARGE_IMAGES = 65  # from this size: the 7×7 stem, ImageNet's augmentation, and folders stream
+
+_ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")  # and nothing for a terminal to obey
 
 
 class InputError(ValueError):
@@ -202,13 +204,25 @@ class Config:
     init_epochs: int | None = None
     pseudo_count: float = 1.0
     donor: str = "euclidean"
+    name: str | None = None  # what the user calls networks that were trained elsewhere
+    labels: tuple[int, ...] | None = None  # in a tracked run, each class's column of the logits
 
     def __post_init__(self) -> None:
         _freeze_lists(self)
+        name = self.name
+        if name is not None and not (
+            isinstance(name, str) and _ONE_LINE.fullmatch(name.strip(" "))
+        ):
+            raise InputError(f"a run's name is one line of text, not {name!r}")
 
     @property
     def trained_here(self) -> bool:
         return self.learner != ANALYSED
+
+    @property
+    def tracked(self) -> bool:
+        """Does a `Tracker` write it? Then its steps are those so far."""
+        return self.labels is not None
 
     def in_effect(self) -> "Config":
         """Without the settings that this run ignores. Runs that agree in the rest are one run."""

@@ -3,10 +3,12 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,13 +17,16 @@ from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
 from cilref.data.tensors import Data, as_normalisation
 from cilref.enumeration.classifiers import exact_mode, logits_of
+from cilref.enumeration.modes import Widening
 from cilref.external.weights import load_weights
 from cilref.files import digests, load_object, python_file
 from cilref.runs import experiment, naming, planning, setup
 from cilref.runs.estimates import Costs
 from cilref.runs.journal import RunJournal
 from cilref.runs.origin import Origin
+from cilref.runs.probes import Probes
 from cilref.runs.results import Results
+from cilref.runs.scores import Scores
 from cilref.runs.store import Run
 from cilref.splits import step_classes
 
@@ -31,9 +36,10 @@ _Build = Callable[[list[int]], nn.Module]  # from the class counts of the steps 
 def analyze(
     models: Sequence[nn.Module],
     data: str | Path,
-    split: str,
+    split: str | Sequence[int],
     out: str | Path,
     *,
+    name: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     original_ids: bool = False,
@@ -48,15 +54,18 @@ def analyze(
         raise TypeError(f"analyze() has no option {min(unknown)!r}")
     if (order := options.get("class_order")) is not None:
         options["class_order"] = (order,) if isinstance(order, str) else tuple(map(str, order))
-    plan = plan_for(Options(data=str(data), split=split, **options), len(models))
-    given = Given(plan, lambda steps: copy.deepcopy(models[len(steps) - 1]), [*map(repr, models)])
+    if not isinstance(split, str):
+        split = "+".join(map(str, np.ravel(split)))
+    _check_distinct(models)
+    plan = plan_for(Options(data=str(data), split=split, **options), len(models), name)
+    given = Given(plan, lambda steps: models[len(steps) - 1], [*map(repr, models)])
     experiment.complete(given, given.prepare(mean, std, original_ids, Path(out)), lambda _: None)
     for note in given.notes(given.plan.run.scored()):
         warnings.warn(note, stacklevel=2)
     return given.plan.run.read("results.json")
 
 
-def plan_for(options: Options, networks: int) -> planning.Plan:
+def plan_for(options: Options, networks: int, name: str | None = None) -> planning.Plan:
     """No scale cuts the data here: the networks have learned all the classes of their split."""
     probes = 10 if options.probes is None else options.probes
     options = replace(options, scale="small", probes=probes)
@@ -66,7 +75,7 @@ def plan_for(options: Options, networks: int) -> planning.Plan:
     if options.data == "cifar100":
         cifar.download()
     config = replace(plan.config, learner=ANALYSED, backbone="external", epochs=None, memory=0)
-    return replace(plan, config=config)
+    return replace(plan, config=replace(config, name=name))
 
 
 def from_files(spec: str, files: Sequence[Path]) -> tuple[_Build, list[str]]:
@@ -99,11 +108,13 @@ class Given(Origin):
         ids = listed_classes(plan.options, plan.source) if original_ids else classes
         self._outputs, weights = [ids.index(name) for name in classes], []
         for t in range(1, len(plan.config.steps) + 1):
-            _try(model := self._network(t, data), data, t)
-            weights.append(digest(digests(model.state_dict())))
+            weights.append(digest(digests(self._network(t, data).state_dict())))
         source = digest([self.code, weights, self._outputs, data.mean.tolist(), data.std.tolist()])
         config = replace(plan.config, source=source)
         self.plan = replace(plan, config=config, run=Run(out or RUNS / naming.folder_name(config)))
+        self.plan.run.check(config, data.fingerprint)
+        if earlier := self.plan.run.has_begun() and self.plan.run.earlier_results():
+            self._check_outputs(earlier, data)
         return data
 
     def networks(self, data: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
@@ -134,11 +145,43 @@ class Given(Origin):
                 "the --split, or checkpoints out of order."
             )
 
+    def _check_outputs(self, earlier: Results, data: Data) -> None:
+        """Equal weights are not enough: a tensor or a setting outside them may have changed."""
+        run, probing = self.plan.run, earlier.probing
+        probes, variables = Probes.of(run, probing), data.variables(probing.patches)
+        scores = Scores(self.plan.config, data, None)
+
+        def repeats(network: nn.Module, k: int, t: int) -> bool:
+            probe, baseline = probes.probe(k, 0), data.baseline
+            x = data.normalise(torch.from_numpy(probe["image"]).permute(2, 0, 1))
+            if probing.other_cells == "masked":
+                x = x.where(variables.to(x.device) != 0, baseline)
+            with exact_mode(network):
+                return probes.came_from(
+                    k, 0, t, network, x, baseline, variables, int(probe["label"])
+                )
+
+        for t in range(1, earlier.steps_done + 1):
+            network = self._network(t, data)
+            if probed := [k for k in range(1, t + 1) if probes.has(k, 0, t)]:
+                same = all(repeats(network, k, t) for k in probed)
+            else:
+                scores.add(t, network, scored_before=False)
+                same = scores.accuracy[:t, t - 1].tolist() == [
+                    a[t - 1] for a in earlier.accuracy[:t]
+                ]
+            if not same:
+                raise InputError(
+                    f"network {t} gives other outputs than {run.folder} holds, from the same "
+                    "weights: something outside its state_dict has changed. Use another --out"
+                )
+
     def _network(self, t: int, data: Data) -> nn.Module:
         steps = list(self.plan.config.steps[:t])
         with torch.random.fork_rng(devices=[]):
-            model = _SeenClasses(self.build(steps.copy()), self._outputs[: sum(steps)])
-        return model.to(data.device, torch.float32).eval()
+            model = _SeenClasses(_copy(self.build(steps.copy())), self._outputs[: sum(steps)])
+            _try(model.to(data.device, torch.float32).eval(), data, t)
+        return model
 
 
 class _SeenClasses(nn.Module):
@@ -147,19 +190,44 @@ class _SeenClasses(nn.Module):
     def __init__(self, model: nn.Module, outputs: list[int]) -> None:
         super().__init__()
         self.model, self.outputs = model, outputs
+        self.has_half = False  # beyond its weights, as in `x.half()`
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, needed = logits_of(self.model(x.contiguous())), max(self.outputs) + 1
-        if logits.shape[1] < needed:
+        with Widening() if self.has_half else nullcontext():
+            logits = logits_of(self.model(x.contiguous()), len(x))
+        if logits.shape[1] < (needed := max(self.outputs) + 1):
             raise InputError(f"a network has {logits.shape[1]} outputs, for {needed} classes")
         return logits[:, self.outputs]
 
 
-def _try(model: nn.Module, data: Data, t: int) -> None:
+def _check_distinct(models: Sequence[nn.Module]) -> None:
+    instead = "To measure a model as it changes, or a function, use cilref.Tracker in your loop"
+    if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
+        raise InputError(f"analyze takes a list with a module for each step. {instead}")
+    first: dict[nn.Module, int] = {}
+    for t, model in enumerate(models, 1):
+        if not isinstance(model, nn.Module):
+            raise InputError(f"network {t} is a {type(model).__name__}, not a module. {instead}")
+        if (k := first.setdefault(getattr(model, "_orig_mod", model), t)) != t:
+            raise InputError(
+                f"networks {k} and {t} are the same module object, which holds only its latest "
+                f"weights. {instead}"
+            )
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a tensor that was computed with gradients, such as `weight_norm`'s."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    computed = [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
+def _try(model: _SeenClasses, data: Data, t: int) -> None:
     x, _ = next(data.batches(data.test, [torch.arange(2)]))
     try:
-        with exact_mode(model):
+        with exact_mode(model), Widening() as widening:
             model(x)
+        model.has_half = widening.was_needed
     except InputError:
         raise
     except Exception as error:

@@ -7,7 +7,7 @@ from cilref.files import slug
 
 def model_name(config: Config) -> str:
     """Such as "lwf", "finetune high-order", "der (0.2, 0.5)" or "dslda moco:full"."""
-    name = config.learner
+    name = config.name or config.learner
     if config.init != "scratch":
         name += f" {config.init.rpartition('/')[2]}"
     if not config.penalty:
@@ -23,8 +23,9 @@ def other_rulings(config: Config) -> str:
 
 
 def title(config: Config) -> str:
-    split, rulings = splits.split_name(config.steps), other_rulings(config)
-    return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}{rulings}"
+    split = splits.split_name(config.steps) if config.steps else "no steps yet"
+    kind = "tracked" if config.tracked else config.backbone
+    return f"{model_name(config)}, {kind}, {split}, seed {config.seed}{other_rulings(config)}"
 
 
 def folder_name(config: Config) -> str:

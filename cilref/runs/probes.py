@@ -6,7 +6,7 @@ only as a control has a few of the .npy files, and nothing else.
 """
 
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,11 @@ class Probes:
                 np.savez(stream, **{k: v for k, v in arrays.items() if v is not None})
 
     def probe(self, k: int, i: int) -> dict[str, np.ndarray]:
-        """Its `label` and, if it is a picture, its `image`."""
+        """Its `label` and, if it is a picture, its `image`. A tracker's has its `input` too."""
         return dict(self._load(self.folder / f"step-{k}" / f"{i}.npz"))
+
+    def baseline(self) -> Tensor:
+        return torch.from_numpy(self._load(self.folder / "setup.npz")["baseline"])
 
     def has(self, k: int, i: int, t: int) -> bool:
         return (file := self._file(k, i, t)).exists() and file.stat().st_size >= 128 + 8 * 2**self.n
@@ -50,6 +53,24 @@ class Probes:
     def values(self, k: int, i: int, t: int) -> Tensor:
         """f_t(x_S) for every S. -> float64 [2**n]."""
         return torch.from_numpy(self._load(self._file(k, i, t)))
+
+    def came_from(
+        self,
+        k: int,
+        i: int,
+        t: int,
+        f: Callable[[Tensor], Tensor],
+        x: Tensor,
+        baseline: Tensor,
+        variables: Tensor,
+        label: int,
+    ) -> bool:
+        """Does f give a few of the saved values again, up to rounding? Weights cannot tell."""
+        subsets = torch.tensor([0, 2**self.n // 3, 2**self.n - 1])
+        masked = interactions.mask(x, baseline, variables.to(x.device), subsets.to(x.device))
+        z, saved = torch.cat([f(one) for one in masked.split(1)]).cpu(), self.values(k, i, t)
+        rounding = 1e-4 * (1 + saved.abs().max() + z[:, label].abs().max()).nan_to_num(posinf=0)
+        return bool((interactions.log_odds(z, label) - saved[subsets]).abs().max() <= rounding)
 
     def normaliser(self, k: int, t: int, count: int) -> Tensor:
         """Of network t, over the first `count` probes of step k."""
@@ -116,6 +137,16 @@ class Readings:
             learned=defined(forgetting.mean_learned(torch.stack(new))) if new else None,
             pairs=[self._pairs[pair] for pair in means],
         )
+
+
+def zero_normaliser(results: Results) -> list[str]:
+    """A note, if there is one."""
+    return [
+        f"Network {pair.t} gives step {pair.k}'s probes the same output with every patch masked. "
+        "So its normaliser is zero, and the normalised interactions are undefined."
+        for pair in results.pairs
+        if pair.normaliser == 0
+    ][:1]
 
 
 def as_parts(means: Tensor) -> Parts:

@@ -18,6 +18,25 @@ from cilref.runs.results import Results
 from cilref.splits import step_classes
 
 
+def with_accuracy(results: Results, accuracy: Tensor, within: Tensor, counts: Tensor) -> Results:
+    """accuracy, within: [T, T], as in `Scores`. counts: the test images of each step so far."""
+    t = len(counts)
+    done = accuracy[:t, :t]
+    overall = counts.double() @ done.nan_to_num() / counts.cumsum(0)
+    return replace(
+        results,
+        steps_done=t,
+        accuracy=[[defined(a) for a in row] for row in accuracy],
+        within_step_accuracy=[[defined(a) for a in row] for row in within],
+        fm=defined(forgetting_measure(done)),
+        fm_within_step=defined(forgetting_measure(within[:t, :t])),
+        just_learned=defined(done.diagonal().mean()),
+        seen_accuracy=defined(overall),
+        last_accuracy=defined(overall[-1]),
+        average_accuracy=defined(overall.mean()),
+    )
+
+
 class Scores:
     """accuracy[k, i]: step k's test images under network i, choosing among all classes seen.
 
@@ -44,22 +63,8 @@ class Scores:
             self.accuracy[k, i], self._within[k, i] = pair
 
     def fill(self, results: Results) -> Results:
-        t = self._steps
-        accuracy = self.accuracy[:t, :t]
-        counts = torch.tensor([sum(map(len, images)) for images in self._images[:t]])
-        overall = counts.double() @ accuracy.nan_to_num() / counts.cumsum(0)
-        return replace(
-            results,
-            steps_done=t,
-            accuracy=[[defined(a) for a in row] for row in self.accuracy],
-            within_step_accuracy=[[defined(a) for a in row] for row in self._within],
-            fm=defined(forgetting_measure(accuracy)),
-            fm_within_step=defined(forgetting_measure(self._within[:t, :t])),
-            just_learned=defined(accuracy.diagonal().mean()),
-            seen_accuracy=defined(overall),
-            last_accuracy=defined(overall[-1]),
-            average_accuracy=defined(overall.mean()),
-        )
+        counts = torch.tensor([sum(map(len, images)) for images in self._images[: self._steps]])
+        return with_accuracy(results, self.accuracy, self._within, counts)
 
     def _logits(self, network: nn.Module, t: int) -> Iterator[Tensor]:
         """On the test images of each step up to t."""

@@ -50,7 +50,10 @@ class Saved:
         return self.options.scale if self.config.trained_here else "external"
 
     def is_same_run(self, other: "Saved") -> bool:
+        """Networks trained elsewhere are known by their name if they have one, else by weights."""
         config = replace(other.config, data=self.config.data).in_effect()
+        if config.name:
+            config = replace(config, source=self.config.source)
         return self.config.in_effect() == config and self.fingerprint == other.fingerprint
 
 
@@ -91,6 +94,8 @@ class Run:
                 raise InputError(f"{self.folder} holds results or events without a config.json")
             return
         saved = self.saved()
+        if saved.config.tracked:
+            raise InputError(f"{self.folder} holds a tracker's run: use another --out")
         if not self._has_work_to_lose(saved.config, config):
             return
         old = replace(saved.config, data=config.data)
@@ -106,7 +111,7 @@ class Run:
 
     def _has_work_to_lose(self, old: Config, new: Config) -> bool:
         """If not, a corrected command may have the folder."""
-        if self.own("results.json"):
+        if self.own("results.json") or self.own("probes-*/step-*/*.npy"):
             return True
         if self.status() != "failed":
             return bool(self.own("*.pt"))
@@ -199,7 +204,7 @@ class Run:
     def writing(self, patience: float) -> Iterator[None]:
         """Hold the run's lock, which the system frees however the process ends."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".lock")
+        lock = FileLock(self.folder / ".lock", thread_local=False)
         try:
             lock.acquire(timeout=patience)
         except Timeout:

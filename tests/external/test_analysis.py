@@ -1,15 +1,17 @@
 """`analyze`, on networks trained elsewhere."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import pictures, results
+from conftest import pictures, results, snapshot
 from rebuilding import networks
 from torch import nn
 
 import cilref
+from cilref.config import InputError
 
 BUILD = """
 from torch import nn
@@ -98,13 +100,15 @@ def test_weights_that_do_not_fit_are_named(change, cause, analyze):
     assert not Path("theirs").exists() and not Path("sprung").exists()
 
 
+def twice(model):
+    return [model, copy.deepcopy(model)]
+
+
 def test_the_library_call_takes_a_head_with_all_classes(npz):
     model = nn.Sequential(nn.Flatten(), nn.Linear(768, 8))
     model[1].bias.data[4:] = 1000  # classes that step 1 has not seen must not count
     with pytest.warns(UserWarning, match="near chance"):
-        found = cilref.analyze(
-            [model, model], npz, "4+4", "run", size=16, probes=1, patches=[9, 10]
-        )
+        found = cilref.analyze(twice(model), npz, "4+4", "run", size=16, probes=1, patches=[9, 10])
     assert found == results("run") and found["accuracy"][0][1] == 0 and model.training
     assert abs(np.load(next(Path("run").glob("probes-*/step-1/0-1.npy")))).max() < 50
 
@@ -116,7 +120,7 @@ def test_a_head_in_the_data_sets_own_order(npz):
     model[1].weight.data = means.flatten(1).float()
     model[1].bias.data = -model[1].weight.data.square().sum(1) / 2
     options = {"size": 16, "probes": 0, "mean": [0], "std": [1], "original_ids": True}
-    assert cilref.analyze([model, model], npz, "4+4", "run", **options)["accuracy"] == [
+    assert cilref.analyze(twice(model), npz, "4+4", "run", **options)["accuracy"] == [
         [1, 1],
         [None, 1],
     ]
@@ -126,6 +130,104 @@ def test_a_zero_normaliser_is_reported(npz, cli):
     model = nn.Sequential(nn.Flatten(), nn.Linear(768, 8))
     nn.init.zeros_(model[1].weight)
     with pytest.warns(UserWarning):
-        found = cilref.analyze([model, model], npz, "4+4", "run", size=16, probes=1, variables=3)
+        found = cilref.analyze(twice(model), npz, "4+4", "run", size=16, probes=1, variables=3)
     assert found["forget"] is None and any("normaliser" in note for note in found["notes"])
     assert "nan" not in (cli("explain", "run") + cli("compare", "run", "run")).lower()
+
+
+class Shifted(nn.Module):
+    """`shift` is no part of its state_dict."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.conv, self.head = nn.Conv2d(3, 4, 4, 4), nn.Linear(64, 8)
+        self.shift = torch.zeros(8)
+
+    def forward(self, x):
+        return self.head(self.conv(x).relu().flatten(1)) + self.shift
+
+
+@pytest.fixture
+def measure(npz):
+    def call(models, out="run", split="4+4", **options):
+        options = {"size": 16, "probes": 1, "variables": 3, **options}
+        with pytest.warns(UserWarning, match="near chance"):
+            return cilref.analyze(models, npz, split, out, **options)
+
+    return call
+
+
+@pytest.mark.parametrize("options", [{}, {"probes": 0}, {"other_cells": "masked"}])
+def test_a_change_outside_the_weights_is_noticed(options, measure, npz):
+    models = [Shifted(0), Shifted(1)]
+    assert measure(models, **options) == measure(models, **options)
+    before = snapshot("run")
+    models[1].shift = torch.arange(8.0) * 10
+    with pytest.raises(InputError, match="network 2 gives other outputs"):
+        cilref.analyze(models, npz, "4+4", "run", size=16, variables=2)
+    assert snapshot("run") == before
+
+
+def test_one_module_for_every_step_is_refused(npz):
+    model = Shifted(0)
+    for models in ([model, model], model, [model, model.forward]):
+        with pytest.raises(InputError, match=r"cilref\.Tracker"):
+            cilref.analyze(models, npz, "4+4", "run", size=16)
+    assert not Path("run").exists()
+
+
+def test_a_split_as_a_list_and_a_name_and_seed(measure, cli):
+    found = measure([Shifted(t) for t in range(3)], "one", [2, 2, 2], name="[b]mine", seed=4)
+    assert found == measure([Shifted(t) for t in range(3)], "two", "2+2+2")
+    printed = cli("compare", "one", "two")
+    assert "Compared with [b]mine" in printed and "analysed" in printed
+    assert cilref.load("one").config.seed == 4
+
+
+class Masked(Shifted):
+    def forward(self, x):
+        return super().forward(x).masked_fill(torch.arange(8) >= self.seen, -torch.inf)
+
+
+class Casting(Shifted):
+    def forward(self, x):
+        return self.head(self.conv(x.half()).relu().flatten(1).float()) + self.shift
+
+
+def rounded(t, kind=Shifted):
+    return kind(t).half().float()
+
+
+def masked(t):
+    model = rounded(t, Masked)
+    model.seen = 4 * (t + 1)
+    return model
+
+
+def casting(t):
+    model = rounded(t, Casting)
+    model.conv.half()
+    return model
+
+
+def normed(t, dtype=torch.float16):
+    model = Shifted(t)
+    with pytest.warns(FutureWarning):
+        nn.utils.weight_norm(model.head)
+    return model.half().to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("build", "plain"),
+    [
+        (masked, rounded),
+        (casting, rounded),
+        (normed, lambda t: normed(t, torch.float32)),
+        pytest.param(lambda t: torch.compile(rounded(t)), rounded, marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_as_it_was_trained_equals_its_plain_form(build, plain, measure):
+    found, expected = (measure([f(0), f(1)], str(i)) for i, f in enumerate((build, plain)))
+    assert found["accuracy"] == expected["accuracy"]
+    assert found["forget"] == pytest.approx(expected["forget"], rel=1e-4, abs=1e-6)

@@ -1,0 +1,186 @@
+"""Someone else's test data, read whole and the same way each time, and left as it was."""
+
+import copy
+import hashlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from cilref.config import MAX_SIZE, InputError, digest
+from cilref.data.tensors import draw_probes
+from cilref.interactions import GRID
+
+_BATCH = 64  # for data that comes without a batch size
+_OF_EVERYTHING = (
+    torch_data.RandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+)
+
+
+@dataclass
+class Reading:
+    """One pass of a model over some data. An image is known by its content, not by its place."""
+
+    data: Any
+    names: list[str]  # a digest of each image
+    labels: Tensor  # [N]
+    logits: Tensor  # [N, outputs]
+    ranges: Tensor  # each image's least and greatest value, [N, 2, channels]
+    mean: Tensor  # of the images
+
+    @classmethod
+    def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Reading":
+        names, parts, total, shape = [], [], torch.zeros((), dtype=torch.float64), None
+        for x, y in _batches(data):
+            if x.shape[1:] != (shape := shape or x.shape[1:]):
+                raise InputError(f"the images differ in shape: {[*shape]} and {[*x.shape[1:]]}")
+            names += map(_name, x)
+            total = total + x.sum(dim=0, dtype=torch.float64)
+            ranges = torch.stack(x.reshape(len(x), -1, shape[-2:].numel()).aminmax(dim=2), dim=1)
+            parts.append((y.clone(), f(x.clone()).to("cpu", copy=True), ranges))
+        if not names:
+            raise InputError("the test data is empty")
+        labels, logits, ranges = map(torch.cat, zip(*parts, strict=True))
+        return cls(data, names, labels, logits, ranges, (total / len(names)).to(x.dtype))
+
+    def rows(self, labels: Sequence[int]) -> Tensor:
+        """Which images are of these classes. -> bool [N]."""
+        return torch.isin(self.labels, torch.tensor(labels))
+
+    def fingerprint(self, labels: Sequence[int]) -> str:
+        """Of the images of these classes, whatever their order and whatever lies between them."""
+        return digest([[label, self._of_class(label)] for label in labels])
+
+    def scores(self, labels: Sequence[int], seen: Sequence[int]) -> list[float]:
+        """Of these classes: the accuracy among all `seen`, that among themselves, their images."""
+        if max(seen) >= (outputs := self.logits.shape[1]):
+            raise InputError(
+                f"a label is a column of the logits: there are {outputs}, and a label {max(seen)}"
+            )
+        z, y = self.logits[self.rows(labels)], self.labels[self.rows(labels)]
+        if not z[:, seen].amax(dim=1).isfinite().all():
+            raise InputError("the model's logits on the test data are not finite")
+        choices = torch.tensor(sorted(seen)), torch.tensor(labels)
+        right = [int((among[z[:, among].argmax(dim=1)] == y).sum()) for among in choices]
+        return [right[0] / len(y), right[1] / len(y), len(y)]
+
+    def probes(self, labels: Sequence[int], count: int, seed: int) -> list[tuple[Tensor, int]]:
+        """`count` (image, label) pairs of these classes, for which the data is read again."""
+        if not count:
+            return []
+        members = [(name, label) for label in labels for name in self._of_class(label)]
+        by_class = torch.arange(len(members)).split([int(self.rows([c]).sum()) for c in labels])
+        chosen = [members[i] for i in draw_probes(by_class, count, seed).tolist()]
+        wanted, images = dict(chosen), chain.from_iterable(x for x, _ in _batches(self.data))
+        found = {name: x.clone() for x in images if (name := _name(x)) in wanted}
+        if len(found) < len(wanted):
+            raise InputError("the test data gives other images each time: is its transform random?")
+        return [(found[name], label) for name, label in chosen]
+
+    def picture(self, x: Tensor, labels: Sequence[int]) -> np.ndarray:
+        """An input as people see it, uint8 [H, W, 3]: in colour if it has three channels.
+
+        Each channel's range over these classes becomes 0..255, which undoes a normalisation.
+        """
+        ranges = self.ranges[self.rows(labels)].flatten(0, 1)
+        low, high = ranges[..., None, None].aminmax(dim=0)
+        pixels = (255 * (x - low) / (high - low)).nan_to_num()
+        if len(pixels) != 3:
+            pixels = pixels.mean(dim=0).expand(3, -1, -1)
+        return pixels.permute(1, 2, 0).round().byte().numpy()
+
+    def _of_class(self, label: int) -> list[str]:
+        return sorted(self.names[i] for i in torch.where(self.labels == label)[0].tolist())
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Whatever is drawn within, torch, NumPy and Python go on afterwards as if nothing had been."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _batches(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """(inputs, labels) on the CPU. It seeds the generators, so call it under `own_randomness`."""
+    torch.default_generator.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
+    return map(_inputs_and_labels, _loader(data))
+
+
+def _loader(data: Any) -> Iterable[Any]:
+    if isinstance(data, torch_data.DataLoader):
+        return _in_order(data)
+    if isinstance(data, tuple | list) and [hasattr(part, "shape") for part in data] == [True] * 2:
+        x, y = map(torch.as_tensor, data)
+        if len(x) != len(y):
+            raise InputError(f"the test data has {len(x)} inputs and {len(y)} labels")
+        return zip(x.split(_BATCH), y.split(_BATCH), strict=True)
+    if isinstance(data, torch_data.Dataset | list) or hasattr(data, "__getitem__"):
+        return torch_data.DataLoader(data, _BATCH)
+    if isinstance(data, Iterator) or not isinstance(data, Iterable):
+        raise InputError(
+            "the test data is read again at later steps, so it must be a DataLoader, a Dataset or "
+            f"a pair of tensors, not {type(data).__name__}"
+        )
+    return data
+
+
+def _in_order(loader: torch_data.DataLoader[Any]) -> Iterable[Any]:
+    """A copy that gives each item once, and has its own sampler, generator and workers."""
+    own, dataset = copy.copy(loader), loader.dataset
+    vars(own).update(generator=None, persistent_workers=False, drop_last=False)
+    if isinstance(dataset, torch_data.IterableDataset):
+        return own
+    sampler, batches = copy.deepcopy((loader.sampler, loader.batch_sampler), {id(dataset): dataset})
+    if batches is None:  # the data set makes its own batches
+        vars(own).update(sampler=sampler)
+        return own
+    sampler = batches.sampler if type(batches) is torch_data.BatchSampler else chain(*batches)
+    if isinstance(sampler, _OF_EVERYTHING):
+        sampler = range(len(dataset))  # type: ignore[arg-type]
+    indices, size = sorted(set(map(int, sampler))), getattr(batches, "batch_size", None) or _BATCH
+    vars(own).update(batch_sampler=torch_data.BatchSampler(indices, size, drop_last=False))
+    return own
+
+
+def _inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
+    """From (x, y), (index, x, y) or (x, y, task): the first images, and what follows them."""
+    parts = list(batch) if isinstance(batch, tuple | list) else [batch]
+    shapes = [list(part.shape) if hasattr(part, "shape") else [] for part in parts]
+    at = next((i for i, shape in enumerate(shapes[:-1]) if len(shape) in (3, 4)), None)
+    if at is None or shapes[at + 1] not in (shapes[at][:1], [shapes[at][0], 1]):
+        found = ", ".join(str(s or type(p).__name__) for s, p in zip(shapes, parts, strict=True))
+        raise InputError(
+            "an item of the test data is (x, y), (index, x, y) or (x, y, task), with an image "
+            f"[C, H, W] and one label. A batch of these holds: {found}"
+        )
+    x, y = (torch.as_tensor(part).detach().cpu() for part in parts[at : at + 2])
+    if not x.is_floating_point():
+        raise InputError(f"the images must be floats, as the model takes them, not {x.dtype}")
+    if not all(GRID <= side <= MAX_SIZE for side in x.shape[-2:]):
+        raise InputError(
+            f"an image is [C, H, W], with sides of {GRID} to {MAX_SIZE}, not {[*x.shape[1:]]}"
+        )
+    if (wrong := y[(y < 0) | (y != y.long())]).numel():
+        raise InputError(f"a label is a column of the logits, so it cannot be {wrong[0]:g}")
+    return x.to(torch.promote_types(x.dtype, torch.float32)), y.long().flatten()
+
+
+def _name(x: Tensor) -> str:
+    return hashlib.sha256(x.contiguous().numpy().data).hexdigest()[:16]
