@@ -2,9 +2,13 @@
 
 import re
 import shlex
+import sys
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
+from PIL import Image
+from torch import nn
 
 from cilref.commands import grammar
 
@@ -40,10 +44,27 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_library_example_in_the_docs():
+class Pretrained(nn.Linear):
+    """Stands in for the page's download."""
+
+    config = SimpleNamespace(id2label=["one", "two"])
+
+    @classmethod
+    def from_pretrained(cls, name):
+        return cls(3, 2)
+
+    def forward(self, x):
+        return SimpleNamespace(logits=super().forward(x[:, :, ::28, ::28].mean((2, 3))))
+
+
+def test_the_library_examples(monkeypatch):
+    pytest.importorskip("matplotlib")
+    hub = SimpleNamespace(AutoModelForImageClassification=Pretrained)
+    monkeypatch.setitem(sys.modules, "transformers", hub)
+    Image.radial_gradient("L").resize((300, 200)).save("photo.jpg")
     scope = {}
-    for code in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text("utf-8"), re.S
-    ):
-        exec(code, scope)
+    exec("\n".join(blocks(ROOT / "docs/library.md", "python")), scope)
     assert scope["effects"].shape == (4096,) and scope["loss"].requires_grad
+    assert abs(scope["found"][1:].sum()) == pytest.approx(1)
+    with Image.open("strongest.png") as picture:
+        assert picture.format == "PNG"

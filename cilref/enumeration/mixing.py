@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tag, Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from cilref.enumeration.modes import Observer
 
@@ -50,6 +51,9 @@ class _Follower(Observer):
     def follows(self, x: Tensor) -> bool:
         return x.untyped_storage() in self.stored or x.untyped_storage() in self.mixed
 
+    def reads(self, name: str) -> None:
+        self.read = self.read or f"`{name}` reads the images' values"
+
     def owners(self, x: Tensor) -> Tensor:
         if (stored := self.stored.get(x.untyped_storage())) is None:
             return _CONSTANT.expand(x.shape)
@@ -78,8 +82,10 @@ class _Follower(Observer):
         sized_by_values = Tag.dynamic_output_shape in func.tags and (
             name != "index" or any(_is_mask(i) and self.follows(i) for i in _tensors(args[1]))
         )
-        if sized_by_values or Tag.data_dependent_output in func.tags:
-            self.read = self.read or f"`{_SPELLED.get(name, name)}` reads the images' values"
+        if sized_by_values or isinstance(result, int | float):
+            self.reads("item" if name == "local_scalar_dense" else name)
+        elif func.is_view and any(y.itemsize != args[0].itemsize for y in _tensors([result])):
+            self.mixed[storages[0]] = f"`{name}` may mix the images"
         elif outputs := _tensors(written) or new:
             cause = next((self.mixed[s] for s in storages if s in self.mixed), None)
             with torch._C.DisableTorchFunction():
@@ -102,10 +108,16 @@ class _Exports(TorchFunctionMode):
         self.follower = follower
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _EXPORTS and self.follower.follows(args[0]):
-            self.follower.read = self.follower.read or f"`{name}` reads the images' values"
-        return func(*args, **(kwargs or {}))
+        name, follower, kwargs = getattr(func, "__name__", ""), self.follower, kwargs or {}
+        handed = args[:1] if name in _EXPORTS else []
+        if name in _FROM_LISTS:
+            handed = [x for x in _tensors(tree_leaves(args)) if x.numel() == 1]
+        if any(map(follower.follows, handed)):
+            follower.reads(name)
+        before, result = follower.read, func(*args, **kwargs)
+        if name == "one_hot" and max(kwargs.get("num_classes", -1), -1, *args[1:]) > 0:
+            follower.read = before  # it read them only to check their range
+        return result
 
 
 def _rule(
@@ -139,10 +151,8 @@ def _rule(
         return func(owners(x), named["pad"])
     if name == "index_fill" and only_x:
         return owners(x).clone()
-    if name == "index_put" and not any(owners(i).any() for i in _tensors(named["indices"])):
-        indices = [i if i is None else i.cpu() for i in named["indices"]]
-        put = torch.ops.aten.index_put(owners(x).contiguous(), indices, owners(named["values"]))
-        return _joined([owners(x), put])
+    if name == "index_put":
+        return _put(x, named["indices"], named["values"], owners)
     if name == "index":
         return _looked_up(x, named["indices"], y, owners)
     if name == "index_select":
@@ -157,12 +167,24 @@ def _looked_up(x: Tensor, indices: list[Any], y: Tensor, owners: _Owners) -> Ten
     source = _along(owners(x), chosen)
     if source is None or (chosen and any(_is_mask(indices[d]) for d in dims)):
         return None
-    found = torch.ops.aten.index(
-        source.expand(x.shape), [i if i is None else i.cpu() for i in indices]
-    )
+    found = torch.ops.aten.index(source.expand(x.shape), _on_cpu(indices))
     first = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # where y has the indices' dims
     after = y.dim() - first - max(indices[d].dim() for d in dims)
     return _joined([found, *(owners(indices[d])[(..., *[None] * after)] for d in chosen)])
+
+
+def _put(x: Tensor, indices: list[Any], values: Tensor, owners: _Owners) -> Tensor | None:
+    """x[indices] = values, for constant indices, or for one mask and one value."""
+    if not any(owners(index).any() for index in _tensors(indices)):
+        put = torch.ops.aten.index_put(owners(x).contiguous(), _on_cpu(indices), owners(values))
+        return _joined([owners(x), put])
+    if len(indices) == 1 and _is_mask(indices[0]) and indices[0].shape == x.shape:
+        return None if values.dim() else _joined(map(owners, [x, indices[0], values]))
+    return None
+
+
+def _on_cpu(indices: list[Any]) -> list[Any]:
+    return [index if index is None else index.cpu() for index in indices]
 
 
 def _along(owners: Tensor, dims: Iterable[int]) -> Tensor | None:
@@ -234,5 +256,5 @@ _BATCH_NORMS = _names(
 )
 _LAYER_NORMS = _names("native_layer_norm fused_rms_norm")
 _KNOWN = _POINTWISE | _ALONG_DIM | _ATTENTION | _PER_IMAGE | _BATCH_NORMS | _LAYER_NORMS
-_EXPORTS = _names("tolist numpy __array__ __dlpack__ data_ptr")
-_SPELLED = {"local_scalar_dense": "item"}
+_EXPORTS = _names("tolist numpy __array__ __dlpack__ data_ptr __float__ __int__ __index__")
+_FROM_LISTS = _names("tensor as_tensor asarray new_tensor __getitem__ __setitem__")

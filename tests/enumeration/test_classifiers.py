@@ -1,15 +1,24 @@
 """`extract_interactions` picks a path that is right for the model."""
 
 import copy
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import ROOT
 from enumerating import DEVICES, PATCHES, Lambda, check, classifier, definition
 from torch import nn
 from torch.testing import assert_close
 
 import cilref
+from cilref.config import InputError
+from cilref.enumeration.classifiers import all_outputs, measurable
+from cilref.interactions import harsanyi, log_odds, patch_variables, subset_sums
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -73,6 +82,16 @@ def test_a_constant_model_gives_all_interactions():
         ({"patches": range(40)}, "limit is 16"),
         ({"patches": [1, 1]}, "distinct"),
         ({"patches": [64]}, "distinct cells in 0..63"),
+        ({"patches": [[1, 2], [2, 3]]}, "cell 2 is used twice"),
+        ({"patches": [[1, -1]]}, "cell -1 is outside"),
+        ({"patches": [[1], []]}, "one or more"),
+        ({"patches": [[1.5]]}, "a cell's number"),
+        ({"patches": [[[0, 1], [8, 9]]]}, "a cell's number"),
+        ({"model": "resnet18"}, "a module or a function"),
+        ({"model": lambda x: (x[:, 0, 0], x[:, 1, 0])}, r"lambda x: model\(x\)\[0\]"),
+        ({"model": lambda x: (x[:, 0, 0].squeeze(), x[:, 1, 0])}, "only one part"),
+        ({"model": lambda x: {"out": x[:, 0, 0]}}, r"a dict of \['out'\]"),
+        ({"model": lambda x: F.pad(x[:, 0, 0], [1, 0], value=-torch.inf)}, "−inf to that class"),
         ({"label": 3}, "label 3"),
         ({"image": torch.zeros(1, 3, 16, 16)}, r"\[C, H, W\]"),
         ({"model": Lambda(lambda x: F.dropout(x, training=True))}, "different outputs"),
@@ -89,3 +108,192 @@ def test_bad_arguments_are_named(change, cause):
     }
     with pytest.raises(ValueError, match=cause):
         cilref.extract_interactions(**arguments | change)
+
+
+def network():
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(4 * 14 * 14, 5))
+
+
+def assert_measures(model, reference, dtype=torch.float32):
+    """`model` gives what the one-image loop gives for `reference`."""
+    x = torch.randn(3, 16, 16)
+    found = cilref.extract_interactions(model, x.to(dtype), 1, PATCHES)
+    assert_close(found, definition(reference, x, x * 0, PATCHES), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("unseen", [-1000, -1e30, -torch.inf])
+@pytest.mark.parametrize("fault", [None, "batch statistics", "batch size"])
+def test_masked_classes_hide_nothing(unseen, fault):
+    for seed in range(5):
+        torch.manual_seed(seed)
+        net = network().eval()
+        net[1] = nn.BatchNorm2d(4, track_running_stats=fault != "batch statistics").eval()
+
+        def model(x, net=net):
+            logits = net(x) * (1.02 if fault == "batch size" and len(x) > 3 else 1)
+            return logits.index_fill(1, torch.tensor([3, 4]), unseen)
+
+        assert_measures(model, model)
+
+
+def with_flags(net, x):
+    with torch.backends.cudnn.flags(enabled=False):
+        return net(x)
+
+
+def with_autocast(net, x):
+    with torch.autocast("cpu"):
+        return net(x)
+
+
+def with_its_own_eval(net, x):
+    mode, logits = net.training, net.eval()(x)
+    net.train(mode)
+    return logits
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda net, x: {"logits": net(x), "features": x.flatten(1)}["logits"],
+        lambda net, x: F.dropout(net.forward(x), training=net.training),
+        lambda net, x: net(x).squeeze(),
+        lambda net, x: list(net(x).split(2, dim=1)),
+        lambda net, x: (x, net(x), [x, x], None, x.sum()),
+        lambda net, x: SimpleNamespace(logits=net(x)),
+        lambda net, x: net(x + 0 * torch.rand(())),
+        lambda net, x: nn.DataParallel(net)(x),
+        with_flags,
+        with_autocast,
+        with_its_own_eval,
+    ],
+)
+def test_a_function_around_a_network_in_train_mode(call, caplog):
+    net, x = network(), torch.randn(3, 16, 16)
+    reference, state = copy.deepcopy(net).eval(), torch.get_rng_state()
+    found = cilref.extract_interactions(lambda x: call(net, x), x, 1, PATCHES)
+    assert torch.equal(torch.get_rng_state(), state) and not caplog.messages
+    assert_close(found, definition(reference, x, x * 0, PATCHES), atol=2e-5, rtol=0)
+    assert_close(net.state_dict(), reference.state_dict(), atol=0, rtol=0)
+    assert all(module.training for module in net.modules())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtypes", [(torch.float64, torch.float32), (torch.float32, torch.float64)])
+def test_the_image_goes_to_where_a_hidden_network_is(device, dtypes):
+    reference = network().eval()
+    net = copy.deepcopy(reference).to(device, dtypes[0])
+    assert_measures(lambda x: net(x), reference, dtypes[1])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_half_precision_is_measured_in_float32(half):
+    reference = network().to(half).float().eval()
+    net = copy.deepcopy(reference).to(half)
+    assert_measures(torch.jit.script(net), reference)
+    net[0].float()
+    assert_measures(net, reference)
+    assert_measures(lambda x: net[1:](net[0](x).to(half).half()), reference)
+    for model in (net, reference):
+        nn.utils.weight_norm(model[5])
+    reference.load_state_dict(net.state_dict())
+    assert_measures(net, reference)
+    assert [net[0].weight.dtype, net[5].weight_v.dtype] == [torch.float32, half]
+
+
+def test_compiled_models_run_eagerly():
+    net, graphs = network(), []
+    compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)
+    for model in (compiled, lambda x: compiled(x)):
+        assert_measures(model, copy.deepcopy(net).eval())
+    assert not graphs
+    compiled(torch.randn(2, 3, 16, 16))
+    assert graphs
+
+
+class Merging(nn.Linear):
+    """As LoRA: `eval()` adds an update to the weight, and `train()` takes it off again."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += -0.1 if mode else 0.1
+            self.merged = not mode
+        return super().train(mode)
+
+
+def test_modes_that_are_more_than_a_flag():
+    net = nn.Sequential(torch.jit.script(network()), Merging(5, 3))
+    state = copy.deepcopy(net.state_dict())
+    assert_measures(lambda x: net(x), copy.deepcopy(net).eval())
+    assert_close(net.state_dict(), state, atol=0, rtol=0)
+    assert all(module.training for module in net.modules()) and not net[1].merged
+
+
+def test_threads_that_measure_one_model():
+    net, images = network(), torch.randn(8, 3, 16, 16)
+    reference = copy.deepcopy(net).eval()
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda x: cilref.extract_interactions(net, x, 1, PATCHES), images)
+    expected = [definition(reference, x, x * 0, PATCHES) for x in images]
+    assert_close(list(found), expected, atol=2e-5, rtol=0)
+    assert_close(net.state_dict(), reference.state_dict(), atol=0, rtol=0)
+    assert net.training and "training" not in vars(nn.Module)
+
+
+def test_another_thread_keeps_its_modes_and_its_random_numbers():
+    net, seen = network(), []
+
+    def other():
+        seen.append((net[3].training, torch.rand(()).item()))
+        net.train()
+
+    def model(x):
+        (thread := threading.Thread(target=other)).start()
+        thread.join()
+        return net(x)
+
+    assert_measures(model, copy.deepcopy(net).eval())
+    other()
+    modes, draws = zip(*seen, strict=True)
+    assert all(modes) and len(set(draws)) == len(draws) > 2
+
+
+def test_all_outputs_takes_a_function_around_a_measurable_one():
+    net, x = network().bfloat16(), torch.randn(3, 16, 16)
+    with measurable(net) as f:
+        logits = all_outputs(lambda x: f(x)[:, :3], x, x * 0, patch_variables(PATCHES, 16, 16), 4)
+    expected = definition(lambda x: net.float().eval()(x)[:, :3], x, x * 0, PATCHES)
+    assert_close(harsanyi(log_odds(logits, 1)), expected, atol=2e-5, rtol=0)
+
+
+def test_a_failure_leaves_everything_as_it_was():
+    net, b = network(), torch.backends
+    flags = lambda: (b.cudnn.allow_tf32, b.cudnn.conv.fp32_precision, nn.Module.__call__)  # noqa: E731
+    before = flags()
+    with pytest.raises(InputError):
+        cilref.extract_interactions(lambda x: net(x) * torch.nan, torch.randn(3, 16, 16), 0)
+    assert flags() == before and net.training and torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("channels", [1, 5])
+def test_a_group_of_cells_is_masked_as_one(channels):
+    model = nn.Sequential(nn.Conv2d(channels, 2, 5), nn.Tanh(), nn.Flatten(), nn.Linear(288, 3))
+    x, groups = torch.randn(channels, 16, 16), [torch.tensor([0, 1]), 9, {10, 2}]
+    by_cell = subset_sums(definition(model, x, x * 0, [0, 1, 9, 10, 2]))
+    whole = [a + b + c for c in (0, 0b11000) for b in (0, 0b100) for a in (0, 0b11)]
+    found = cilref.extract_interactions(model, x, 1, groups)
+    assert_close(subset_sums(found), by_cell[whole], atol=2e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_compiler_is_not_loaded():
+    code = (
+        "import sys, torch, cilref\n"
+        "cilref.extract_interactions(lambda x: x.relu().mean((2, 3)), torch.randn(3, 8, 8), 0)\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
