@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -34,15 +34,15 @@ class Measurable:
     """Its first call finds out the device and the precision that the model needs."""
 
     def __init__(self, model: Callable[..., Any], stack: ExitStack) -> None:
-        self._model, self._widening = model, modes.Widening()
-        self._random_state = modes.KeepingRandomState(stack)
+        self._model, self._look = model, modes.FirstLook(stack)
         self._place: tuple[torch.device, torch.dtype] | None = None
+        self._widens = False
 
     def __call__(self, batch: Tensor) -> Tensor:
         if self._place is None:
             return logits_of(self._first_call(batch), len(batch))
         batch = self.placed(batch)
-        with self._widening if self._widening.was_needed else nullcontext():
+        with modes.Widening() if self._widens else nullcontext():
             return logits_of(self._model(batch), len(batch))
 
     def placed(self, x: Tensor) -> Tensor:
@@ -51,19 +51,25 @@ class Measurable:
         return x if (x.device, x.dtype) == self._place else x.to(*self._place)
 
     def _first_call(self, batch: Tensor) -> Any:
-        """A function hides its weights. They show in the operation that refuses the batch."""
         places = [_place_of(next(_weights(self._model), batch))]
+        with suppress(RuntimeError), self._look:
+            output = self._model(batch.to(*places[0], copy=True))
+            if not self._look.saw_half:
+                self._place = places[0]
+                return output
+        # A function hides its weights. They show in the operation that refuses the batch.
+        widening = modes.Widening()
         for place in places:
+            moved = batch.to(*place, copy=True)
             try:
-                with self._widening, self._random_state:
-                    output = self._model(batch.to(*place, copy=True))
+                with widening, self._look:
+                    output = self._model(moved)
+                break
             except RuntimeError:
-                places += {_place_of(x) for x in self._widening.last} - {*places}
+                places += {_place_of(x) for x in widening.last} - {*places}
                 if place == places[-1]:
                     raise
-            else:
-                break
-        self._place = place
+        self._place, self._widens = place, True
         return output
 
 

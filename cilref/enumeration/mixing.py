@@ -7,7 +7,8 @@ mixture. An operation without a rule counts as mixing.
 """
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import cache, reduce
+from itertools import filterfalse
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,7 +29,7 @@ def follow(model: Callable[[Tensor], Tensor], batch: Tensor) -> tuple[Tensor, st
     follower.assign(batch, _leading(bits, batch.dim()))
     with follower, _Exports(follower):
         outputs = model(batch)
-    if cause := follower.read or follower.mixed.get(outputs.untyped_storage()):
+    if cause := follower.read or follower.mixture(outputs):
         return outputs, cause
     rows = _along(follower.owners(outputs), [1])
     if rows is None or not torch.equal(rows[:, 0], bits):
@@ -37,64 +38,79 @@ def follow(model: Callable[[Tensor], Tensor], batch: Tensor) -> tuple[Tensor, st
 
 
 class _Follower(Observer):
-    """Owners are laid out as their tensor's storage is, so views and writes to them need no rule.
+    """Owners belong to a tensor's storage, so views, and writes through them, need no rule.
 
     A mixture matters only once it reaches the outputs: many models also return a loss.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.stored: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
-        self.mixed: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # with the first cause
+        # For a storage: a layout and its owners, or the cause of a mixture.
+        self.known: WeakKeyDictionary[Any, tuple[Any, Tensor] | str] = WeakKeyDictionary()
         self.read: str | None = None
 
     def follows(self, x: Tensor) -> bool:
-        return x.untyped_storage() in self.stored or x.untyped_storage() in self.mixed
+        return x.untyped_storage() in self.known
+
+    def mixture(self, x: Tensor) -> str | None:
+        entry = self.known.get(x.untyped_storage())
+        return entry if isinstance(entry, str) else None
 
     def reads(self, name: str) -> None:
         self.read = self.read or f"`{name}` reads the images' values"
 
     def owners(self, x: Tensor) -> Tensor:
-        if (stored := self.stored.get(x.untyped_storage())) is None:
-            return _CONSTANT.expand(x.shape)
-        return stored.as_strided(x.shape, x.stride(), x.storage_offset())
+        """They have x's dims, some of which may be of size 1 and broadcast."""
+        entry: Any = self.known.get(x.untyped_storage())
+        if entry is None:
+            return _CONSTANT.view([1] * x.dim())
+        return entry[1] if entry[0] == _layout(x) else self._flat(x).as_strided(*_layout(x))
 
     def assign(self, x: Tensor, owners: Tensor) -> None:
-        if (storage := x.untyped_storage()) not in self.stored:
-            self.stored[storage] = _CONSTANT.new_zeros(storage.nbytes() // x.element_size())
-        self.owners(x).copy_(owners)
+        owners.expand(x.shape)  # raises if a rule does not fit
+        if owners.dim() < x.dim():
+            owners = owners[(None,) * (x.dim() - owners.dim())]
+        entry = self.known.get(storage := x.untyped_storage())
+        if entry is None or entry[0] == _layout(x):
+            self.known[storage] = _layout(x), owners
+        else:  # x is a part of it
+            flat = self._flat(x)
+            flat.as_strided(*_layout(x)).copy_(owners)
+            self.known[storage] = (flat.shape, (1,), 0), flat
+
+    def _flat(self, x: Tensor) -> Tensor:
+        """The owner of each element of x's storage."""
+        entry: Any = self.known[storage := x.untyped_storage()]
+        flat = _CONSTANT.new_zeros(storage.nbytes() // x.itemsize)
+        flat.as_strided(*entry[0]).copy_(entry[1])
+        return flat
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__.strip("_")
+        kwargs, (name, tags, defaults, writes) = kwargs or {}, _described(func)
         inputs = [x for x in _tensors([*args, *kwargs.values()]) if self.follows(x)]
-        if not inputs or name in _SHAPE_ONLY or Tag.inplace_view in func.tags:
+        if not inputs or name in _SHAPE_ONLY or Tag.inplace_view in tags:
             return func(*args, **kwargs)
-        if name not in _KNOWN and Tag.pointwise not in func.tags:
+        if name not in _KNOWN and Tag.pointwise not in tags:
             with self:  # in inference mode, operations such as `linear` arrive whole
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        result, schema = func(*args, **kwargs), func._schema
-        named = {a.name: a.default_value for a in schema.arguments} | kwargs
-        named.update(zip(named, args, strict=False))
-        written = [named[a.name] for a in schema.arguments if a.is_write]
-        storages = [x.untyped_storage() for x in inputs]
-        new = [y for y in _tensors([result]) if y.untyped_storage() not in storages]
-        sized_by_values = Tag.dynamic_output_shape in func.tags and (
+        result = func(*args, **kwargs)
+        named = defaults | kwargs | dict(zip(defaults, args, strict=False))
+        results = _tensors([result])
+        sized_by_values = Tag.dynamic_output_shape in tags and (
             name != "index" or any(_is_mask(i) and self.follows(i) for i in _tensors(args[1]))
         )
         if sized_by_values or isinstance(result, int | float):
             self.reads("item" if name == "local_scalar_dense" else name)
-        elif func.is_view and any(y.itemsize != args[0].itemsize for y in _tensors([result])):
-            self.mixed[storages[0]] = f"`{name}` may mix the images"
-        elif outputs := _tensors(written) or new:
-            cause = next((self.mixed[s] for s in storages if s in self.mixed), None)
+        elif func.is_view and any(y.itemsize != args[0].itemsize for y in results):
+            self.known[args[0].untyped_storage()] = f"`{name}` may mix the images"
+        elif outputs := _tensors(map(named.get, writes)) or [*filterfalse(self.follows, results)]:
+            cause = next(filter(None, map(self.mixture, inputs)), None)
             with torch._C.DisableTorchFunction():
-                owners = (
-                    None if cause else _rule(func, name, named, inputs, outputs[0], self.owners)
-                )
+                owners = None if cause else _rule(func, named, inputs, outputs[0], self.owners)
                 for y in outputs:
                     if owners is None:
-                        self.mixed[y.untyped_storage()] = cause or f"`{name}` may mix the images"
+                        self.known[y.untyped_storage()] = cause or f"`{name}` may mix the images"
                     elif y.shape == outputs[0].shape:  # the others are kept for the backward pass
                         self.assign(y, owners)
         return result
@@ -121,12 +137,12 @@ class _Exports(TorchFunctionMode):
 
 
 def _rule(
-    func: Any, name: str, named: dict[str, Any], inputs: list[Tensor], y: Tensor, owners: _Owners
+    func: Any, named: dict[str, Any], inputs: list[Tensor], y: Tensor, owners: _Owners
 ) -> Tensor | None:
     """The owners of the result y, up to broadcasting. `inputs` are the operands that have any."""
-    x, *others = named.values()
+    (name, tags, *_), (x, *others) = _described(func), named.values()
     only_x = all(operand is x for operand in inputs)
-    if Tag.pointwise in func.tags or name in _POINTWISE:
+    if Tag.pointwise in tags or name in _POINTWISE:
         return _joined(map(owners, inputs))
     if name in _ALONG_DIM:
         dim = named.get("dim")
@@ -139,8 +155,9 @@ def _rule(
             [*map(owners, added), _along(owners(left), [-1]), _along(owners(right), [-2])]
         )
     if name in _MOVES:
-        return func([*map(owners, x)] if isinstance(x, list | tuple) else owners(x), *others)
-    if name in _ATTENTION or (name in _PER_IMAGE and only_x):
+        parts = [owners(part).expand(part.shape) for part in _tensors([x])]
+        return func(parts[0] if isinstance(x, Tensor) else parts, *others)
+    if name in _ATTENTION or (name in _PER_IMAGE and only_x and len(x) == len(y)):
         found = _joined(_along(owners(operand), range(1, operand.dim())) for operand in inputs)
         return found if found is None else _leading(found, y.dim())
     if name in _BATCH_NORMS and only_x:
@@ -148,9 +165,9 @@ def _rule(
     if name in _LAYER_NORMS and only_x:
         return _along(owners(x), range(-len(named["normalized_shape"]), 0))
     if name == "constant_pad_nd":
-        return func(owners(x), named["pad"])
+        return func(owners(x).expand(x.shape), named["pad"])
     if name == "index_fill" and only_x:
-        return owners(x).clone()
+        return owners(x)
     if name == "index_put":
         return _put(x, named["indices"], named["values"], owners)
     if name == "index":
@@ -176,8 +193,8 @@ def _looked_up(x: Tensor, indices: list[Any], y: Tensor, owners: _Owners) -> Ten
 def _put(x: Tensor, indices: list[Any], values: Tensor, owners: _Owners) -> Tensor | None:
     """x[indices] = values, for constant indices, or for one mask and one value."""
     if not any(owners(index).any() for index in _tensors(indices)):
-        put = torch.ops.aten.index_put(owners(x).contiguous(), _on_cpu(indices), owners(values))
-        return _joined([owners(x), put])
+        before = owners(x).expand(x.shape).contiguous()
+        return _joined([before, torch.ops.aten.index_put(before, _on_cpu(indices), owners(values))])
     if len(indices) == 1 and _is_mask(indices[0]) and indices[0].shape == x.shape:
         return None if values.dim() else _joined(map(owners, [x, indices[0], values]))
     return None
@@ -189,7 +206,7 @@ def _on_cpu(indices: list[Any]) -> list[Any]:
 
 def _along(owners: Tensor, dims: Iterable[int]) -> Tensor | None:
     """The one owner along these dims, which keep size 1. None if there are two."""
-    if not (dims := tuple(dims)):
+    if not (dims := tuple(d for d in dims if owners.dim() and owners.shape[d] > 1)):
         return owners
     highest = owners.amax(dims, keepdim=True)
     return None if (owners & ~highest).max() else highest
@@ -197,7 +214,7 @@ def _along(owners: Tensor, dims: Iterable[int]) -> Tensor | None:
 
 def _joined(parts: Iterable[Any]) -> Tensor | None:
     """The one owner at each place of tensors that broadcast. None if there are two."""
-    parts = list(parts)
+    parts = list({id(part): part for part in parts}.values())
     if any(part is None for part in parts):
         return None
     bits = reduce(torch.bitwise_or, parts)
@@ -205,7 +222,20 @@ def _joined(parts: Iterable[Any]) -> Tensor | None:
 
 
 def _leading(owners: Tensor, dims: int) -> Tensor:
-    return owners.reshape(-1, *[1] * (dims - 1))
+    return owners if owners.dim() == dims else owners.reshape(-1, *[1] * (dims - 1))
+
+
+def _layout(x: Tensor) -> tuple[Any, Any, Any]:
+    return x.shape, x.stride(), x.storage_offset()
+
+
+@cache
+def _described(func: Any) -> tuple[str, set[Tag], dict[str, Any], list[str]]:
+    """An operation's name and tags, its arguments with their defaults, and those it writes to."""
+    arguments = func._schema.arguments
+    defaults = {a.name: a.default_value for a in arguments}
+    writes = [a.name for a in arguments if a.is_write]
+    return func.overloadpacket.__name__.strip("_"), set(func.tags), defaults, writes
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -213,8 +243,13 @@ def _is_mask(index: Tensor) -> bool:
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    lists = (value if isinstance(value, list | tuple) else [value] for value in values)
-    return [x for values in lists for x in values if isinstance(x, Tensor)]
+    found = []
+    for value in values:
+        if type(value) in (list, tuple):
+            found += [x for x in value if isinstance(x, Tensor)]
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
 
 
 def _names(text: str) -> frozenset[str]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 HALF = (torch.float16, torch.bfloat16)
 _TURNS = threading.RLock()  # backend flags belong to the process, so threads measure in turn
@@ -152,27 +151,26 @@ class Widening(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.was_needed = False
         self.last: list[Tensor] = []  # the float operands of the latest operation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, self.last = getattr(func, "__name__", ""), []
         if name in ("half", "bfloat16"):
-            func, self.was_needed = Tensor.float, True
+            func = Tensor.float
         writes = name in ("__setitem__", "__set__") or (name[-1:] == "_" and name[-2:] != "__")
         target = args[:1] if writes else ()
-        args, kwargs = tree_map(self._widened, (args[len(target) :], kwargs or {}))
-        self.was_needed |= torch._C._is_any_autocast_enabled()
+        args = self._widened(args[len(target) :])
+        kwargs = {key: self._widened(x) for key, x in (kwargs or {}).items()}
         with torch._C._DisableAutocast():
             return func(*target, *args, **kwargs)
 
     def _widened(self, x: Any) -> Any:
-        dtype = x.dtype if isinstance(x, Tensor) else x
-        if isinstance(dtype, torch.dtype) and dtype in HALF:
-            x, self.was_needed = x.float() if isinstance(x, Tensor) else torch.float32, True
+        if type(x) in (list, tuple):
+            return type(x)(map(self._widened, x))
         if isinstance(x, Tensor) and x.is_floating_point():
             self.last.append(x)
-        return x
+            return x.float() if x.dtype in HALF else x
+        return torch.float32 if isinstance(x, torch.dtype) and x in HALF else x
 
 
 class Observer(TorchDispatchMode):
@@ -183,15 +181,16 @@ class Observer(TorchDispatchMode):
         return False
 
 
-class KeepingRandomState(Observer):
-    """If the model draws a random number, `stack` rewinds torch's generators when it closes.
+class FirstLook(Observer):
+    """Notes whether a model computes in half precision, and whether it draws random numbers.
 
-    Rewinding them in any case would make another thread's draws repeat.
+    If it draws, `stack` rewinds torch's generators when it closes. Rewinding them in any case would
+    make another thread's draws repeat.
     """
 
     def __init__(self, stack: ExitStack) -> None:
         super().__init__()
-        self.stack, self.drew = stack, False
+        self.stack, self.drew, self.saw_half = stack, False, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         draws = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
@@ -199,4 +198,6 @@ class KeepingRandomState(Observer):
             gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
             self.stack.enter_context(torch.random.fork_rng(gpus))
             self.drew = True
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        self.saw_half |= getattr(result, "dtype", None) in HALF
+        return result
