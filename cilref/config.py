@@ -244,7 +244,7 @@ class Probing:
     """How a run's networks are measured. Changing it never retrains them."""
 
     probes: int
-    patches: tuple[int, ...]
+    patches: tuple[Any, ...]  # cells; in a tracked run, also tuples of cells
     seed: int = 0
     images: str = "test"
     other_cells: str = "visible"
@@ -282,4 +282,5 @@ def _freeze_lists(settings: Any) -> None:
     """argparse and JSON give lists, and settings must be hashable."""
     for name, value in vars(settings).items():
         if isinstance(value, list):
-            object.__setattr__(settings, name, tuple(value))
+            items = (tuple(item) if isinstance(item, list) else item for item in value)
+            object.__setattr__(settings, name, tuple(items))

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -113,8 +113,8 @@ class Given(Origin):
         config = replace(plan.config, source=source)
         self.plan = replace(plan, config=config, run=Run(out or RUNS / naming.folder_name(config)))
         self.plan.run.check(config, data.fingerprint)
-        if earlier := self.plan.run.has_begun() and self.plan.run.earlier_results():
-            self._check_outputs(earlier, data)
+        if self.plan.run.has_begun() and self.plan.run.saved().config.source == source:
+            self._check_outputs(data)
         return data
 
     def networks(self, data: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
@@ -145,31 +145,29 @@ class Given(Origin):
                 "the --split, or checkpoints out of order."
             )
 
-    def _check_outputs(self, earlier: Results, data: Data) -> None:
+    def _check_outputs(self, data: Data) -> None:
         """Equal weights are not enough: a tensor or a setting outside them may have changed."""
-        run, probing = self.plan.run, earlier.probing
-        probes, variables = Probes.of(run, probing), data.variables(probing.patches)
-        scores = Scores(self.plan.config, data, None)
-
-        def repeats(network: nn.Module, k: int, t: int) -> bool:
-            probe, baseline = probes.probe(k, 0), data.baseline
-            x = data.normalise(torch.from_numpy(probe["image"]).permute(2, 0, 1))
-            if probing.other_cells == "masked":
-                x = x.where(variables.to(x.device) != 0, baseline)
-            with exact_mode(network):
-                return probes.came_from(
-                    k, 0, t, network, x, baseline, variables, int(probe["label"])
-                )
-
-        for t in range(1, earlier.steps_done + 1):
-            network = self._network(t, data)
-            if probed := [k for k in range(1, t + 1) if probes.has(k, 0, t)]:
-                same = all(repeats(network, k, t) for k in probed)
-            else:
+        config, run = self.plan.config, self.plan.run
+        probing, earlier = run.saved().probing, run.earlier_results()
+        probes, scores = Probes.of(run, probing), Scores(config, data, None)
+        variables, baseline = data.variables(probing.patches), data.baseline
+        games = {}
+        for k in range(1, len(config.steps) + 1):
+            with suppress(InputError, KeyError):  # it is not measured yet, damaged, or no image
+                probe = probes.probe(k, 0)
+                x = data.normalise(torch.from_numpy(probe["image"]).permute(2, 0, 1))
+                if probing.other_cells == "masked":
+                    x = x.where(variables.to(x.device) != 0, baseline)
+                games[k] = x, baseline, variables, int(probe["label"])
+        for t in range(1, len(config.steps) + 1):
+            network, same = self._network(t, data), True
+            if probed := [k for k in games if probes.has(k, 0, t)]:
+                with exact_mode(network):
+                    same = all(probes.came_from(k, 0, t, network, *games[k]) for k in probed)
+            elif earlier and t <= earlier.steps_done:
                 scores.add(t, network, scored_before=False)
-                same = scores.accuracy[:t, t - 1].tolist() == [
-                    a[t - 1] for a in earlier.accuracy[:t]
-                ]
+                saved = [row[t - 1] for row in earlier.accuracy[:t]]
+                same = scores.accuracy[:t, t - 1].tolist() == saved
             if not same:
                 raise InputError(
                     f"network {t} gives other outputs than {run.folder} holds, from the same "
@@ -190,7 +188,7 @@ class _SeenClasses(nn.Module):
     def __init__(self, model: nn.Module, outputs: list[int]) -> None:
         super().__init__()
         self.model, self.outputs = model, outputs
-        self.has_half = False  # beyond its weights, as in `x.half()`
+        self.has_half = True  # beyond its weights, as in `x.half()`; `_try` finds out
 
     def forward(self, x: Tensor) -> Tensor:
         with Widening() if self.has_half else nullcontext():
@@ -223,11 +221,15 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _try(model: _SeenClasses, data: Data, t: int) -> None:
+    """Run it on two images. `Widening` is slow, so it stays only if it makes a difference."""
     x, _ = next(data.batches(data.test, [torch.arange(2)]))
     try:
-        with exact_mode(model), Widening() as widening:
-            model(x)
-        model.has_half = widening.was_needed
+        with exact_mode(model):
+            widened, model.has_half = model(x), False
+            try:
+                model.has_half = not torch.equal(model(x), widened)
+            except RuntimeError:
+                model.has_half = True
     except InputError:
         raise
     except Exception as error:

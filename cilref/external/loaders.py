@@ -152,7 +152,7 @@ def _in_order(loader: torch_data.DataLoader[Any]) -> Iterable[Any]:
         vars(own).update(sampler=sampler)
         return own
     sampler = batches.sampler if type(batches) is torch_data.BatchSampler else chain(*batches)
-    if isinstance(sampler, _OF_EVERYTHING):
+    if type(sampler) in _OF_EVERYTHING:
         sampler = range(len(dataset))  # type: ignore[arg-type]
     indices, size = sorted(set(map(int, sampler))), getattr(batches, "batch_size", None) or _BATCH
     vars(own).update(batch_sampler=torch_data.BatchSampler(indices, size, drop_last=False))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cilref.config import Config, InputError, Options, Probing
+from cilref.enumeration.calling import Measurable
 from cilref.enumeration.classifiers import all_outputs
 from cilref.interactions import log_odds, patch_variables
 from cilref.runs.probes import Probes, Readings, tensor, zero_normaliser
@@ -18,8 +19,6 @@ from cilref.runs.results import Results
 from cilref.runs.scores import with_accuracy
 from cilref.runs.store import Run, Saved, differences
 from cilref.splits import step_classes
-
-Model = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Record:
         fingerprints = self.run.saved().fingerprint.split()[1:]
         return [Step(labels[p], names[p], f) for p, f in zip(parts, fingerprints, strict=False)]
 
-    def has_network(self, f: Model, steps: list[Step], scores: Tensor) -> bool:
+    def has_network(self, f: Measurable, steps: list[Step], scores: Tensor) -> bool:
         """Is f the network of the last of these steps, by its accuracies and a few outputs?"""
         results, t = self.run.scored(), len(steps)
         if [row[t - 1] for row in results.accuracy[:t]] != scores[:, 0].tolist():
@@ -78,7 +77,7 @@ class Record:
         for later in range(t + 1, before + 2):
             self.run.remove(f"{folder}/step-{later}/*", f"{folder}/step-*/*-{later}.npy")
 
-    def measure(self, f: Model, steps: list[Step], k: int, count: int) -> None:
+    def measure(self, f: Measurable, steps: list[Step], k: int, count: int) -> None:
         """Eq. 1 on all masked copies of step k's probes. f is the network of the last step."""
         for i in range(count):
             of_seen, *game, label = self._game(f, steps, k, i)
@@ -109,13 +108,13 @@ class Record:
             )
 
     def _game(
-        self, f: Model, steps: list[Step], k: int, i: int
-    ) -> tuple[Model, Tensor, Tensor, Tensor, int]:
+        self, f: Measurable, steps: list[Step], k: int, i: int
+    ) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor, Tensor, int]:
         """f on the classes seen; a probe's input, baseline and variables; its column among them."""
         probe, seen = self.probes.probe(k, i), labels_of(steps)
-        x = torch.from_numpy(probe["input"])
+        x, baseline = f.placed(torch.from_numpy(probe["input"])), f.placed(self.probes.baseline())
         variables = patch_variables(self.probing.patches, *x.shape[-2:])
-        return lambda x: f(x)[:, seen], x, self.probes.baseline(), variables, int(probe["label"])
+        return lambda x: f(x)[:, seen], x, baseline, variables, int(probe["label"])
 
     def _read_pairs(self, t: int) -> None:
         self._readings = Readings()

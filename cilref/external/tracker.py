@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cilref.config import ANALYSED, MAX_VARIABLES, Config, InputError, Options, Probing
-from cilref.enumeration.classifiers import measurable
+from cilref.enumeration.calling import Measurable, measurable
 from cilref.external.lifetime import Lifetime
 from cilref.external.loaders import Reading, own_randomness
-from cilref.external.record import Model, Record, Step, labels_of
+from cilref.external.record import Record, Step, labels_of
 from cilref.files import digests
 from cilref.interactions import GRID, patch_cells, patch_variables
 from cilref.runs.results import Results
@@ -30,7 +30,7 @@ class Tracker:
     probes: the images measured for each step. name, seed: what lists and legends call the run; the
     name defaults to the folder's. classes: classes[label] is that class's name. baseline: what a
     masked patch takes, by default the mean of the first step's inputs. patches: cells of the 8×8
-    grid, by default `variables` of them. probe_seed: draws those cells and the probes.
+    grid or groups of cells, by default `variables` cells. probe_seed: draws those, and the probes.
 
     The run ends with the program, or earlier by `close` or at the end of a `with` block.
     """
@@ -44,7 +44,7 @@ class Tracker:
         seed: int = 1,
         classes: Sequence[str] | Mapping[int, str] | None = None,
         baseline: Tensor | float | None = None,
-        patches: Sequence[int] | None = None,
+        patches: Sequence[int | Sequence[int]] | None = None,
         variables: int = 12,
         probe_seed: int = 0,
     ) -> None:
@@ -102,7 +102,7 @@ class Tracker:
             self._data = {}
             self._lifetime.end(error)
 
-    def _add(self, f: Model, data: Any) -> None:
+    def _add(self, f: Measurable, data: Any) -> None:
         recorded, reading = self._record.steps(), Reading.of(data, f)
         t = len(steps := self._steps_until(reading, recorded))
         sources, scores = self._score(f, reading, steps)
@@ -137,7 +137,9 @@ class Tracker:
             raise InputError("the first step needs two classes: with one, log-odds are infinite")
         return steps
 
-    def _score(self, f: Model, new: Reading, steps: list[Step]) -> tuple[dict[int, Any], Tensor]:
+    def _score(
+        self, f: Measurable, new: Reading, steps: list[Step]
+    ) -> tuple[dict[int, Any], Tensor]:
         """For each step, the data that holds it and its `Reading.scores`. The newest data is best:
         if it holds the older classes too, the older data need be neither read nor kept."""
         sources, scores, older = {}, [], new
@@ -163,12 +165,12 @@ class Tracker:
                 )
         return sources, torch.tensor(scores, dtype=torch.float64)
 
-    def _write(self, f: Model, reading: Reading, steps: list[Step], scores: Tensor) -> None:
+    def _write(self, f: Measurable, reading: Reading, steps: list[Step], scores: Tensor) -> None:
         record, t, new = self._record, len(steps), steps[-1].labels
         probing, baseline = record.probing, self._baseline_for(reading.mean, t)
         probes = reading.probes(new, probing.probes, probing.seed)
         record.keep_only(steps[:-1], scores[:-1, 2])
-        record.probes.save("setup", patches=probing.patches, baseline=baseline)
+        record.probes.save("setup", baseline=baseline)
         for i, (x, label) in enumerate(probes):
             place, image = labels_of(steps).index(label), reading.picture(x, new)
             record.probes.save(f"step-{t}/{i}", label=place, image=image, input=x)
@@ -196,14 +198,11 @@ class Tracker:
             raise InputError(f"classes has no name for label {label}") from None
 
 
-def _checked(patches: Sequence[int]) -> tuple[int, ...]:
+def _checked(patches: Sequence[int | Sequence[int]]) -> tuple[Any, ...]:
     try:
         patch_variables(patches, GRID, GRID)
     except ValueError as error:
         raise InputError(str(error)) from None
     if not 1 <= len(patches) <= MAX_VARIABLES:
         raise InputError(f"{len(patches)} patches: n is 1 to {MAX_VARIABLES}")
-    groups = [patch_cells(patch) for patch in patches]
-    if any(len(group) > 1 for group in groups):
-        raise InputError("a run's patches are single cells: extract_interactions takes groups")
-    return tuple(cell for (cell,) in groups)
+    return tuple(cells[0] if len(cells) == 1 else (*cells,) for cells in map(patch_cells, patches))

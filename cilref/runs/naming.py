@@ -24,8 +24,8 @@ def other_rulings(config: Config) -> str:
 
 def title(config: Config) -> str:
     split = splits.split_name(config.steps) if config.steps else "no steps yet"
-    kind = "tracked" if config.tracked else config.backbone
-    return f"{model_name(config)}, {kind}, {split}, seed {config.seed}{other_rulings(config)}"
+    rulings = other_rulings(config)
+    return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}{rulings}"
 
 
 def folder_name(config: Config) -> str:

@@ -1,11 +1,13 @@
 """`Tracker`, in loops as people write them."""
 
+import copy
 import gc
 import os
 import random
 import subprocess
 import sys
 import weakref
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,11 @@ def data_of(labels, each=5, channels=3):
 
 
 def network(seed, channels=3):
+    return copy.deepcopy(trained(seed, channels))
+
+
+@cache
+def trained(seed, channels):
     torch.manual_seed(seed)
     layers = nn.Conv2d(channels, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Flatten()
     model = nn.Sequential(*layers, nn.Linear(144, 8)).eval()
@@ -156,6 +163,7 @@ class Noisy(D.TensorDataset):
 def test_training_with_it_equals_training_without(workers):
     def loop(add):
         model, generator, losses = network(0), torch.Generator().manual_seed(1), []
+        torch.manual_seed(4)
         random.seed(2), np.random.seed(3), model[1].eval()
         optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
         rest = {"generator": generator, "num_workers": workers, "persistent_workers": workers > 0}
@@ -191,6 +199,13 @@ def test_the_picture_undoes_the_normalisation():
     start().add(network(0), ((pixels - mean) / std, torch.tensor([0, 1, 0, 1])))
     image = np.load(next(Path("run").glob("probes-*/step-1/0.npz")))["image"]
     assert image.tolist() in pixels[::2].permute(0, 2, 3, 1).tolist()
+
+
+def test_a_group_of_cells_is_one_variable():
+    track("cells", (0,))
+    assert track("run", (0,), patches=[[9, 27], 46]) == track("run", (0,), patches=[(9, 27), [46]])
+    cells, groups = (np.load(next(Path(f).glob("*/step-1/0-1.npy"))) for f in ("cells", "run"))
+    assert groups == pytest.approx(cells[[0b000, 0b011, 0b100, 0b111]], abs=1e-5)
 
 
 def test_explain_and_compare_open_it_and_names_stay_text(cli):
