@@ -1,7 +1,6 @@
 """Anyone's classifier: call it so that f(x_S) is the model on x_S alone, by the fastest path."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,8 +48,10 @@ def extract_interactions(
     except ValueError as error:
         raise InputError(str(error)) from None
     with measurable(model) as f:
-        _log_odds(f(image[None]), int(label))  # a wrong label fails before the long part
-        logits = all_outputs(f, f.placed(image), f.placed(baseline), variables, len(patches))
+        alone = f(image[None])
+        _log_odds(alone, int(label))  # a wrong label fails before the long part
+        x, baseline = f.placed(image), f.placed(baseline)
+        logits = all_outputs(f, x, baseline, variables, len(patches), alone=alone)
     effects = harsanyi(_log_odds(logits, int(label)))
     return effects.to("cpu" if image.device.type == "mps" else image.device)
 
@@ -62,11 +63,13 @@ def all_outputs(
     variables: Tensor,
     n: int,
     ours: bool = False,
+    alone: Tensor | None = None,
 ) -> Tensor:
     """model(x_S) for every S, under `measurable` or `exact_mode`. `variables` is on the CPU.
 
     f(x_S) means the model on x_S alone. So unless the model is `ours`, it is batched only if
-    `mixing` finds that it keeps images apart, and the result must agree with a single-image pass.
+    `mixing` finds that it keeps images apart, and the result must agree with `alone`, the outputs
+    for x in a batch of one. They are computed here unless they are given.
     """
 
     def f(batch: Tensor) -> Tensor:
@@ -76,34 +79,33 @@ def all_outputs(
     batched = [paths.shared_outputs, paths.plain_outputs] if is_image else [paths.plain_outputs]
     if ours:
         return batched[0](f, x, baseline, variables, n)
-    subsets = torch.tensor([2**n // 3, 0, 2**n - 1], device=x.device)  # every other, none, all
-    few = mask(x, baseline, variables.to(x.device), subsets)
-    alone = _checked(f(few[:1].clone()))
+    alone = _checked(f(x[None].clone()) if alone is None else alone).clone()
+    subsets = [2**n - 1, 2**n // 3, 0]  # three, as halves of an even batch could be whole images
+    few = mask(x, baseline, variables.to(x.device), torch.tensor(subsets, device=x.device))
     try:
-        together, cause = mixing.follow(f, few.clone())
+        together, cause = mixing.follow(f, few)
     except Exception as error:  # the last resort raises it again if it is not about the batch
         cause = f"a batch raises {type(error).__name__}"
     if not cause and _agree(together[:1], alone):
         expected = torch.cat([alone, together[1:]])
         for path in batched:
-            with suppress(Exception):
+            try:
                 found = path(f, x, baseline, variables, n)
-                if _agree(found[subsets.tolist()], expected):
-                    break
-        else:
-            cause = "its outputs change with the size of the batch"
-        if not cause:
-            return _checked(found)
-    _repeats(f, few[:1], alone)
+            except Exception as error:
+                cause = f"a large batch raises {type(error).__name__}"
+            else:
+                if _agree(found[subsets], expected):
+                    return _checked(found)
+    _repeats(f, x, alone)
     cause = cause or "its outputs change with the size of the batch"
     paths.slower(f"The model runs one image at a time, which is slow: {cause}.")
     found = _checked(paths.plain_outputs(f, x, baseline, variables, n, batch=1))
-    _repeats(f, few[:1], alone)
+    _repeats(f, x, alone)
     return found
 
 
 def _repeats(f: Callable[[Tensor], Tensor], x: Tensor, earlier: Tensor) -> None:
-    if not _agree(f(x.clone()), earlier):
+    if not _agree(f(x[None].clone()), earlier):
         raise InputError(
             "the model gives different outputs for one input, even in eval mode: it is random, "
             "keeps a state, or is being trained"

@@ -190,8 +190,8 @@ def test_ordinary_networks_are_batched(name):
     assert cause((ORDINARY | LARGE)[name](), 32) is None
 
 
-def test_the_checks_take_five_images():
+def test_the_checks_take_four_images():
     sizes, model = [], Lambda(F.relu)
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     cilref.extract_interactions(model, torch.randn(3, 16, 16), 0)
-    assert sizes[:3] == [1, 1, 3] and min(sizes[3:]) > 3
+    assert sizes[:2] == [1, 3] and min(sizes[2:]) > 3
