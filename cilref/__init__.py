@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
 _NAMES = {
     "extract_interactions": "enumeration",
+    "draw_interactions": "reports.strongest",
     "Tracker": "external.tracker",
     "analyze": "external.analysis",
     "load": "runs.store",

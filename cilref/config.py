@@ -209,11 +209,9 @@ class Config:
 
     def __post_init__(self) -> None:
         _freeze_lists(self)
-        name = self.name
-        if name is not None and not (
-            isinstance(name, str) and _ONE_LINE.fullmatch(name.strip(" "))
-        ):
-            raise InputError(f"a run's name is one line of text, not {name!r}")
+        text = self.name.strip(" ") if isinstance(self.name, str) else ""
+        if self.name is not None and not _ONE_LINE.fullmatch(text):
+            raise InputError(f"a run's name is one line of text, not {self.name!r}")
 
     @property
     def trained_here(self) -> bool:

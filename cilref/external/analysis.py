@@ -226,8 +226,8 @@ def _try(model: _SeenClasses, data: Data, t: int) -> None:
     try:
         with exact_mode(model):
             widened, model.has_half = model(x), False
-            try:
-                model.has_half = not torch.equal(model(x), widened)
+            try:  # on a copy: a buffer may count calls, and the run is named after the buffers too
+                model.has_half = not torch.equal(_copy(model)(x), widened)
             except RuntimeError:
                 model.has_half = True
     except InputError:

@@ -14,7 +14,9 @@ class Lifetime:
     def __init__(self, run: Run) -> None:
         self._run, self._process, self._held = run, os.getpid(), ExitStack()
         self._held.enter_context(run.writing(patience=2))
-        self._step, self._added, self._old_error = 1, False, _uncaught()
+        self._step, self._old_error = 1, _uncaught()
+        self._added = False  # has any call of `add` returned?
+        self._reported = False  # does the latest event already say how it ended?
         run.tidy()
 
     def begin(self, step: int) -> None:
@@ -28,7 +30,7 @@ class Lifetime:
 
     def doing(self, what: str, step: int | None = None) -> None:
         """How many steps there will be is not known, so neither is the time left."""
-        self._step = step or self._step
+        self._step, self._reported = step or self._step, False
         self._run.log("progress", step=self._step, doing=what, done=None, left=None)
 
     def added(self, step: int) -> None:
@@ -37,6 +39,7 @@ class Lifetime:
 
     def report(self, error: BaseException | None) -> None:
         """Log how the loop, or one call of `add`, has ended."""
+        self._reported = True
         with suppress(OSError):  # the folder may be gone, or its disk full
             if self.was_finished() or (self._added and error is None):
                 self._run.log("finished")
@@ -49,8 +52,8 @@ class Lifetime:
     def end(self, error: BaseException | None = None) -> None:
         if os.getpid() != self._process:  # a DataLoader's forked worker has a copy
             return
-        with self._held, suppress(OSError):
-            if self._run.status() == "running":
+        with self._held:
+            if not self._reported:
                 self.report(error or (None if _uncaught() is self._old_error else _uncaught()))
 
 

@@ -39,7 +39,8 @@ class Reading:
 
     @classmethod
     def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Reading":
-        names, parts, total, shape = [], [], torch.zeros((), dtype=torch.float64), None
+        names: list[str] = []
+        parts, total, shape = [], torch.zeros((), dtype=torch.float64), None
         for x, y in _batches(data):
             if x.shape[1:] != (shape := shape or x.shape[1:]):
                 raise InputError(f"the images differ in shape: {[*shape]} and {[*x.shape[1:]]}")

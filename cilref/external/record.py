@@ -80,8 +80,9 @@ class Record:
     def measure(self, f: Measurable, steps: list[Step], k: int, count: int) -> None:
         """Eq. 1 on all masked copies of step k's probes. f is the network of the last step."""
         for i in range(count):
-            of_seen, *game, label = self._game(f, steps, k, i)
-            values = log_odds(all_outputs(of_seen, *game, self.probes.n).cpu(), label)
+            of_seen, x, baseline, variables, label = self._game(f, steps, k, i)
+            logits = all_outputs(of_seen, x, baseline, variables, self.probes.n)
+            values = log_odds(logits.cpu(), label)
             if not values.isfinite().all():
                 raise InputError(f"the log-odds of a probe of step {k} are not all finite")
             self.probes.write(k, i, len(steps), values)
@@ -150,7 +151,7 @@ class Record:
             steps=list(config.steps),
             finished=True,  # every step that it lists is measured
         )
-        results = self._readings.fill(with_accuracy(blank, *matrices, counts))
+        results = self._readings.fill(with_accuracy(blank, matrices[0], matrices[1], counts))
         results = replace(results, notes=zero_normaliser(results))
         if len(steps) < len(self.steps()):  # config.json never has fewer steps than results.json
             self.run.publish(results)

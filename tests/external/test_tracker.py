@@ -250,11 +250,9 @@ def test_the_status_from_start_to_end():
 )
 def test_the_status_when_the_program_ends(end, expected):
     code = f"""import os, sys, torch; sys.path.insert(0, {str(ROOT)!r}); import cilref
-def main():
-    tracker = cilref.Tracker("run", probes=1, variables=2)
-    tracker.add(lambda x: x.flatten(1), (torch.randn(2, 1, 8, 8), torch.arange(2)))
-    {end}
-main()"""
+tracker = cilref.Tracker("run", probes=1, variables=2)
+tracker.add(lambda x: x.flatten(1), (torch.randn(2, 1, 8, 8), torch.arange(2)))
+{end}"""
     subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert status() == expected and cilref.load("run").steps_done == 1
 
