@@ -101,7 +101,7 @@ def _analyze(arguments: Namespace, console: Console) -> None:
         raise InputError(f"there is no checkpoint {missing[0]}")
     if not (options.data and options.split):
         raise InputError("analyze needs the --data and the --split that the networks learned")
-    plan = analysis.plan_for(options, len(files))
+    plan = analysis.plan_for(options, len(files), arguments.name)
     say = partial(console.print, soft_wrap=True)
     given = analysis.Given(
         plan, *weights.from_files(arguments.model, files, arguments.weights, say)

@@ -5,7 +5,8 @@ variable i is present, so a function of subsets is a tensor [..., 2**n]: entry 0
 masked input x_∅, and the last entry is x itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsInt
 
 import torch
 from torch import Tensor
@@ -124,15 +125,30 @@ def cells(height: int, width: int) -> Tensor:
     return along(height)[:, None] * GRID + along(width)
 
 
-def patch_variables(patches: Sequence[int], height: int, width: int) -> Tensor:
-    """The `variables` of `mask` for an image whose variable i is cell patches[i]. -> [H, W]."""
-    if len(set(patches)) != len(patches) or not all(0 <= cell < GRID**2 for cell in patches):
-        raise ValueError(f"patches must be distinct cells in 0..{GRID**2 - 1}, not {list(patches)}")
+def patch_variables(patches: Sequence[int | Sequence[int]], height: int, width: int) -> Tensor:
+    """The `variables` of `mask`, where variable i is patches[i]: a cell, or several. -> [H, W]."""
     if min(height, width) < GRID:
         raise ValueError(f"an image of {height}×{width} pixels has no {GRID}×{GRID} grid")
-    bits = torch.zeros(GRID**2, dtype=torch.long)
-    bits[list(patches)] = 2 ** torch.arange(len(patches))
-    return bits[cells(height, width)]
+    bits = [0] * GRID**2
+    for i, patch in enumerate(patches):
+        group = patch_cells(patch)
+        for cell in group:
+            if not 0 <= cell < GRID**2 or bits[cell]:
+                fault = "is used twice" if 0 <= cell < GRID**2 else "is outside the grid"
+                raise ValueError(
+                    f"patches must be distinct cells in 0..{GRID**2 - 1}: cell {cell} {fault}"
+                )
+            bits[cell] = 2**i
+    return torch.tensor(bits)[cells(height, width)]
+
+
+def patch_cells(patch: Any) -> list[int]:
+    """The cells of one patch, given as a whole number or as a list, set or array of them."""
+    group = patch.tolist() if hasattr(patch, "tolist") else patch
+    group = list(group) if isinstance(group, Iterable) else [group]
+    if not group or not all(isinstance(cell, SupportsInt) and int(cell) == cell for cell in group):
+        raise ValueError(f"a patch is a cell's number, or a list of one or more, not {patch!r}")
+    return [int(cell) for cell in group]
 
 
 def as_float64(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import needs, results
+from enumerating import PATCHES, classifier, definition
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,7 +17,7 @@ from cilref import interactions, learners
 from cilref.config import LEARNERS, Options
 from cilref.data.ave_files import FILES
 from cilref.data.choosing import open_source
-from cilref.runs import checkpoints, planning, setup
+from cilref.runs import checkpoints, measuring, planning, setup
 from cilref.runs.store import Run
 from cilref.training import learn_steps
 
@@ -225,3 +226,26 @@ def test_a_run_on_mps_is_measured_again_in_float64(train, simulated_mps):
 def test_a_missing_apple_gpu_is_named(train, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     assert "no Apple GPU" in train("run", "--device", "mps", code=2)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.parametrize("half", [False, True])
+def test_a_function_of_a_model_on_another_device_than_the_image(kind, half, request):
+    model, x = classifier("resnet8w8").half().float(), torch.randn(3, 32, 32)
+    expected = definition(model, x, x * 0, PATCHES)
+    request.getfixturevalue(f"simulated_{kind}")
+    net = copy.deepcopy(model).to(kind, torch.float16 if half else torch.float32).train()
+    found = cilref.extract_interactions(lambda x: net(x), x, 1, PATCHES)
+    assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+def test_a_gpu_takes_eight_probes_in_a_pass_and_measures_as_the_cpu(train, cuda, monkeypatch):
+    stacks, shared = [], measuring.shared_outputs
+    monkeypatch.setattr(measuring, "shared_outputs", lambda *a: stacks.append(a[1]) or shared(*a))
+    flags = "--split", "4+4", "--probes", 11, "--learner", "der"
+    train("run", *flags, "--device", "cuda")
+    on_gpu = results("run")
+    assert [len(x) for x in stacks if x.dtype == torch.float32] == [8] * 2 * 2 * 2
+    train("run", *flags, "--precision", "float64")  # branches × steps × groups, above
+    for key in ("forget", "learned"):
+        assert results("run")[key] == pytest.approx(on_gpu[key], abs=1e-3)

@@ -68,3 +68,11 @@ def test_the_library_examples(monkeypatch):
     assert abs(scope["found"][1:].sum()) == pytest.approx(1)
     with Image.open("strongest.png") as picture:
         assert picture.format == "PNG"
+
+
+def test_the_loop_in_the_readme():
+    scope = {}
+    exec(next(code for code in blocks(PAGES[0], "python") if "Tracker" in code), scope)
+    found, x, y = scope["results"], scope["x"][scope["test"]], scope["y"][scope["test"]]
+    assert found.accuracy[2][2] == (scope["model"](x).argmax(1) == y).sum().item() / len(y)
+    assert found.steps == [2, 2, 2] and len(found.forget) == 12

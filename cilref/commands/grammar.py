@@ -68,6 +68,7 @@ def parser() -> argparse.ArgumentParser:
     for name in ("mean", "std"):
         add(flag(name), type=float, nargs="+", metavar="X", help="normalisation of pixels in 0..1")
     add("--original-ids", action="store_true", help="output i is class id i, not the i-th learned")
+    add("--name", help="what lists and legends call the run")
     _add_options(analyze, ANALYZE_OPTIONS)
 
     where = "where to save (default: beside BASE)"

@@ -10,6 +10,7 @@ from cilref.config import MAX_SIZE, MAX_VARIABLES, InputError
 from cilref.enumeration import mixing, paths
 from cilref.enumeration.calling import logits_of, measurable
 from cilref.enumeration.modes import exact_mode
+from cilref.enumeration.sharing import slower
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.splits import draw_patches
 
@@ -98,7 +99,7 @@ def all_outputs(
                     return _checked(found)
     _repeats(f, x, alone)
     cause = cause or "its outputs change with the size of the batch"
-    paths.slower(f"The model runs one image at a time, which is slow: {cause}.")
+    slower(f"the model runs one image at a time, which is slow: {cause}")
     found = _checked(paths.plain_outputs(f, x, baseline, variables, n, batch=1))
     _repeats(f, x, alone)
     return found

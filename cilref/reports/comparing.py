@@ -18,7 +18,7 @@ def comparison(runs: Sequence[Run]) -> Report:
     images, scored = [run.saved().fingerprint for run in runs], [run.scored() for run in runs]
     base, folders = scored[0], [run.folder.name for run in runs]
     for i in range(1, len(runs)):
-        if reason := _incomparable(base, scored[i], same_images=images[i] == images[0]):
+        if reason := _incomparable(base, scored[i], images[0], images[i]):
             raise InputError(f"{folders[0]} and {folders[i]} differ in {reason}")
     names, pairs = _names([results.config for results in scored], folders), _common_pairs(scored)
     named = dict(zip(names, scored, strict=True))
@@ -38,7 +38,8 @@ def comparison(runs: Sequence[Run]) -> Report:
     ]
     notes = [] if ceiling is None else [f"ΔFM cannot pass its ceiling, 1 − FM = {ceiling:.2f}."]
     notes.append("Each run is one seed, so there are no intervals: see reproduce --seeds.")
-    if not all(results.finished for results in scored):
+    longest = max(results.steps_done for results in scored)
+    if not all(results.finished and results.steps_done == longest for results in scored):
         notes.append(f"Some are unfinished: Eq. 6 is over the {len(pairs)} step pairs they share.")
     scale = " and ".join(sorted({results.scale for results in scored}))
     return Report("compare", f"Compared with {names[0]}", base.data, scale, blocks, notes)
@@ -59,16 +60,24 @@ def _delta_fm(base: Results, run: Results) -> float | None:
     return defined(delta_fm(tensor(base.fm), tensor(run.fm))) if comparable else None
 
 
-def _incomparable(a: Results, b: Results, same_images: bool) -> str:
+def _incomparable(a: Results, b: Results, fingerprint: str, other: str) -> str:
     """The first thing that keeps two runs from being measured on the same terms."""
     first, second = a.config, b.config
-    if first.data != second.data and not same_images:
+
+    def differ(one: Sequence[object], another: Sequence[object]) -> bool:
+        """A tracked run lists only its steps so far, and its fingerprint grows with them."""
+        shared = min(len(one), len(another)) if first.tracked else None
+        return one[:shared] != another[:shared]
+
+    if first.data != second.data and fingerprint != other:
         return f"data: {first.data} against {second.data}"
-    if first.steps != second.steps:
+    if differ(first.steps, second.steps):
         return "split: " + " against ".join("+".join(map(str, c.steps)) for c in (first, second))
-    if first.classes != second.classes:
+    if differ(first.labels or first.classes, second.labels or second.classes):
         return "class order"
-    if not same_images:
+    if differ(fingerprint, other):
+        if first.tracked:
+            return "data: other images, other preprocessing or another baseline"
         return f"data: other images, or another size ({first.size} and {second.size} pixels)"
     probing = differences(replace(a.probing, precision=b.probing.precision), b.probing)
     return probing and f"how they are probed: {probing}"

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
 from cilref.files import replacing
 from cilref.reports.report import Chart, Report, Table
@@ -43,7 +42,7 @@ def save(report: Report, path: Path, picture: Any = None) -> None:
             elif isinstance(panel, Table):
                 _table(axes, panel, _height(panel) / heights[i // columns])
             else:
-                _picture(axes, *panel)
+                show_patches(axes, panel[0], panel[1], "The probe and its patches")
         with replacing(path) as stream:
             figure.savefig(stream, format="png", dpi=min(110, 30000 / sum(heights)))
 
@@ -95,12 +94,19 @@ def _table(axes: Any, table: Table, height: float) -> None:
         cell.set_text_props(fontweight="normal" if row else "bold")
 
 
-def _picture(axes: Any, image: np.ndarray, patches: dict[str, int]) -> None:
-    axes.imshow(image, extent=(0, 8, 8, 0), interpolation="nearest")
+def show_patches(axes: Any, image: np.ndarray, patches: dict[str, Any], title: str) -> None:
+    """The image, with each patch outlined and named. A patch is a cell, or a list of cells."""
+    aspect = image.shape[0] / image.shape[1]
+    axes.imshow(image, extent=(0, 8, 8, 0), interpolation="nearest", aspect=aspect)
+    axes.set(title=title, xlim=(0, 8), ylim=(8, 0))
     axes.set_axis_off()
-    axes.set_title("The probe and its patches")
-    for name, cell in patches.items():
-        row, column = divmod(cell, 8)
-        axes.add_patch(Rectangle((column, row), 1, 1, fill=False, edgecolor="white"))
+    for name, patch in patches.items():
+        places, outline = sorted(divmod(cell, 8) for cell in np.ravel(patch)), set[Any]()
+        for y, x in places:  # an edge between two of its cells comes twice, and so drops out
+            outline ^= {(x, x + 1, y + d, y + d) for d in (0, 1)}
+            outline ^= {(x + d, x + d, y, y + 1) for d in (0, 1)}
+        for edge in sorted(outline):
+            axes.plot(edge[:2], edge[2:], color="white", linewidth=1)
+        row, column = places[0]
         tag = {"facecolor": "black", "alpha": 0.6, "pad": 1, "linewidth": 0}
         axes.text(column + 0.1, row + 0.1, name, color="white", va="top", bbox=tag)

@@ -20,7 +20,7 @@ def portrait(
     resized = Image.fromarray(image).resize((side, side), Image.Resampling.BOX)
     pixels = np.array(resized, dtype=float)
     shown, labels = pixels * (0.4 if lit else 0.75), {}
-    for letter, number in patches.items():
+    for letter, number in ((name, int(c)) for name in patches for c in np.ravel(patches[name])):
         top, left = (cell * place for place in divmod(number, 8))
         square = np.s_[top : top + cell, left : left + cell]
         dimmed = 0.6 if lit and letter not in lit else 1

@@ -54,10 +54,10 @@ def _other_seed(run: Run, results: Results) -> Run | None:
 
 def seed_note(results: Results, controls: Controls) -> list[str]:
     """One line, for the terminal UI's sake."""
-    if not results.later_pairs or not results.config.trained_here:
-        return []
     if controls:
         return ["One seed. ◆ is Eq. 4 between two seeds: a reference, not to be subtracted."]
+    if not results.later_pairs or not results.config.trained_here:
+        return []
     return ["One seed. A run of another --seed, in a folder beside it, adds a seed control."]
 
 

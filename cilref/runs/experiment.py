@@ -16,7 +16,7 @@ from cilref.runs.journal import Listener, RunJournal
 from cilref.runs.measuring import Measurer
 from cilref.runs.origin import Origin
 from cilref.runs.planning import Plan
-from cilref.runs.probes import Probes
+from cilref.runs.probes import Probes, zero_normaliser
 from cilref.runs.results import Results
 from cilref.runs.scores import Scores
 from cilref.runs.store import Saved
@@ -109,11 +109,7 @@ def _notes(results: Results) -> Iterator[str]:
     measured = results.finished and results.pairs
     if measured and results.probing.precision == "float32" and not results.rounding:
         yield "There is no rounding floor: the network failed in float64."
-    if zero := next((pair for pair in results.pairs if pair.normaliser == 0), None):
-        yield (
-            f"The normaliser of network {zero.t} on step {zero.k}'s probes is zero: masking "
-            "changes nothing, so the normalised interactions are undefined."
-        )
+    yield from zero_normaliser(results)
 
 
 def is_finished(plan: Plan) -> bool:

@@ -12,6 +12,7 @@ from textual.app import SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
+from cilref.config import InputError
 from cilref.reports.report import Report
 from cilref.reports.topics import TOPICS, Topic
 from cilref.runs.store import Run, find_runs
@@ -65,8 +66,8 @@ class CilrefApp(Launcher):
     def _live_runs(self) -> list[Run]:
         live = []
         for run in find_runs(self.out):
-            with suppress(OSError):
-                if run.status() == "running":
+            with suppress(OSError, InputError):
+                if run.status() == "running" and not run.saved().config.tracked:
                     live.append(run)
         return live
 

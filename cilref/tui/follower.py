@@ -16,6 +16,7 @@ class State:
     context: str = ""
     command: str = ""
     steps: int = 0
+    tracked: bool = False  # its loop is someone else's, to stop and to resume
     cause: str = ""  # of a failure
     trace: str = ""
     progress: dict[str, Any] = field(default_factory=dict)  # the latest such event
@@ -48,6 +49,7 @@ class Follower:
             command = jobs.command(jobs.resumption(run).words) if config.trained_here else ""
             context = f"{config.data}, {saved.scale} scale"
             state = replace(state, status=status, title=title(config), context=context)
+            state = replace(state, tracked=config.tracked)
             state = replace(state, command=command, steps=len(config.steps), results=run.results())
         events, self._offset = run.events(self._offset)
         losses = dict(state.losses)

@@ -106,13 +106,18 @@ class Watch(Page):
     def _draw_status(self, state: State) -> None:
         status = Text.assemble((state.status, STATUS_STYLES.get(state.status, "bold")))
         if state.status == "running" and (now := state.progress):
-            left = duration(now["left"])
-            status.append(f" step {now['step']}/{state.steps}, {now['doing']}, {left} left")
+            if state.tracked:
+                status.append(f" step {now['step']}, {now['doing']}")
+            else:
+                left = duration(now["left"])
+                status.append(f" step {now['step']}/{state.steps}, {now['doing']}, {left} left")
         self.show("#status", status)
         done = 1 if state.status == "finished" else state.progress.get("done", 0)
-        self.query_one(ProgressBar).progress = done
+        self.query_one(ProgressBar).progress = done or 0
+        self.query_one(ProgressBar).display = self.query_one(_Loss).display = not state.tracked
         self.query_one("#message").display = state.status == "failed"
-        self.show("#message", f"{state.cause}\nPress l for the log, or r to try again.")
+        again = "" if state.tracked else ", or r to try again"
+        self.show("#message", f"{state.cause}\nPress l for the log{again}.")
 
     def _draw_scores(self, results: Results) -> None:
         self.show("#accuracy", Matrix(results))
@@ -139,6 +144,8 @@ class Watch(Page):
         if action in ("view", "pair", "inspect"):
             return bool(self.state.pairs)
         usable = {"stop": ("starting", "running"), "resume": ("stopped", "failed")}
+        if self.state.tracked and action in usable:
+            return False
         return self.state.status in usable.get(action, [self.state.status])
 
     def action_view(self) -> None:

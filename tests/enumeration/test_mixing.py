@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import cilref
-from cilref.enumeration import mixing, paths
+from cilref.enumeration import mixing, sharing
 from cilref.enumeration.classifiers import measurable
 
 
@@ -147,7 +147,7 @@ VOTES = {
 
 @pytest.mark.parametrize("name", VOTES)
 def test_a_prompt_voted_over_the_batch_is_voted_by_each_image(name, caplog):
-    paths.slower.cache_clear()
+    sharing.slower.cache_clear()
     for seed in range(6):
         torch.manual_seed(seed)
         model, x = Prompted(VOTES[name]).double().eval(), torch.randn(3, 8, 8).double()

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import results
+
+import cilref
 
 
 def test_compare_gives_eq6_and_refuses_other_terms(train, cli):
@@ -40,3 +43,13 @@ def test_explain_needs_neither_the_data_nor_the_checkpoints(train, cli):
     assert "1 to 2" in cli("explain", "copy", "--probe", 9, code=2)
     assert "K < T" in cli("explain", "copy", "--steps", 3, 1, code=2)
     assert "not a run folder" in cli("explain", ".", code=2)
+
+
+def test_a_tracked_run_under_way_is_compared_on_the_steps_it_has(cli):
+    x, y = torch.randn(12, 1, 8, 8), torch.arange(12) // 2
+    for name, steps in (("whole", 3), ("begun", 2)):
+        with cilref.Tracker(name, probes=1, patches=[[0, 1], 2]) as tracker:
+            for t in range(1, steps + 1):
+                tracker.add(lambda x: x.flatten(1), (x[: 4 * t], y[: 4 * t]))
+    assert "over the 1 step pairs they share" in cli("compare", "whole", "begun")
+    assert cli("explain", "begun").split("step 1 → 2")[0].count("A") == 2  # one for each cell

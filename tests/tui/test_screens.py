@@ -6,9 +6,11 @@ import re
 import shutil
 from importlib import import_module
 
+import torch
 from conftest import SMALL, results
 from piloting import every_size, in_a_loop, ui
 
+import cilref
 from cilref.reports.topics import TOPICS
 from cilref.runs.store import Run
 
@@ -124,4 +126,20 @@ def test_the_equation_key_shows_the_installed_source():
         for path, names in topic.functions.items():
             module = import_module("cilref." + path.removesuffix(".py").replace("/", "."))
             for name in names.split():
+
+
+@in_a_loop
+async def test_following_a_tracker():
+    tracker = cilref.Tracker("out/run", probes=1, variables=2, name="[b]mine")
+    x, y = torch.randn(4, 1, 8, 8), torch.arange(4)
+    async with ui("out") as d:
+        await d.sees("running", "[b]mine")
+        await d.press("enter")
+        await d.sees("running step 1, training")
+        for t in (2, 4):
+            tracker.add(lambda x: x.flatten(1), (x[:t], y[:t]))
+        await d.sees("running step 3, training", "all step pairs")
+        assert "Stop" not in d.text
+        tracker.close()
+        await d.sees("finished")
                 assert inspect.getsource(getattr(module, name)).strip() in topic.source()
