@@ -11,6 +11,12 @@ from torch import Tensor, nn
 
 from cilref.config import InputError
 from cilref.enumeration import modes
+from cilref.networks import Network
+
+_LAYERS = (
+    *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Conv2d, nn.BatchNorm2d, nn.ReLU),
+    *(nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Linear),
+)
 
 
 @contextmanager
@@ -36,7 +42,9 @@ class Measurable:
     def __init__(self, model: Callable[..., Any], stack: ExitStack) -> None:
         self._model, self._look = model, modes.FirstLook(stack)
         self._place: tuple[torch.device, torch.dtype] | None = None
-        self._widens = False
+        self._widens, self.is_ours = False, _is_ours(model)
+        if self.is_ours:
+            self._place = _place_of(next(_weights(model)))
 
     def __call__(self, batch: Tensor) -> Tensor:
         if self._place is None:
@@ -110,6 +118,22 @@ def _described(output: Any) -> str:
     if isinstance(output, list | tuple):
         return f"a {type(output).__name__} of ({', '.join(map(_described, output))})"
     return f"a dict of {list(output)}" if isinstance(output, Mapping) else type(output).__name__
+
+
+def _is_ours(model: Any) -> bool:
+    """Is it a cilref network, unaltered? That keeps images apart, and needs no looking into."""
+
+    def is_plain(part: nn.Module) -> bool:
+        known = type(part) in _LAYERS or type(part).__module__ == Network.__module__
+        altered = part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
+        by_batch = isinstance(part, nn.BatchNorm2d) and part.running_mean is None
+        return known and not (altered or by_batch or getattr(part, "start_dim", 1) != 1)
+
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    if type(model) is not Network or any(hooks) or not all(map(is_plain, model.modules())):
+        return False
+    kinds = {(type(weight), weight.dtype) for weight in _weights(model)}
+    return bool(kinds) and kinds <= {(nn.Parameter, torch.float32), (Tensor, torch.float32)}
 
 
 def _weights(model: Any) -> Iterator[Tensor]:

@@ -52,7 +52,7 @@ def extract_interactions(
         alone = f(image[None])
         _log_odds(alone, int(label))  # a wrong label fails before the long part
         x, baseline = f.placed(image), f.placed(baseline)
-        logits = all_outputs(f, x, baseline, variables, len(patches), alone=alone)
+        logits = all_outputs(f, x, baseline, variables, len(patches), f.is_ours, alone)
     effects = harsanyi(_log_odds(logits, int(label)))
     return effects.to("cpu" if image.device.type == "mps" else image.device)
 

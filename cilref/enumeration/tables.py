@@ -14,7 +14,7 @@ from torch import Tensor
 from cilref.enumeration import layouts
 from cilref.enumeration.layouts import Layout, Window
 
-_PRODUCTS = 2**21  # elements of scratch, past which a CPU convolves a line of the map at a time
+_PRODUCTS = 2**23  # elements of scratch, past which a CPU convolves a line of the map at a time
 
 
 @cache

@@ -32,11 +32,10 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     for point in range(_SPAN):  # a strip at a time, which stays in the cache
         for strip, out in zip(strips[point], sums[point], strict=True):
             values = (into_columns @ strip).view(_SPAN, -1, channels)
-            products = values.new_zeros(*values.shape[:2], len(bias))
-            for part, weights in zip(
-                values.split(_TERMS, 2), kernel[point].split(_TERMS, 1), strict=True
-            ):
-                products.baddbmm_(part, weights)
+            first, *rest = zip(values.split(_TERMS, 2), kernel[point].split(_TERMS, 1), strict=True)
+            products = torch.bmm(*first)
+            for part in rest:
+                products.baddbmm_(*part)
             torch.mm(out_of_columns, products.view(len(into_columns), -1), out=out)
     return (out_of_rows @ sums.view(len(into_rows), -1)).view(height, width, batch, -1).add_(bias)
 

@@ -295,3 +295,25 @@ def test_the_compiler_is_not_loaded():
         "assert 'torch._dynamo' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def centred(module, inputs, output):
+    return output - output.mean(dim=0) / 2
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda net: net.branches[0].stage1.register_forward_hook(centred),
+        lambda net: setattr(net.branches[0].stem[2], "forward", lambda x: centred(0, 0, x).relu()),
+        lambda net: net.branches[0].stem.append(nn.BatchNorm2d(8, track_running_stats=False)),
+        lambda net: net.branches[0].stem.append(nn.Softmax(dim=0)),
+    ],
+)
+def test_a_cilref_network_is_trusted_only_while_it_is_unaltered(alter):
+    model, x = classifier("resnet8w8"), torch.randn(3, 32, 32)
+    with measurable(model) as f:
+        assert f.is_ours
+    alter(model)
+    found = cilref.extract_interactions(model, x, 1, PATCHES)
+    assert_close(found, definition(model.eval(), x, x * 0, PATCHES), atol=2e-5, rtol=0)

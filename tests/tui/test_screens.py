@@ -126,6 +126,7 @@ def test_the_equation_key_shows_the_installed_source():
         for path, names in topic.functions.items():
             module = import_module("cilref." + path.removesuffix(".py").replace("/", "."))
             for name in names.split():
+                assert inspect.getsource(getattr(module, name)).strip() in topic.source()
 
 
 @in_a_loop
@@ -142,4 +143,3 @@ async def test_following_a_tracker():
         assert "Stop" not in d.text
         tracker.close()
         await d.sees("finished")
-                assert inspect.getsource(getattr(module, name)).strip() in topic.source()
