@@ -86,7 +86,7 @@ def as_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
     if image.mode in ("I", "F"):
-        raise ValueError("its 32-bit values have no standard range: save it with 8 or 16 bits")
+        raise ValueError("its values have no standard range: save it as a PNG of 8 or 16 bits")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

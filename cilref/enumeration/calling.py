@@ -1,8 +1,10 @@
 """Any callable as a plain function from a batch to its logits."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from cilref.config import InputError
 from cilref.enumeration import modes
+from cilref.enumeration.sharing import say_once
 from cilref.networks import Network
 
 _LAYERS = (
@@ -32,7 +35,7 @@ def measurable(model: Callable[..., Any]) -> Iterator["Measurable"]:
     scripted = [part for part in parts if isinstance(part, torch.jit.ScriptModule)]
     if any(weight.dtype in modes.HALF for part in scripted for weight in _weights(part)):
         model = copy.deepcopy(model).float()  # type: ignore[attr-defined]  # out of Widening's sight
-    with modes.exact_arithmetic(), modes.private_eval(), ExitStack() as stack:
+    with modes.exact_arithmetic(), modes.private_eval(_named_by(model)), ExitStack() as stack:
         yield Measurable(model, stack)
 
 
@@ -84,10 +87,11 @@ class Measurable:
 def logits_of(output: Any, images: int | None = None) -> Tensor:
     """The logits [B, C] in a model's output for B `images`. A list of heads is joined."""
     if len(found := _candidates(output, images)) != 1:
+        picking = ".flatten(1)" if isinstance(output, Tensor) else "[0]"
         raise InputError(
             "the model must return logits [B, C], a dict with 'logits', a list of heads, or a "
             f"tuple in which only one part can be the logits, not {_described(output)}. Pick them "
-            "with a wrapper such as `lambda x: model(x)[0]`"
+            f"with a wrapper such as `lambda x: model(x){picking}`"
         )
     return found[0]
 
@@ -108,6 +112,9 @@ def _candidates(output: Any, images: int | None) -> list[Tensor]:
     found = list(chain(*parts))
     if isinstance(output, list) and found:
         are_heads = all(len(part) == 1 and len(part[0]) == len(found[0]) for part in parts)
+        if are_heads and len(found) > 1:
+            widths = " + ".join(str(head.shape[1]) for head in found)
+            say_once(f"the model returns a list, which is joined as heads of {widths} classes")
         return [torch.cat(found, dim=1)] if are_heads else []
     return found
 
@@ -118,6 +125,35 @@ def _described(output: Any) -> str:
     if isinstance(output, list | tuple):
         return f"a {type(output).__name__} of ({', '.join(map(_described, output))})"
     return f"a dict of {list(output)}" if isinstance(output, Mapping) else type(output).__name__
+
+
+def _named_by(model: Any, names: tuple[str, ...] = (), depth: int = 4) -> Iterator[nn.Module]:
+    """The modules that a function names, directly or as attributes. It may never call them."""
+    found: list[Any] = []
+    if isinstance(model, nn.Module):
+        yield model
+    elif isinstance(model, torch.ScriptMethod):
+        yield torch.jit._recursive.wrap_cpp_module(model.owner)
+    elif isinstance(model, partial):
+        found, names = [model.func, *model.args], _names_in(model.func)
+    elif inspect.ismethod(model):
+        found, names = [model.__self__], _names_in(model)
+    elif inspect.isfunction(model):
+        with suppress(ValueError):  # one of its variables has no value yet
+            scope, names = inspect.getclosurevars(model), _names_in(model)
+            found = [
+                *scope.nonlocals.values(),
+                *scope.globals.values(),
+                *(model.__defaults__ or ()),
+            ]
+    elif not inspect.ismodule(model):
+        found = [value for name, value in getattr(model, "__dict__", {}).items() if name in names]
+    for each in found if depth else ():
+        yield from _named_by(each, names, depth - 1)
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    return function.__code__.co_names if hasattr(function, "__code__") else ()
 
 
 def _is_ours(model: Any) -> bool:

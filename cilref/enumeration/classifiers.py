@@ -10,7 +10,7 @@ from cilref.config import MAX_SIZE, MAX_VARIABLES, InputError
 from cilref.enumeration import mixing, paths
 from cilref.enumeration.calling import logits_of, measurable
 from cilref.enumeration.modes import exact_mode
-from cilref.enumeration.sharing import slower
+from cilref.enumeration.sharing import say_once
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.splits import draw_patches
 
@@ -22,7 +22,7 @@ def extract_interactions(
     image: Tensor,
     label: int,
     patches: Sequence[int | Sequence[int]] | None = None,
-    baseline: Tensor | None = None,
+    baseline: Tensor | float | None = None,
 ) -> Tensor:
     """The interactions I(S) of Eq. 2 in one prediction, unnormalised. -> float64 [2**n].
 
@@ -32,7 +32,8 @@ def extract_interactions(
     default the 12 cells that runs use; bit i of S is patches[i].
     """
     patches = draw_patches() if patches is None else list(patches)
-    baseline = torch.zeros_like(image) if baseline is None else baseline
+    if not isinstance(baseline, Tensor):
+        baseline = torch.full_like(image, baseline or 0)
     if not 1 <= len(patches) <= MAX_VARIABLES:
         raise InputError(
             f"{len(patches)} patches: n is at least 1, and its limit is {MAX_VARIABLES}"
@@ -99,7 +100,7 @@ def all_outputs(
                     return _checked(found)
     _repeats(f, x, alone)
     cause = cause or "its outputs change with the size of the batch"
-    slower(f"the model runs one image at a time, which is slow: {cause}")
+    say_once(f"the model runs one image at a time, which is slow: {cause}")
     found = _checked(paths.plain_outputs(f, x, baseline, variables, n, batch=1))
     _repeats(f, x, alone)
     return found

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,34 +35,42 @@ def exact_arithmetic() -> Iterator[None]:
 
 
 @contextmanager
-def private_eval() -> Iterator[None]:
+def private_eval(known: Iterable[nn.Module] = ()) -> Iterator[None]:
     """To this thread alone, every module is in eval mode. Use it under `exact_arithmetic`.
 
     A function does not say which modules it calls, and other threads may be using them. So their
-    flags stay as they are, and `nn.Module.training` is answered from here instead.
+    flags stay as they are, and `nn.Module.training` is answered from here instead. A module that
+    needs more than that gets it when it is first called, or at once if it is `known`.
     """
     if "training" in vars(nn.Module):  # this thread is in here already
         yield
         return
     flags, call, seen, stack = _PrivateFlags(), nn.Module.__call__, set(), ExitStack()
 
+    def prepare(module: nn.Module) -> None:
+        if module in seen:
+            return
+        seen.update(parts := list(module.modules()))
+        with torch._C.DisableTorchFunction():  # `Widening` must not see its weights change
+            stack.enter_context(_buffers_kept(parts))
+            if any(map(_has_more_than_flags, parts)):
+                modes = {m: vars(m).get("training", m.training) for m in parts}
+                stack.enter_context(_evaluating(module, modes))
+
     def call_in_eval(module: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != flags.thread:
             return call(module, *args, **kwargs)
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             return module.module(*args, **kwargs)  # without its threads and other processes
-        if module not in seen:
-            seen.update(parts := list(module.modules()))
-            if any(map(_has_more_than_flags, parts)):
-                modes = {m: vars(m).get("training", m.training) for m in parts}
-                with torch._C.DisableTorchFunction():  # `Widening` must not see its weights change
-                    stack.enter_context(_evaluating(module, modes))
+        prepare(module)
         return call(module, *args, **kwargs)
 
     base: Any = nn.Module
     base.training, base.__call__ = flags, call_in_eval
     try:
         with stack:
+            for module in known:
+                prepare(module)
             yield
     finally:
         del base.training
@@ -117,6 +125,25 @@ def _evaluating(model: nn.Module, modes: dict[nn.Module, bool]) -> Iterator[None
                 module.training = mode
         for weight, values in weights:
             weight.data.copy_(values)
+
+
+@contextmanager
+def _buffers_kept(modules: list[nn.Module]) -> Iterator[None]:
+    """An observer or a counter changes its buffers in eval mode too. BatchNorm never does."""
+    kept = [
+        (module, name, buffer, buffer.data.clone())
+        for module in modules
+        if not isinstance(module, nn.modules.batchnorm._NormBase | torch.jit.ScriptModule)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set and not nn.parameter.is_lazy(buffer)
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, values in kept:
+            module._buffers[name] = buffer
+            if buffer.device != values.device or not torch.equal(buffer, values):
+                buffer.data = values
 
 
 @contextmanager

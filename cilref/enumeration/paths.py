@@ -59,6 +59,6 @@ def _within_memory(passes: Callable[[], Iterator[Tensor]], device: torch.device)
         with suppress(torch.OutOfMemoryError):
             return torch.cat(list(passes()))
         _halvings[device] += 1
-        sharing.slower(f"{device} ran out of memory while enumerating, so batches are halved")
+        sharing.say_once(f"{device} ran out of memory while enumerating, so batches are halved")
     _halvings[device] = before
     raise RunError(f"{device} is out of memory even for one masked input: free some, and repeat")

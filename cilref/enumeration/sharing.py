@@ -24,7 +24,7 @@ _Function = Callable[..., Tensor]
 
 
 @cache
-def slower(cause: str) -> None:
+def say_once(cause: str) -> None:
     """Tell the user, once for each cause."""
     logging.getLogger("cilref").warning("cilref: %s", cause)
 
@@ -74,7 +74,7 @@ class _Shared(Tensor):
                     return result
                 if args[0].shape[2:] != (1, 1):
                     name = getattr(func, "__name__", func)
-                    slower(f"activations are not shared from the model's `{name}` on")
+                    say_once(f"activations are not shared from the model's `{name}` on")
             return func(*_dense(args), **_dense(kwargs))
 
     def table(self) -> Table:
@@ -142,7 +142,7 @@ def _conv2d(
     window = Window(*map(_pair, (weight.shape[2:], stride, padding, dilation)))
     conv = Convolution(x.table(), window, weight.detach(), bias, groups)
     if groups > 1 and not conv.source.by_image:
-        slower("activations are not shared from the model's grouped convolution on")
+        say_once("activations are not shared from the model's grouped convolution on")
     x.value = conv.source = x.run.cheapest(conv)
     conv.source.read_later = True
     return _wrap(conv, x.run, x)

@@ -55,6 +55,8 @@ def analyze(
         options["class_order"] = (order,) if isinstance(order, str) else tuple(map(str, order))
     if not isinstance(split, str):
         split = "+".join(map(str, np.ravel(split)))
+    if not all(np.ndim(patch) == 0 for patch in options.get("patches") or ()):
+        raise InputError("analyze takes single cells as patches: for groups, use cilref.Tracker")
     _check_distinct(models)
     plan = plan_for(Options(data=str(data), split=split, **options), len(models), name)
     given = Given(plan, lambda steps: models[len(steps) - 1], [*map(repr, models)])
@@ -189,11 +191,18 @@ def _check_distinct(models: Sequence[nn.Module]) -> None:
     for t, model in enumerate(models, 1):
         if not isinstance(model, nn.Module):
             raise InputError(f"network {t} is a {type(model).__name__}, not a module. {instead}")
-        if (k := first.setdefault(getattr(model, "_orig_mod", model), t)) != t:
+        if (k := first.setdefault(_unwrapped(model), t)) != t:
             raise InputError(
                 f"networks {k} and {t} are the same module object, which holds only its latest "
                 f"weights. {instead}"
             )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without torch's own wrappers, such as DataParallel and what `torch.compile` gives."""
+    children = list(model.children())
+    is_wrapper = type(model).__module__.startswith("torch.") and len(children) == 1
+    return _unwrapped(children[0]) if is_wrapper else model
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -224,7 +233,8 @@ def _try(model: _SeenClasses, data: Data, t: int) -> None:
 def _normalised(data: Data, mean: Sequence[float] | None, std: Sequence[float] | None) -> Data:
     if mean is None and std is None:
         return data
-    if mean is None or std is None or not {len(mean), len(std)} <= {1, 3} or not min(std) > 0:
+    mean, std = (np.ravel(() if given is None else given).tolist() for given in (mean, std))
+    if not {len(mean), len(std)} <= {1, 3} or not min(std) > 0:
         raise InputError("--mean and --std go together, with one value or three, and std above 0")
     mean, std = ([float(v) for v in values] * (3 // len(values)) for values in (mean, std))
     shift, scale = as_normalisation(mean, std, data.device)

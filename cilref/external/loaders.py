@@ -127,7 +127,12 @@ def _batches(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
 def _loader(data: Any) -> Iterable[Any]:
     if isinstance(data, torch_data.DataLoader):
         return _in_order(data)
-    if isinstance(data, tuple | list) and [hasattr(part, "shape") for part in data] == [True] * 2:
+    parts = data if isinstance(data, tuple | list) else ()
+    if any(isinstance(part, torch_data.DataLoader | torch_data.Dataset) for part in parts):
+        raise InputError(
+            "the test data is one DataLoader or Dataset: join several by ConcatDataset"
+        )
+    if len(parts) == 2 and hasattr(parts[0], "shape"):
         x, y = map(torch.as_tensor, data)
         if len(x) != len(y):
             raise InputError(f"the test data has {len(x)} inputs and {len(y)} labels")

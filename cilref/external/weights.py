@@ -23,6 +23,9 @@ def from_files(
     """What `Given` takes as `build` and `code`, from `--model`, `--checkpoints` and `--weights`."""
     build, files, say_once = load_object(spec), in_order(files, say), cache(say)
 
+    if len({file.resolve() for file in files}) < len(files):
+        say("Warning: one checkpoint is given for several steps.")
+
     def network(steps: list[int]) -> nn.Module:
         file = files[len(steps) - 1]
         try:
@@ -104,6 +107,8 @@ def _chosen(
         return label in fitting, len({sets[label][name] for name in state(label)}), label in whole
 
     fitting = [label for label in sets if _fits(state(label), wanted)]
+    if whole & {*fitting} and all(map(_COPY.search, whole & {*fitting})):
+        whole = set()
     allowed = [label for label in sets if choice is None or f".{choice}." in f".{label}."]
     if choice in sets:
         allowed = [choice]

@@ -1,6 +1,7 @@
 """`extract_interactions` picks a path that is right for the model."""
 
 import copy
+import functools
 import subprocess
 import sys
 import threading
@@ -172,7 +173,7 @@ def test_a_function_around_a_network_in_train_mode(call, caplog):
     net, x = network(), torch.randn(3, 16, 16)
     reference, state = copy.deepcopy(net).eval(), torch.get_rng_state()
     found = cilref.extract_interactions(lambda x: call(net, x), x, 1, PATCHES)
-    assert torch.equal(torch.get_rng_state(), state) and not caplog.messages
+    assert torch.equal(torch.get_rng_state(), state) and "one image at a time" not in caplog.text
     assert_close(found, definition(reference, x, x * 0, PATCHES), atol=2e-5, rtol=0)
     assert_close(net.state_dict(), reference.state_dict(), atol=0, rtol=0)
     assert all(module.training for module in net.modules())
@@ -229,6 +230,42 @@ def test_modes_that_are_more_than_a_flag():
     assert_measures(lambda x: net(x), copy.deepcopy(net).eval())
     assert_close(net.state_dict(), state, atol=0, rtol=0)
     assert all(module.training for module in net.modules()) and not net[1].merged
+
+
+class Flagged(nn.Linear):
+    """Its mode is a flag of its own, and it is called by another method than `forward`."""
+
+    shift = 5
+
+    def train(self, mode=True):
+        self.shift = 5 if mode else 0
+        return super().train(mode)
+
+    def predict(self, x):
+        return F.linear(x.flatten(1) + self.shift, self.weight).tanh()
+
+
+def test_a_model_that_is_reached_without_calling_it():
+    merging, scripted = nn.Sequential(network(), Merging(5, 3)), torch.jit.script(network())
+    holder = SimpleNamespace(net=Flagged(768, 3))
+    for net, call in [
+        (merging, lambda x: merging.eval()(x)),
+        (scripted, lambda x: scripted.forward(x)),
+        (scripted, scripted.forward),
+        (holder.net, holder.net.predict),
+        (holder.net, functools.partial(lambda h, x: h.net.predict(x), holder)),
+    ]:
+        state, twin = copy.deepcopy(net.state_dict()), copy.deepcopy(net).eval()
+        assert_measures(call, getattr(twin, "predict", twin))
+        assert_close(net.state_dict(), state, atol=0, rtol=0)
+        assert net.training
+
+
+def test_buffers_that_change_in_eval_mode_are_put_back():
+    net = nn.Sequential(network(), torch.ao.quantization.MinMaxObserver())
+    state = copy.deepcopy(net.state_dict())
+    cilref.extract_interactions(lambda x: net(x), torch.randn(3, 16, 16), 1, PATCHES, baseline=0.5)
+    assert_close(net.state_dict(), state, atol=0, rtol=0)
 
 
 def test_threads_that_measure_one_model():

@@ -147,13 +147,14 @@ VOTES = {
 
 @pytest.mark.parametrize("name", VOTES)
 def test_a_prompt_voted_over_the_batch_is_voted_by_each_image(name, caplog):
-    sharing.slower.cache_clear()
+    sharing.say_once.cache_clear()
     for seed in range(6):
         torch.manual_seed(seed)
         model, x = Prompted(VOTES[name]).double().eval(), torch.randn(3, 8, 8).double()
         expected = definition(lambda x, model=model: model(x)[0], x, x * 0, PATCHES)
         assert_close(cilref.extract_interactions(model, x, 1, PATCHES), expected, atol=1e-9, rtol=0)
-    assert [f"`{name}`" in text for text in caplog.messages] == ([True] if name else [])
+    alone = [text for text in caplog.messages if "one image at a time" in text]
+    assert [f"`{name}`" in text for text in alone] == ([True] if name else [])
 
 
 def transformer(name, **settings):

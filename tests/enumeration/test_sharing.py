@@ -94,7 +94,7 @@ def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
 
 
 def test_the_operation_that_ends_sharing_is_named_once(caplog):
-    sharing.slower.cache_clear()
+    sharing.say_once.cache_clear()
     for model in (classifier("resnet8w8"), *(Lambda(lambda x: x.cumsum(2)) for _ in range(2))):
         cilref.extract_interactions(model, torch.randn(3, 32, 32), 0, [9, 10])
     assert len(caplog.messages) == 1 and "`cumsum`" in caplog.text

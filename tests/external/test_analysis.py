@@ -231,3 +231,11 @@ def test_a_model_as_it_was_trained_equals_its_plain_form(build, plain, measure):
     found, expected = (measure([f(0), f(1)], str(i)) for i, f in enumerate((build, plain)))
     assert found["accuracy"] == expected["accuracy"]
     assert found["forget"] == pytest.approx(expected["forget"], rel=1e-4, abs=1e-6)
+
+
+def test_wrappers_of_one_module_and_groups_of_cells_are_refused(npz):
+    net, other = (torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 4)) for _ in "ab")
+    with pytest.raises(ValueError, match="the same module object"):
+        cilref.analyze([torch.nn.DataParallel(net), torch.nn.Sequential(net)], npz, [2, 2], "run")
+    with pytest.raises(ValueError, match="single cells"):
+        cilref.analyze([net, other], npz, [2, 2], "run", patches=[[0, 1], [2, 3]])

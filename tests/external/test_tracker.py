@@ -221,7 +221,7 @@ def test_explain_and_compare_open_it_and_names_stay_text(cli):
 
 
 def test_seeds_of_one_name_give_a_seed_control():
-    from cilref.reports.seed_control import seed_controls
+    from cilref.reports.views import seed_controls
 
     first = track("one", (0, 1))
     track("other method", (0, 1), seed=2, name="other")

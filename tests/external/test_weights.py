@@ -104,12 +104,13 @@ def test_what_is_unambiguous_is_read_and_named(content, said):
         ({"model": at("net.") | at("old_net.", OTHER)}, "net", "old_net"),
         (OURS | at("old_net.", OTHER), ".", "old_net"),
         (OURS | {"ema": OTHER}, ".", "ema"),
+        ({"state_dict": at("model."), "ema": OTHER}, "state_dict", "ema"),
         ({"a": parts(), "b": parts(OTHER)}, "a", "b"),
         ({"net": OURS, "ema": at("module.", OTHER) | {"n_averaged": torch.ones(())}}, "net", "ema"),
     ],
 )
 def test_two_sets_are_both_named_and_either_can_be_chosen(content, ours, other):
-    with pytest.raises(InputError, match=rf"several sets .*{ours}, .*{other}\).*--weights"):
+    with pytest.raises(InputError, match=rf"several sets (?=.*{ours})(?=.*{other}.*\)).*--weights"):
         load(content)
     assert other in load(choice=ours)
     load(choice=other, expected=OTHER)
