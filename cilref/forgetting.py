@@ -25,6 +25,14 @@ def forgotten_and_preserved(before: Tensor, after: Tensor) -> tuple[Tensor, Tens
     return before.abs() - preserve, preserve
 
 
+def preserved_by_chance(before: Tensor, after: Tensor) -> Tensor:
+    """What Eq. 4 would call preserved if f_t's signs were coin flips: ½ · min(|I_k|, |I_t|).
+
+    It is not in the paper. Only what is preserved beyond it shows that anything was kept.
+    """
+    return torch.minimum(before.abs(), after.abs()) / 2
+
+
 def mean_by_order(values: Tensor) -> Tensor:
     """E_{S ⊆ N, |S| = m} for each order m = 1..n. [..., 2**n] -> [..., n]."""
     order = orders(values)

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -55,3 +56,24 @@ def test_eq21s_extended_head_by_hand():
     weight, bias = forgetting.extended_head(*old, means=double([[0.6, -0.8], [7, 0]]))
     assert_close(weight, double([[3, 4], [0, 15], [6, -8], [10, 0]]))
     assert bias.tolist() == [1, 2, 1.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("later", "preserved", "chance"),
+    [
+        (lambda x: x, 1, 0.5),
+        (lambda x: -x, 0, 0.5),
+        (lambda x: 0.3 * x, 0.3, 0.15),
+        (lambda x: 4 * x, 1, 0.5),
+        # Unrelated Gaussians, the later s times as strong: both are (1 + s − √(1 + s²)) / 2.
+        (torch.randn_like, 0.2929, 0.2929),
+        (lambda x: torch.randn_like(x) / 3, 0.1396, 0.1396),
+    ],
+    ids=["identical", "negated", "weaker", "stronger", "unrelated", "unrelated and weaker"],
+)
+def test_the_chance_level_on_planted_networks(later, preserved, chance):
+    before = torch.randn(400_000)
+    after, strength = later(before), before.abs().sum()
+    kept = forgetting.forgotten_and_preserved(before, after)[1].sum() / strength
+    level = forgetting.preserved_by_chance(before, after).sum() / strength
+    assert (kept, level) == pytest.approx((preserved, chance), abs=0.004)

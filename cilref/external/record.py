@@ -14,7 +14,7 @@ from cilref.config import Config, InputError, Options, Probing
 from cilref.enumeration.calling import Measurable
 from cilref.enumeration.classifiers import all_outputs
 from cilref.interactions import log_odds, patch_variables
-from cilref.runs.probes import Probes, Readings, tensor, zero_normaliser
+from cilref.runs.probes import Probes, Tally, tensor, zero_normaliser
 from cilref.runs.results import Results
 from cilref.runs.scores import with_accuracy
 from cilref.runs.store import Run, Saved, differences
@@ -75,7 +75,7 @@ class Record:
             self._read_pairs(t)
             self._publish(steps, self._matrices(t), counts)
         for later in range(t + 1, before + 2):
-            self.run.remove(f"{folder}/step-{later}/*", f"{folder}/step-*/*-{later}.npy")
+            self.run.remove(f"{folder}/step-{later}/*", f"{folder}/step-*/*-{later}.np?")
 
     def measure(self, f: Measurable, steps: list[Step], k: int, count: int) -> None:
         """Eq. 1 on all masked copies of step k's probes. f is the network of the last step."""
@@ -85,8 +85,8 @@ class Record:
             values = log_odds(logits.cpu(), label)
             if not values.isfinite().all():
                 raise InputError(f"the log-odds of a probe of step {k} are not all finite")
-            self.probes.write(k, i, len(steps), values)
-        self._readings.update(self.probes, k, len(steps), count)
+            self.probes.write(k, i, len(steps), values, logits)
+        self._tally.update(self.probes, k, len(steps), count)
 
     def commit(self, steps: list[Step], scores: Tensor) -> None:
         """scores: for each step its accuracy, its accuracy within the step, and its images."""
@@ -118,10 +118,10 @@ class Record:
         return lambda x: f(x)[:, seen], x, baseline, variables, int(probe["label"])
 
     def _read_pairs(self, t: int) -> None:
-        self._readings = Readings()
+        self._tally = Tally()
         for pair in self.run.scored().pairs if t else ():
             if pair.t <= t:
-                self._readings.update(self.probes, pair.k, pair.t, pair.probes)
+                self._tally.update(self.probes, pair.k, pair.t, pair.probes)
 
     def _matrices(self, t: int) -> Tensor:
         """The accuracy, and that within each step, of the first t steps. -> [2, t, t]."""
@@ -151,7 +151,7 @@ class Record:
             steps=list(config.steps),
             finished=True,  # every step that it lists is measured
         )
-        results = self._readings.fill(with_accuracy(blank, matrices[0], matrices[1], counts))
+        results = self._tally.fill(with_accuracy(blank, matrices[0], matrices[1], counts))
         results = replace(results, notes=zero_normaliser(results))
         if len(steps) < len(self.steps()):  # config.json never has fewer steps than results.json
             self.run.publish(results)

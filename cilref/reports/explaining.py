@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cilref import interactions
 from cilref.config import InputError, defined
-from cilref.forgetting import forgotten_and_preserved, mean_by_order
+from cilref.forgetting import forgotten_and_preserved
 from cilref.reports.report import Chart, Report, Table, past_rounding_floor
-from cilref.runs.probes import Probes
+from cilref.runs.probes import Probes, parts_by_order
 from cilref.runs.results import Results
 from cilref.runs.store import Run
 
@@ -99,9 +99,9 @@ class Explanation:
         heading = f"Theorem 2, with {self.letters(subset) or 'no patch'} visible"
         theorem = Table(heading, columns, self.theorem_2(subset), "interactions", ".4f")
 
-        forget, preserve = map(mean_by_order, forgotten_and_preserved(*self._normalised()))
-        series = {"forgotten": defined(forget), "preserved": defined(preserve)}
-        bars = Chart("Eq. 4 on this image", series, "forgetting", rounded=rounded)
+        forget, preserve, chance = map(defined, parts_by_order(*self._normalised()))
+        series = {"forgotten": forget, "preserved": preserve}
+        bars = Chart("Eq. 4 on this image", series, "forgetting", chance=chance, rounded=rounded)
         notes = ["Listed interactions are normalised (Appendix H). Theorem 2 is in log-odds."]
         if self.image is None:
             notes.append("A to H are the video's time slices, and I to L the audio's slices.")

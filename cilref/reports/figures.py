@@ -67,10 +67,10 @@ def _chart(axes: Any, chart: Chart) -> None:
         x = x - 0.4 + (i + 0.5) * width
         drawn[name] = axes.bar(x, values, width, color=colour)
         axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
-        if chart.control and i == 0:
-            level = np.array(chart.control, dtype=float)
-            marker = {"color": "white", "edgecolor": "black", "marker": "D", "s": 16, "zorder": 3}
-            drawn["seed control: a reference level"] = axes.scatter(x, level, **marker)
+        if level := chart.level(i):
+            key, marker = [("seed control: a reference level", "D"), ("chance level", "o")][i]
+            style = {"color": "white", "edgecolor": "black", "s": 16, "zorder": 3}
+            drawn[key] = axes.scatter(x, np.array(level, dtype=float), marker=marker, **style)
     axes.axhline(0, color="black", linewidth=0.6)
     mark = " (~ rounding passes a tenth of the strength)" if chart.rounded else ""
     axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=chart.unit)

@@ -51,7 +51,11 @@ class Chart:
     axis: str = "order"
     errors: dict[str, Values] = field(default_factory=dict)  # half of each 95% interval
     control: Values | None = None  # the seed control, a level for the first series
+    chance: Values | None = None  # what is preserved by chance, a level for the second series
     rounded: list[int] = field(default_factory=list)  # the orders that are past the rounding floor
+
+    def level(self, series: int) -> Values | None:
+        return {0: self.control, 1: self.chance}.get(series)
 
     def label(self, order: int) -> str:
         return f"~{order}" if order in self.rounded else str(order)
@@ -106,7 +110,8 @@ def duration(seconds: float) -> str:
 def _cells(block: Table | Chart) -> Iterator[tuple[Any, str, Any, float | None]]:
     """(row, column, value, error). A table's row is named by its leading text."""
     if isinstance(block, Chart):
-        for name, values in (*block.series.items(), ("seed control", block.control)):
+        levels = {"seed control": block.control, "preserved by chance": block.chance}
+        for name, values in (block.series | levels).items():
             for m, value in enumerate(values or [], 1):
                 yield m, name, value, block.errors[name][m - 1] if name in block.errors else None
         yield from ((m, "past the rounding floor", True, None) for m in block.rounded)

@@ -69,7 +69,8 @@ class Bars:
         if not values:
             yield Text(_UNDEFINED)
             return
-        scale = min(*values, 0), max(*values, *filter(None, chart.control or ()), 0)
+        levels = (chart.control or []) + (chart.chance or [])
+        scale = min(*values, 0), max(*values, *filter(None, levels), 0)
         length = max(len(series or ()) for series in chart.series.values())
         ranks = sorted({*(2**i for i in range(length.bit_length())), length})
         lines = ranks if chart.axis == "rank" else range(1, length + 1)
@@ -88,6 +89,7 @@ class Bars:
         yield Text(f"scale {scale[0]:.3g} to {scale[1]:.3g}, │ is 0; {chart.unit}", "dim")
         marks = {
             "◆ seed control": chart.control,
+            "○ chance": chart.chance,
             "± 95% interval": chart.errors,
             "~ rounding passes a tenth": chart.rounded,
         }
@@ -97,7 +99,7 @@ class Bars:
     def _entry(self, i: int, name: str, line: int, scale: tuple[float, float], width: int) -> Text:
         """The number, its interval, and its bar."""
         chart = self.chart
-        lists = chart.series[name], chart.errors.get(name), chart.control if i == 0 else None
+        lists = chart.series[name], chart.errors.get(name), chart.level(i)
         value, error, level = (values[line - 1] if values else None for values in lists)
         number = f" {_number(value):>{8 if scale[0] < 0 else 7}} "
         if chart.errors:
@@ -123,7 +125,7 @@ def _bar(
     right = Text(after.ljust(room - left), colour)
     if level is not None and right:
         place = min(int(level / per_cell), len(right) - 1)
-        right = Text.assemble(right[:place], "◆", right[place + 1 :])
+        right = Text.assemble(right[:place], "◆○"[series], right[place + 1 :])
     return Text.assemble((before.rjust(left), colour), ("│", "dim"), right)
 
 

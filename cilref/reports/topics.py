@@ -33,13 +33,16 @@ TOPICS = {
         "An interaction of order m is an effect that needs m patches together. Of those that "
         "network k used for its own classes, a later network t preserves the part that it shares, "
         "in sign and in size. The rest is forgotten. Order m has C(n, m) subsets, so the mean per "
-        "subset and the total look very different. "
+        "subset and the total look very different. ○ is the chance level: what would count as "
+        "preserved if the later network's signs were coin flips. "
         f"{SEED_CONTROL} A run's or a figure's chart draws it as ◆, given a second seed.",
         "preserve(S) = Γ · min(|I_k(S)|, |I_t(S)|),  Γ = 1 if signs agree, else 0\n"
         "forget(S)   = |I_k(S)| − preserve(S)\n"
+        "chance(S)   = ½ · min(|I_k(S)|, |I_t(S)|)\n"
         "I_forget(m) = mean over t, k < t, images and |S| = m of forget(S)",
         {
-            "forgetting.py": "forgotten_and_preserved mean_by_order mean_over_steps totals shares",
+            "forgetting.py": "forgotten_and_preserved preserved_by_chance mean_by_order "
+            "mean_over_steps totals shares",
             "runs/noise.py": "seed_control",
         },
     ),
@@ -97,9 +100,10 @@ TOPICS = {
         "Verdicts on the paper's claims",
         "Each part of a claim is one number for each seed. It holds if its 95% interval lies "
         "inside the claimed range, does not hold if it lies outside, and is otherwise "
-        "inconclusive. Low orders are those up to 0.3n, and high ones those from 0.7n.",
+        "inconclusive. A verdict stands only if every reading of the paper gives it. Low orders "
+        "are those up to 0.3n, and high ones those from 0.7n.",
         "interval = mean ± t(0.975, seeds − 1) · sd / √seeds",
-        {"runs/noise.py": "interval", "reproduce/rules.py": "Part verdict"},
+        {"runs/noise.py": "interval", "reproduce/rules.py": "Part verdict deciding"},
     ),
     "loss": Topic(
         "The training loss (Eq. 9 and 10)",

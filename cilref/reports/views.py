@@ -17,11 +17,22 @@ def forgetting_chart(
     results: Results, controls: Controls, pair: tuple[int, int] | None = None, view: str = "mean"
 ) -> Chart:
     """Of one pair of steps, or of all."""
-    forget, preserve = (results.later_pairs[pair] if pair else results).view(view)
+    forget, preserve, chance = (results.later_pairs[pair] if pair else results).view(view)
     heading = f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs"
     series = {"forgotten": forget, "preserved": preserve}
     control, rounded = controls.get(pair, Parts()).view(view)[0], past_rounding_floor([results])
-    return Chart(heading, series, "forgetting", VIEWS[view], control=control, rounded=rounded)
+    return Chart(
+        heading, series, "forgetting", VIEWS[view], control=control, chance=chance, rounded=rounded
+    )
+
+
+def with_chance(run: Run, results: Results) -> Results:
+    """A folder that has no chance level gets it from its outputs. Only that case imports torch."""
+    if results.chance or not results.forget:
+        return results
+    from cilref.runs import readings
+
+    return readings.with_chance(run, results)
 
 
 def seed_controls(run: Run, results: Results) -> Controls:
@@ -69,7 +80,7 @@ def _accuracy_table(results: Results) -> Table:
 
 
 def run_report(run: Run) -> Report:
-    results = run.scored()
+    results = with_chance(run, run.scored())
     config, controls = results.config, seed_controls(run, results)
     scores = [model_name(config), *(read(results) for read in ACCURACIES.values())]
     blocks: list[Table | Chart] = [Table("Accuracy and FM", ["model", *ACCURACIES], [scores], "fm")]

@@ -8,31 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cilref import forgetting, interactions
-from cilref.config import Config, Options, defined
+from cilref import forgetting
+from cilref.config import Config, Options, Probing, defined
 from cilref.reports.report import Chart, Table, past_rounding_floor
 from cilref.reproduce.targets import Model
-from cilref.runs import noise
+from cilref.runs import noise, readings
 from cilref.runs.naming import model_name
 from cilref.runs.planning import Plan
-from cilref.runs.probes import Probes, tensor
-from cilref.runs.results import Results, Values
+from cilref.runs.probes import Probes, as_parts, tensor
+from cilref.runs.results import RULINGS, Parts, Results, Values
+from cilref.runs.store import Run
 
 
 @dataclass
 class Cell:
     """The runs of one model in one column, which differ only in seed.
 
-    Every reading has a row for each seed, which is NaN where it is undefined or the run failed.
+    Every value has a row for each seed, which is NaN where it is undefined or the run failed.
     """
 
-    plans: list[Plan] = field(default_factory=list)
+    config: Config  # the first seed's
+    probing: Probing
+    runs: list[Run] = field(default_factory=list)
     results: list[Results | None] = field(default_factory=list)  # None for a run that failed
     ruling: str = ""  # if it repeats a model under another one than the request's
 
+    def add(self, run: Run, finished: bool = True) -> None:
+        self.runs.append(run)
+        results = readings.completed(run, run.scored()) if finished else None
+        self.results.append(results and readings.with_other_way(run, results))
+
     @property
     def name(self) -> str:
-        name = model_name(self.plans[0].config)
+        name = model_name(self.config)
         return f"{name}, {self.ruling}" if self.ruling else name
 
     def number(self, read: Callable[[Results], float | None]) -> Tensor:
@@ -41,12 +49,14 @@ class Cell:
 
     def orders(self, read: Callable[[Results], Values | None]) -> Tensor:
         """-> [seeds, n]."""
-        undefined = [None] * len(self.plans[0].probing.patches)
+        undefined = [None] * len(self.probing.patches)
         return tensor([(results and read(results)) or undefined for results in self.results])
 
-    def parts(self, view: str = "mean") -> tuple[Tensor, Tensor]:
-        """What is forgotten, and what is preserved. -> [seeds, n] twice."""
-        return self.orders(lambda r: r.view(view)[0]), self.orders(lambda r: r.view(view)[1])
+    def parts(self, view: str = "mean") -> Tensor:
+        """What is forgotten, preserved and preserved by chance. -> [3, seeds, n]."""
+        undefined = [None] * len(self.probing.patches)
+        each = [(results or Parts()).view(view) for results in self.results]
+        return tensor([[part or undefined for part in parts] for parts in each]).transpose(0, 1)
 
     @property
     def fm(self) -> Tensor:
@@ -61,37 +71,24 @@ class Cell:
         matrices = [tensor(r.accuracy if r else [[None]]) for r in self.results]
         return torch.stack([forgetting.best_and_final(matrix) for matrix in matrices], dim=1)
 
-    @cached_property
-    def sparsity(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Means over each probe under the network that has just learned its class.
+    @property
+    def ranked(self) -> Tensor:
+        """|I(S)| by rank. -> [seeds, 2**n − 1]."""
+        counts = [results.probe_counts if results else {} for results in self.results]
+        stores = [Probes.of(run, self.probing) for run in self.runs]
+        return torch.stack([ranked for ranked, _, _ in map(readings.sparsity, stores, counts)])
 
-        |I(S)| by rank [seeds, 2**n − 1], the salient ones' count, and their matching error.
-        """
-        means = torch.stack([*map(_sparsity, self.plans, self.results)])
-        return means[:, :-2], means[:, -2], means[:, -1]
-
-    def with_other_cells(self, other_cells: str) -> "Cell":
-        """The same runs, with the strength and its rounding floor under that ruling."""
-        if other_cells == self.plans[0].probing.other_cells:
-            return self
-        readings = []
-        for plan, results in zip(self.plans, self.results, strict=True):
-            probing = replace(plan.probing, other_cells=other_cells)
-            if results and (counts := results.probe_counts):
-                own = [Probes.of(plan.run, probing).mean(k, k, n) for k, n in counts.items()]
-                strength = defined(torch.stack(own).mean(dim=0))
-                rounding = defined(noise.rounding_floor(plan.run, probing, results))
-                results = replace(results, strength=strength, rounding=rounding)
-            readings.append(results)
-        return replace(self, results=readings)
+    def under(self, reading: Mapping[str, str]) -> "Cell":
+        """The same runs, with their values under these choices of rulings."""
+        return replace(self, results=[r and _under(r, reading) for r in self.results])
 
     @cached_property
     def seed_control(self) -> Tensor | None:
-        """Each seed against the next, and the last against the first. -> [seeds, 2, n]."""
+        """Each seed against the next, and the last against the first. -> [seeds, 3, n]."""
         measured = [results for results in self.results if results and results.later_pairs]
-        if not 2 <= len(measured) == len(self.plans):
+        stores = [Probes.of(run, self.probing) for run in self.runs]
+        if not (2 <= len(measured) == len(stores) and all(store.has(1, 0, 1) for store in stores)):
             return None
-        stores = [Probes.of(plan.run, plan.probing) for plan in self.plans]
         pairs = zip(stores, [*stores[1:], stores[0]], measured, strict=True)
         return torch.stack([noise.seed_controls(*pair)[None] for pair in pairs])
 
@@ -108,9 +105,8 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
         other = (own.cross_entropy, own.batchnorm) != (options.cross_entropy, options.batchnorm)
         column = found.setdefault(f"{config.backbone}, {own.split}", {})
         model = Model(config.learner, config.penalty, other)
-        cell = column.setdefault(model, Cell(ruling=_ruling(config) if other else ""))
-        cell.plans.append(plan)
-        cell.results.append(plan.run.results() if plan.run.status() == "finished" else None)
+        cell = Cell(config, plan.probing, ruling=_ruling(config) if other else "")
+        column.setdefault(model, cell).add(plan.run, plan.run.status() == "finished")
     return found
 
 
@@ -145,13 +141,18 @@ def _ruling(config: Config) -> str:
     return f"cross-entropy {config.cross_entropy}"
 
 
-def _sparsity(plan: Plan, results: Results | None) -> Tensor:
-    probes, counts = Probes.of(plan.run, plan.probing), results.probe_counts if results else {}
-    total = torch.zeros(2**probes.n + 1, dtype=torch.float64)
-    for effects in (some for k, count in counts.items() for some in probes.effects(k, k, count)):
-        kept = interactions.salient(effects)
-        ranked = effects[:, 1:].abs().sort(descending=True).values
-        salient = kept.sum(dim=1).double().where(ranked[:, 0].isfinite(), torch.nan)
-        error = interactions.matching_error(effects, kept)
-        total += torch.column_stack([ranked, salient, error]).sum(0)
-    return total / sum(counts.values())
+def _under(results: Results, reading: Mapping[str, str]) -> Results:
+    if reading.get("other cells", results.probing.other_cells) != results.probing.other_cells:
+        results = replace(results, strength=results.other_strength, rounding=results.other_rounding)
+    if reading.get("accuracy") == "within step":
+        results = replace(results, fm=results.fm_within_step)
+    if not RULINGS.keys() <= reading.keys():
+        return results
+    found = [each for each in results.readings if each.choices.items() <= reading.items()]
+    if not (found and (own := found[0]).forget):
+        return replace(results, **vars(Parts()), learned=None)
+    parts = as_parts(tensor([own.forget, own.preserve, own.chance]))
+    results = replace(results, **vars(parts), learned=own.learned)
+    if reading.get("measure") == "share":
+        results = replace(results, forget=parts.forget_share, learned=own.learned_share)
+    return results

@@ -1,6 +1,7 @@
 """From the finished runs of a table or figure to its report, which is a list of sections."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -72,7 +73,7 @@ def stability(columns: Columns) -> Blocks:
     yield from accuracies(columns)
     yield from delta_fm_parts(columns)
     where, column = next(iter(columns.items()))
-    if len(learners) == 1 and (plain := column[Model(learners[0])]).plans[0].probing.probes:
+    if len(learners) == 1 and (plain := column[Model(learners[0])]).probing.probes:
         yield from forgetting({where: {Model(learners[0]): plain}})
         yield from strengths({where: column})
 
@@ -81,13 +82,22 @@ def forgetting(columns: Columns, view: str = "mean") -> Blocks:
     """Figure 2."""
     for where, column in columns.items():
         for cell in column.values():
-            forget, preserve = cell.parts(view)
+            forget, preserve, chance = cell.parts(view)
             series, control = {"forgotten": forget, "preserved": preserve}, None
             if (seeds := cell.seed_control) is not None:
                 each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
                 control = defined(tensor(each).mean(dim=0))
             title = f"{'Eq. 5, as shares' if view == 'share' else 'Eq. 5'}: {cell.name}, {where}"
-            yield chart(title, series, "forgetting", [cell], unit=VIEWS[view], control=control)
+            levels = {"control": control, "chance": defined(chance.mean(dim=0))}
+            yield chart(title, series, "forgetting", [cell], unit=VIEWS[view], **levels)
+
+
+def beyond_chance(columns: Columns) -> Blocks:
+    for where, column in columns.items():
+        shares = {cell.name: cell.parts("share") for cell in column.values()}
+        series = {name: preserve - chance for name, (_, preserve, chance) in shares.items()}
+        title = f"Preserved beyond chance: {where}"
+        yield chart(title, series, "forgetting", column.values(), unit=VIEWS["share"])
 
 
 def ratios(columns: Columns) -> Blocks:
@@ -98,11 +108,13 @@ def ratios(columns: Columns) -> Blocks:
 
 
 def less_forgetting(columns: Columns) -> Blocks:
-    """Figures 3, 4 and 6."""
-    for where, column in columns.items():
-        series = {m.learner: less_forgotten(column, m) for m in column if m != BASELINE}
-        title = f"ΔI_forget (Eq. 6); above 0 forgets less: {where}"
-        yield chart(title, series, "delta_forget", column.values())
+    """Figures 3, 4 and 6. Models start from different strengths, which the shares allow for."""
+    for (where, column), view in product(columns.items(), ("mean", "share")):
+        series = {m.learner: less_forgotten(column, m, view) for m in column if m != BASELINE}
+        title = (
+            f"ΔI_forget (Eq. 6{', as shares' * (view == 'share')}); above 0 forgets less: {where}"
+        )
+        yield chart(title, series, "delta_forget", column.values(), unit=VIEWS[view])
 
 
 def more_learning(columns: Columns) -> Blocks:
@@ -126,7 +138,11 @@ def sparsity(columns: Columns) -> Blocks:
     for where, column in columns.items():
         series = {}
         for cell in column.values():
-            series[cell.name], salient, error = cell.sparsity
+            series[cell.name] = cell.ranked
+            salient, error = (
+                cell.number(lambda r: r.salient),
+                cell.number(lambda r: r.matching_error),
+            )
             rows.append([cell.name, where, salient, series[cell.name].shape[1], error])
         title = f"|I(S)| by rank: {where}"
         yield chart(title, series, "sparsity", [], unit="mean over probes", axis="rank")
@@ -135,13 +151,13 @@ def sparsity(columns: Columns) -> Blocks:
 
 
 def ratio(cell: Cell, view: str = "mean") -> Tensor:
-    forget, preserve = cell.parts(view)
+    forget, preserve, _ = cell.parts(view)
     return forget.sum(dim=1) / preserve.sum(dim=1)
 
 
-def less_forgotten(column: Column, model: Model) -> Tensor:
+def less_forgotten(column: Column, model: Model, view: str = "mean") -> Tensor:
     """Eq. 6. -> [seeds, n]."""
-    return delta_forget(*(column[m].orders(lambda r: r.forget) for m in (BASELINE, model)))
+    return delta_forget(*(column[m].parts(view)[0] for m in (BASELINE, model)))
 
 
 def more_learned(column: Column, model: Model) -> Tensor:
@@ -180,7 +196,7 @@ def delta_fm_parts(columns: Columns) -> Blocks:
 
 _SECTIONS: dict[str, list[Section]] = {
     **{f"table {number}": [stability] for number in (1, 2)},
-    "figure 2": [forgetting, ratios, accuracies],
+    "figure 2": [forgetting, beyond_chance, ratios, accuracies],
     **{f"figure {number}": [less_forgetting, accuracies] for number in (3, 4, 6)},
     "figure 5": [strengths, accuracies],
     "figure 7": [more_learning, accuracies],

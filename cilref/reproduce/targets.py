@@ -208,7 +208,7 @@ def claim_models(request: Request) -> dict[int, list[Model]]:
     models = {
         1: [BASELINE],
         2: [BASELINE, Model(other_ruling=True)],
-        3: [BASELINE],
+        3: [BASELINE, Model(other_ruling=True)],
         4: [BASELINE, *map(Model, compared)],
         5: [BASELINE, Model("memo")],
         6: penalised("finetune"),

@@ -107,7 +107,7 @@ def disk(plan: Plan) -> float:
     """Bytes in the finished run folder."""
     config, steps = plan.config, len(plan.config.steps)
     first, _, later = _sizes(setup.learner_class(plan), config.backbone)
-    outputs = pairs(plan) * 8 * 2 ** len(plan.probing.patches)
+    outputs = pairs(plan) * 9 * 2 ** len(plan.probing.patches)
     pictures = steps * plan.probing.probes * 3 * config.size**2
     return first.stored + (steps - 1) * later.stored + outputs + pictures
 

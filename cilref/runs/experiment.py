@@ -11,7 +11,7 @@ import torch
 
 from cilref.config import LEARNERS, Probing, RunError, defined
 from cilref.data.tensors import Data
-from cilref.runs import estimates, noise
+from cilref.runs import estimates, noise, readings
 from cilref.runs.journal import Listener, RunJournal
 from cilref.runs.measuring import Measurer
 from cilref.runs.origin import Origin
@@ -75,10 +75,14 @@ def _steps(
     def publish(finished: bool = False) -> None:
         if earlier and earlier.finished and not finished:  # those stand until new ones are
             return
-        results = replace(measurer.readings.fill(scores.fill(blank)), finished=finished)
+        results = replace(measurer.tally.fill(scores.fill(blank)), finished=finished)
         if finished and controls and plan.probing.precision == "float32":
             floor = noise.rounding_floor(plan.run, plan.probing, results)
             results = replace(results, rounding=defined(floor))
+        if finished:
+            results = readings.completed(plan.run, results)
+        if finished and plan.both_ways:
+            results = readings.with_other_way(plan.run, results)
         notes = [*data.notes, *origin.notes(results), *_notes(results)]
         plan.run.publish(replace(results, notes=notes))
 

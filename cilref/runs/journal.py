@@ -82,7 +82,7 @@ class RunJournal(Journal):
             self.log("note", text=f"{lost} is damaged or missing, so it is learned again")
             run.remove("results.json")
             for t in reversed(later):
-                run.remove(f"probes-*/step-{t}/*", f"probes-*/step-*/*-{t}.npy", f"step-{t}.pt")
+                run.remove(f"probes-*/step-{t}/*", f"probes-*/step-*/*-{t}.np?", f"step-{t}.pt")
 
     def _work(self, images: int) -> float:
         i = self._step - 1

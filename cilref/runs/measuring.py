@@ -18,7 +18,7 @@ from cilref.forgetting import extended_head
 from cilref.interactions import log_odds
 from cilref.networks import Network
 from cilref.runs.planning import Plan
-from cilref.runs.probes import Probes, Readings
+from cilref.runs.probes import Probes, Tally
 from cilref.splits import step_classes
 from cilref.training import features_of
 
@@ -33,11 +33,11 @@ class Measurer:
     """
 
     def __init__(
-        self, plan: Plan, data: Data, on_probe: _OnProbe, on_readings: Callable[[], None]
+        self, plan: Plan, data: Data, on_probe: _OnProbe, on_tally: Callable[[], None]
     ) -> None:
-        self.readings, probing = Readings(), plan.probing
+        self.tally, probing = Tally(), plan.probing
         self._config, self._probing, self._data = plan.config, probing, data
-        self._on_probe, self._on_readings = on_probe, on_readings
+        self._on_probe, self._on_tally = on_probe, on_tally
         self._store = Probes.of(plan.run, probing)
         self._dtype = getattr(torch, probing.precision)
         on_cpu = self._dtype == torch.float64 and data.device.type == "mps"  # it has no float64
@@ -67,7 +67,7 @@ class Measurer:
             self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
 
     def add_only(self, t: int, network: nn.Module, steps: Iterable[int]) -> None:
-        """In place of `add`, for a control: the probes of these steps, and no readings."""
+        """In place of `add`, for a control: the probes of these steps, and no tally."""
         snapshot = cache(lambda: self._snapshot(network))
         for k in steps:
             for numbers, x, labels in self._probes(k):
@@ -105,18 +105,18 @@ class Measurer:
                     self._write(k, t, numbers, self._logits(network(t), x, features), labels)
                 for _ in numbers:
                     self._on_probe(fresh)
-            # Readings start afresh as the normaliser moves, so they thin out as probes add up.
+            # A tally starts afresh as the normaliser moves, so they thin out as probes add up.
             if numbers.stop == len(self._indices[k]) or time.monotonic() - began > wait:
                 wait = 2 * (time.monotonic() - began)
                 for t in steps:
-                    self.readings.update(self._store, k, t, numbers.stop)
-                self._on_readings()
+                    self.tally.update(self._store, k, t, numbers.stop)
+                self._on_tally()
 
     def _write(self, k: int, t: int, numbers: range, logits: Tensor, labels: list[int]) -> None:
         for i, z, label in zip(numbers, logits.split(2**self._store.n), labels, strict=False):
             if not (values := log_odds(z.cpu(), label)).isfinite().all():
                 raise RunError("a network's outputs on masked images are not finite")
-            self._store.write(k, i, t, values)
+            self._store.write(k, i, t, values, z)
 
     def _logits(self, network: nn.Module, x: Tensor, features: dict[nn.Module, Tensor]) -> Tensor:
         """On all masked copies of each image. `features` has the branches done so far for them."""

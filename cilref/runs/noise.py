@@ -15,7 +15,7 @@ from cilref.config import Probing
 from cilref.forgetting import strength
 from cilref.interactions import harsanyi
 from cilref.runs.planning import Plan
-from cilref.runs.probes import Probes
+from cilref.runs.probes import Probes, parts_by_order
 from cilref.runs.results import Results
 from cilref.runs.store import Run
 
@@ -36,11 +36,10 @@ def interval(values: Tensor) -> tuple[Tensor, Tensor]:
 def seed_control(one: Probes, other: Probes, k: int, count: int) -> Tensor:
     """Eq. 4 between two networks of step k that differ only in seed, on that step's probes.
 
-    "Forgotten" and "preserved" by order, although neither network came from the other. -> [2, n].
+    Its `parts_by_order`, although neither network came from the other. -> [3, n].
     """
     pairs = zip(one.effects(k, k, count), other.effects(k, k, count), strict=True)
-    parts = [torch.stack(forgetting.forgotten_and_preserved(a, b)) for a, b in pairs]
-    return forgetting.mean_by_order(torch.cat(parts, dim=1)).mean(dim=1)
+    return torch.cat([parts_by_order(a, b) for a, b in pairs]).mean(dim=0)
 
 
 def seed_controls(
@@ -59,12 +58,15 @@ def control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
     own = {(k, k) for k in range(1, last + 1)}
     wanted = {probing: own | {(k, last) for k, _ in own}}
     if plan.both_ways:
-        other = "masked" if probing.other_cells == "visible" else "visible"
-        wanted[replace(probing, other_cells=other)] = own
+        wanted[other_way(probing)] = own
     if probing.precision == "float32":
         wanted |= {_in_float64(plan.run, each, last): pairs for each, pairs in wanted.items()}
     del wanted[probing]
     return wanted if probing.probes else {}
+
+
+def other_way(probing: Probing) -> Probing:
+    return replace(probing, other_cells="masked" if probing.other_cells == "visible" else "visible")
 
 
 def rounding_floor(run: Run, probing: Probing, results: Results) -> Tensor:

@@ -1,8 +1,8 @@
 """A run's raw measurements on disk, and the paper's equations applied to them.
 
-Probe i of step k has its image in step-k/i.npz, and f_t(x_S) for every S in step-k/i-t.npy.
-t runs from k − 1, which is the extended network of Eq. 21, to the last step. A folder that serves
-only as a control has a few of the .npy files, and nothing else.
+Probe i of step k has its image in step-k/i.npz, and f_t(x_S) for every S in step-k/i-t.npy, with
+the predictions in step-k/i-t.npz. t runs from k − 1, which is the extended network of Eq. 21, to
+the last step. A folder that serves only as a control has the outputs of a few probes alone.
 """
 
 import zipfile
@@ -46,13 +46,29 @@ class Probes:
     def has(self, k: int, i: int, t: int) -> bool:
         return (file := self._file(k, i, t)).exists() and file.stat().st_size >= 128 + 8 * 2**self.n
 
-    def write(self, k: int, i: int, t: int, values: Tensor) -> None:
+    def write(self, k: int, i: int, t: int, values: Tensor, logits: Tensor) -> None:
+        """values: the log-odds [2**n]; logits: what they came from [2**n, C]."""
+        p, top = logits.cpu().float().softmax(dim=1).max(dim=1)
+        percent = (100 * p).round().to(torch.uint8)
+        with replacing(self._file(k, i, t).with_suffix(".npz")) as stream:
+            np.savez_compressed(stream, top=top.int().numpy(), percent=percent.numpy())
         with replacing(self._file(k, i, t)) as stream:
             np.save(stream, values.cpu().numpy())
 
     def values(self, k: int, i: int, t: int) -> Tensor:
         """f_t(x_S) for every S. -> float64 [2**n]."""
         return torch.from_numpy(self._load(self._file(k, i, t)))
+
+    def predictions(self, k: int, i: int, t: int) -> dict[str, np.ndarray] | None:
+        """For every S, the `top` class and its probability in `percent`. Older runs have none."""
+        file = self._file(k, i, t).with_suffix(".npz")
+        return dict(self._load(file)) if file.exists() else None
+
+    def is_correct(self, k: int, i: int, t: int) -> bool:
+        """Without saved predictions, only p > ½ shows that it is."""
+        if predictions := self.predictions(k, i, t):
+            return bool(predictions["top"][-1] == self.probe(k, i)["label"])
+        return bool(self.values(k, i, t)[-1] > 0)
 
     def came_from(
         self,
@@ -89,15 +105,14 @@ class Probes:
     def mean(self, k: int, t: int, count: int) -> Tensor:
         """E_x E_{|S| = m} on step k's probes of what network t is measured for.
 
-        t = k: strength [n]; t > k: forgotten and preserved [2, n]; t < k: newly learned [n].
+        t = k: strength [n]; t > k: the `parts_by_order` [3, n]; t < k: newly learned [n].
         """
         total = torch.zeros((), dtype=torch.float64)
         for own, other in zip(self.effects(k, k, count), self.effects(k, t, count), strict=True):
             if t == k:
                 by_order = forgetting.strength(own)
             elif t > k:
-                parts = forgetting.forgotten_and_preserved(own, other)
-                by_order = forgetting.mean_by_order(torch.stack(parts, dim=1))
+                by_order = parts_by_order(own, other)
             else:
                 by_order = forgetting.mean_by_order(forgetting.newly_learned(other, own))
             total = total + by_order.sum(dim=0)
@@ -113,7 +128,7 @@ class Probes:
             raise InputError(f"cannot read {path} ({error}): run its command again") from error
 
 
-class Readings:
+class Tally:
     """What results.json says of interactions, kept up to date as probes come in."""
 
     def __init__(self) -> None:
@@ -149,9 +164,18 @@ def zero_normaliser(results: Results) -> list[str]:
     ][:1]
 
 
+def parts_by_order(before: Tensor, after: Tensor) -> Tensor:
+    """Forgotten, preserved and preserved by chance, per subset. [..., 2**n] -> [..., 3, n]."""
+    forget, preserve = forgetting.forgotten_and_preserved(before, after)
+    parts = forget, preserve, forgetting.preserved_by_chance(before, after)
+    return torch.stack([forgetting.mean_by_order(part) for part in parts], dim=-2)
+
+
 def as_parts(means: Tensor) -> Parts:
-    """From what is forgotten and preserved as means per subset, [2, n], to all three views."""
-    return Parts(*map(defined, [*means, *forgetting.totals(means), *forgetting.shares(*means)]))
+    """From `parts_by_order`, [3, n], to all three views."""
+    forget, preserve, chance = means
+    shares = *forgetting.shares(forget, preserve), chance / (forget + preserve)
+    return Parts(*map(defined, [*means, *forgetting.totals(means), *shares]))
 
 
 def tensor(values: Any) -> Tensor:

@@ -7,26 +7,46 @@ from cilref.config import Config, Probing
 
 Values = list[float | None]  # what is undefined is None
 VIEWS = {"mean": "mean per subset", "total": "total over subsets", "share": "share of the strength"}
+RULINGS = {  # those that saved outputs can be read again under; ours come first
+    "normaliser": ("step", "seen", "newest"),
+    "probes": ("all", "correct"),
+    "interactions": ("all", "salient"),
+}
 _REQUIRED = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "probing", "pairs"}
 
 
 @dataclass(frozen=True)
 class Parts:
-    """What is forgotten and what is preserved (Eq. 4), for the orders 1..n, in each of `VIEWS`."""
+    """What is forgotten, preserved (Eq. 4) and preserved by chance, by order, in each view."""
 
     forget: Values | None = None
     preserve: Values | None = None
+    chance: Values | None = None
     forget_total: Values | None = None
     preserve_total: Values | None = None
+    chance_total: Values | None = None
     forget_share: Values | None = None
     preserve_share: Values | None = None
+    chance_share: Values | None = None
 
-    def view(self, name: str) -> tuple[Values | None, Values | None]:
+    def view(self, name: str) -> tuple[Values | None, Values | None, Values | None]:
         return {
-            "mean": (self.forget, self.preserve),
-            "total": (self.forget_total, self.preserve_total),
-            "share": (self.forget_share, self.preserve_share),
+            "mean": (self.forget, self.preserve, self.chance),
+            "total": (self.forget_total, self.preserve_total, self.chance_total),
+            "share": (self.forget_share, self.preserve_share, self.chance_share),
         }[name]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Eq. 5 and Eq. 22 under one choice for each of `RULINGS`."""
+
+    choices: dict[str, str]
+    forget: Values | None
+    preserve: Values | None
+    chance: Values | None
+    learned: Values | None
+    learned_share: Values | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +83,11 @@ class Results(Parts):
     strength: Values | None = None
     learned: Values | None = None
     rounding: Values | None = None
+    other_strength: Values | None = None  # under the other `other_cells` ruling, for claim 6
+    other_rounding: Values | None = None
+    salient: float | None = None  # how many interactions of an image are
+    matching_error: float | None = None
+    readings: list[Reading] = field(default_factory=list)
     pairs: list[Pair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -90,7 +115,9 @@ class Results(Parts):
         if missing := _REQUIRED - raw.keys():
             raise TypeError(f"it lacks {min(missing)!r}")
         pairs, probing = [_known(Pair, p) for p in raw["pairs"]], _known(Probing, raw["probing"])
-        return _known(cls, raw | {"config": config, "probing": probing, "pairs": pairs})
+        readings = [_known(Reading, reading) for reading in raw.get("readings", [])]
+        typed = {"config": config, "probing": probing, "pairs": pairs, "readings": readings}
+        return _known(cls, raw | typed)
 
 
 def _known(kind: Any, raw: dict[str, Any]) -> Any:

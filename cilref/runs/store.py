@@ -27,7 +27,7 @@ _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
 }
 _OWN_FILES = re.compile(  # all that a run writes whole, and what a kill can leave of each
     r"(config\.json|results\.json|step-\d+\.pt|progress-\d+-\d+\.pt"
-    r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.npy)))(\.\d+\.partial)?"
+    r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.np[yz])))(\.\d+\.partial)?"
 )
 _Json = dict[str, Any]
 

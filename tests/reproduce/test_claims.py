@@ -2,20 +2,20 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL, results
+from conftest import SMALL, blocks, results
 
-from cilref.config import PENALTIES, SCALES, Config
+from cilref.config import PENALTIES, SCALES, Config, Probing
 from cilref.reproduce import rules
 from cilref.reproduce.pooling import Cell
 from cilref.reproduce.rules import FAILS, HOLDS, OPEN, Part
 from cilref.reproduce.targets import BASELINE, Model
-from cilref.runs.results import Parts
+from cilref.runs.results import RULINGS, Reading, Results
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
 ORDER = np.arange(1, 13)
@@ -45,37 +45,33 @@ def test_with_no_effect_a_part_holds_one_time_in_forty():
     assert verdicts.count(HOLDS) / 4000 == pytest.approx(0.025, abs=0.008)
 
 
-class Planted(Cell):
-    """Three seeds whose readings are the given ones, times a seed effect that all models share."""
+def planted(model, otherwise=None, **values):
+    """Three seeds with these values, times a seed effect that all models share.
 
-    def __init__(self, model, **readings):
-        config = Config("", (), (), model.learner, "", 2, penalty=model.penalty)
-        plan = SimpleNamespace(config=config, probing=SimpleNamespace(patches=ORDER))
-        flat = dict.fromkeys(
-            ("forget", "preserve", "forget_share", "learned", "strength"), 0 * ORDER + 1.0
-        )
-        readings = (
-            flat | {"fm": 0.5, "rounding": 0 * ORDER, "salient": 4000, "error": 0.5} | readings
-        )
+    otherwise: a reading's choice, and the values under it.
+    """
+    config = Config("", (), (), model.learner, "", 2, penalty=model.penalty)
+    config = replace(config, cross_entropy="all" if model.other_ruling else "new")
+    cell = Cell(config, Probing(1, tuple(ORDER)))
+    flat = dict.fromkeys(("forget", "preserve", "chance", "learned", "strength"), 0 * ORDER + 1.0)
+    values = flat | {"fm": 0.5, "rounding": 0 * ORDER, "salient": 4000} | values
+    choice, other = otherwise or (None, {})
 
-        def noisy(value, seed):
-            return (seed * value * (1 + 0.003 * torch.randn(np.shape(value)).numpy())).tolist()
+    def noisy(values, seed):
+        noise = {name: 0.003 * torch.randn(np.shape(v)).numpy() for name, v in values.items()}
+        return {name: (seed * v * (1 + noise[name])).tolist() for name, v in values.items()}
 
-        seeds = [Parts() for _ in range(3)]
-        for each, seed in zip(seeds, (0.9, 1, 1.1), strict=True):
-            vars(each).update({name: noisy(value, seed) for name, value in readings.items()})
-        super().__init__([plan] * 3, seeds)
-
-    @property
-    def sparsity(self):
-        return (
-            torch.zeros(3, 4095),
-            self.number(lambda r: r.salient),
-            self.number(lambda r: r.error),
-        )
-
-    def with_other_cells(self, other_cells):
-        return self
+    for seed in (0.9, 1, 1.1):
+        own, changed, readings = noisy(values, seed), noisy(other, seed), []
+        for choices in product(*RULINGS.values()):
+            v = own | changed if choice in choices else own
+            parts = v["forget"], v["preserve"], v["chance"], v["learned"], v["learned"]
+            readings.append(Reading(dict(zip(RULINGS, choices, strict=True)), *parts))
+        own = {"other_strength": own["strength"], "fm_within_step": own["fm"]} | own
+        blank = dict.fromkeys(("data", "scale", "learner", "classes", "steps"))
+        own |= {"other_rounding": own["rounding"], "readings": readings}
+        cell.results.append(Results(config=config, probing=cell.probing, **blank, **own))
+    return cell
 
 
 def low(value):
@@ -89,19 +85,16 @@ def high(value):
 ALL, MEMO, LWF = Model(other_ruling=True), Model("memo"), Model("lwf")
 KEEPS_LOW, KEEPS_HIGH = Model(penalty=LOW), Model(penalty=HIGH)
 PLANTED = {  # the claim: its effect, and the opposite one
-    1: ({BASELINE: {"salient": 50, "error": 0.03}}, {BASELINE: {"salient": 50}}),
+    1: tuple({BASELINE: {"salient": 50, "matching_error": error}} for error in (0.03, 0.5)),
     2: (
         {model: {"forget": 0 * ORDER + 6.0} for model in (BASELINE, ALL)},
         {model: {"forget": 0 * ORDER + 1.5} for model in (BASELINE, ALL)},
     ),
-    3: (
-        {BASELINE: {"forget": low(2), "forget_share": low(2)}},
-        {BASELINE: {"forget": low(2), "forget_share": low(2) * high(3)}},
-    ),
+    3: ({BASELINE: {"forget": low(2)}}, {BASELINE: {"forget": low(2) * high(3)}}),
     4: ({LWF: {"forget": low(0.8)}}, {LWF: {"forget": high(0.8)}}),
     5: (
-        {MEMO: {"forget": high(1.1), "learned": high(1.1)}},
-        {MEMO: {"forget": high(0.9), "learned": high(1.1)}},
+        {MEMO: {"forget": high(1.2), "learned": high(1.1)}},
+        {MEMO: {"forget": high(0.8), "learned": high(1.1)}},
     ),
     6: (
         {KEEPS_LOW: {"strength": high(0.9)}, KEEPS_HIGH: {"strength": low(0.9)}},
@@ -114,10 +107,15 @@ PLANTED = {  # the claim: its effect, and the opposite one
 }
 
 
-def decide(claim, planted):
-    models = {BASELINE: {}} | planted
-    column = {model: Planted(model, **readings) for model, readings in models.items()}
-    return rules.verdict(rules.CLAIMS[claim][1](column))
+def parts_of(claim, models):
+    column = {
+        model: planted(model, **values) for model, values in ({BASELINE: {}} | models).items()
+    }
+    return rules.CLAIMS[claim].parts(column)
+
+
+def decide(claim, models):
+    return rules.verdict(parts_of(claim, models))
 
 
 @pytest.mark.parametrize("claim", PLANTED)
@@ -127,6 +125,48 @@ def test_each_claim_on_its_effect_on_the_opposite_and_on_none(claim):
     assert (decide(claim, effect), decide(claim, opposite)) == (HOLDS, FAILS)
     none = [decide(claim, {model: {} for model in effect}) for _ in range(40)]
     assert none.count(HOLDS) <= 3
+
+
+SIX, TWO = {"forget": 0 * ORDER + 6.0}, {"forget": 0 * ORDER + 2.0}
+
+
+@pytest.mark.parametrize(
+    ("claim", "models", "ruling"),
+    [
+        (2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}}, "normaliser"),
+        (2, {BASELINE: TWO | {"otherwise": ("correct", SIX)}}, "probes"),
+        (2, {BASELINE: SIX | {"otherwise": ("salient", TWO)}}, "interactions"),
+        (2, {BASELINE: TWO, ALL: SIX}, "cross-entropy"),
+        (3, {BASELINE: {"forget": low(2), "preserve": low(5)}}, "measure"),
+        (4, {LWF: {"forget": low(0.8), "preserve": low(0.2)}}, "measure"),
+        (
+            6,
+            {
+                KEEPS_LOW: {"strength": high(0.9), "other_strength": high(0.2) * low(0.5)},
+                KEEPS_HIGH: {"strength": low(0.9)},
+            },
+            "other cells",
+        ),
+        (
+            7,
+            {KEEPS_LOW: {"fm": 0.55}, KEEPS_HIGH: {"fm": 0.58, "fm_within_step": 0.5}},
+            "accuracy",
+        ),
+    ],
+)
+def test_readings_that_disagree_name_the_ruling_that_decides(claim, models, ruling):
+    parts = parts_of(claim, models)
+    assert (rules.verdict(parts), rules.deciding(parts)) == (rules.DEPENDS, [ruling])
+
+
+def test_a_reading_with_nothing_to_measure_is_left_out_but_a_failed_run_is_not():
+    nothing = {"otherwise": ("salient", dict.fromkeys(("forget", "preserve", "learned"), high(0)))}
+    models = {BASELINE: nothing, MEMO: PLANTED[5][0][MEMO] | nothing}
+    parts = parts_of(5, models)
+    assert (rules.verdict(parts), len(rules.by_reading(parts))) == (HOLDS, 12)
+    column = {model: planted(model, **values) for model, values in models.items()}
+    column[MEMO].results[1] = None
+    assert rules.verdict(rules.CLAIMS[5].parts(column)) == OPEN
 
 
 def test_an_effect_under_the_rounding_floor_decides_nothing():
@@ -145,11 +185,9 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
     cli("reproduce", "--table", 1, *flags)
     printed = cli("reproduce", "--claims", *flags, "--learner", "memo")
     assert len(list(Path("runs").glob("*_seed*"))) == 2 * 9 and "colours.npz, demo scale" in printed
-    *_, parts, verdicts = json.loads(next(Path("runs").glob("claims_*.json")).read_text())["blocks"]
-    assert [row[0] for row in verdicts["rows"]] == [
-        *("1", "2", "2, cross-entropy all", "3", "4", "5", "6", "7", "7, batchnorm update")
-    ]
-    estimates = {(row[0], row[1]): row[3] for row in parts["rows"]}
+    tables = {block["title"].split(",")[0]: block for block in blocks("claims")}
+    assert {row[0] for row in tables["Verdicts"]["rows"]} == set("1234567")
+    estimates = {(*row[:2],): row[3:] for n in (2, 6, 7) for row in tables[f"Claim {n}"]["rows"]}
 
     def read(model, **settings):
         found = {
@@ -158,21 +196,22 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
         }
         return [results(r) for r in sorted(found) if settings.items() <= found[r].items()]
 
-    for label, ruling in (("7", "keep"), ("7, batchnorm update", "update")):
+    for label, ruling, key in [
+        ("ours", "keep", "fm"),
+        ("batchnorm: update", "update", "fm"),
+        ("accuracy: within step", "keep", "fm_within_step"),
+    ]:
         fm = [
-            [r["fm"] for r in read(f"finetune-{m}-order", batchnorm=ruling)]
-            for m in ("high", "low")
+            [r[key] for r in read(f"finetune-{m}-order", batchnorm=ruling)] for m in ("high", "low")
         ]
-        assert estimates[label, "finetune: high − low"] == pytest.approx(np.subtract(*fm).mean())
+        assert estimates["finetune", label][0] == pytest.approx(np.subtract(*fm).mean())
     ratios = [sum(r["forget"]) / sum(r["preserve"]) for r in read("finetune", cross_entropy="all")]
-    assert estimates["2, cross-entropy all", "forgotten ÷ preserved"] == pytest.approx(
-        np.mean(ratios)
-    )
+    assert estimates["more", "cross-entropy: all"][0] == pytest.approx(np.mean(ratios))
     assert "step 1/" not in cli("reproduce", "--claims", 6, 7, *flags, "--learner", "memo")
 
     cli("reproduce", "--figure", 5, *flags, "--other-cells", "masked")
     penalised = [r["strength"][0] for r in read("finetune-high-order", batchnorm="keep")]
     plain = [r["strength"][0] for r in read("finetune", cross_entropy="new")]
     fall = np.mean(1 - np.divide(penalised, plain))
-    assert estimates["6", "fall of low, cells masked"] == pytest.approx(fall)
-    assert estimates["6", "fall of low, cells visible"] != pytest.approx(fall)
+    assert estimates["the targeted band falls", "other cells: masked"][1] == pytest.approx(fall)
+    assert estimates["the targeted band falls", "ours"][1] != pytest.approx(fall)

@@ -48,7 +48,7 @@ def probes(run):
 def test_spread_seed_control_and_rounding_floor(cli, npz):
     words = "reproduce", "--figure", 2, "--data", npz, *SMALL, "--split", "b0-3"
     assert "one seed, so with no interval" in cli(*words)
-    assert "◆ seed control; ± 95% interval" in cli(*words, "--seeds", 2)
+    assert "◆ seed control; ○ chance; ± 95% interval" in cli(*words, "--seeds", 2)
     chart = Report.load(next(Path("runs").glob("figure-2*.json"))).blocks[0]
     runs = sorted(Path("runs").glob("*_seed*"))
     a, b = (np.array(results(run)["forget"]) for run in runs)
