@@ -35,7 +35,7 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
             first, *rest = zip(values.split(_TERMS, 2), kernel[point].split(_TERMS, 1), strict=True)
             products = torch.bmm(*first)
             for part in rest:
-                products.baddbmm_(*part)
+                torch.baddbmm(products, *part, out=products)  # as `bench` can count it
             torch.mm(out_of_columns, products.view(len(into_columns), -1), out=out)
     return (out_of_rows @ sums.view(len(into_rows), -1)).view(height, width, batch, -1).add_(bias)
 

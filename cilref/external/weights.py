@@ -13,6 +13,7 @@ from cilref import weights
 from cilref.config import InputError, digest
 from cilref.files import digests, load_object, python_file
 
+_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|old|prev|previous|teacher)(?![a-z])")
 _Say = Callable[[str], None]
 _Names = dict[str, str]  # one set of weights: from the module's names to the file's
 
