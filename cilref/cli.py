@@ -74,8 +74,11 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     workers.run_all(plans, console, jobs)
     if not workers.is_first_worker():
         return 0
-    report = verdicts.report if request.name == "claims" else summaries.report
-    show(report(request, plans, notes), console, out)
+    report = (verdicts.report if request.name == "claims" else summaries.report)(
+        request, plans, notes
+    )
+    report = report.with_sd() if arguments.sd else report
+    show(report, console, out, brief=summaries.in_brief(report, request, plans))
     return int(any(plan.run.status() != "finished" for plan in plans))
 
 
@@ -118,7 +121,7 @@ def _compare(arguments: Namespace, console: Console) -> None:
     folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
     report = comparison([Run(folder) for folder in folders])
     report.name += "-" + digest([folder.name for folder in folders])[:6]
-    show(report, console, arguments.out or folders[0].parent)
+    show(report.with_sd() if arguments.sd else report, console, arguments.out or folders[0].parent)
 
 
 def _factors(arguments: Namespace, console: Console) -> int:
@@ -137,7 +140,6 @@ def _bench(arguments: Namespace, console: Console) -> None:
 
 
 def _download(arguments: Namespace, console: Console) -> None:
-
     cifar.download()
     console.print("CIFAR-100 is ready.")
 

@@ -50,6 +50,7 @@ MAX_RESIDENT = 8 * 2**30  # bytes of images held in memory
 MAX_BATCH = 16 * 2**30  # bytes of activations in a training batch on the CPU
 LARGE_IMAGES = 65  # from this size: the 7×7 stem, ImageNet's augmentation, and folders stream
 
+OWN_LEARNER = re.compile(r"(.+?\.py:\w+)((?:,\w+=.*)?)")  # its class, and its settings
 _ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")  # and nothing for a terminal to obey
 
 
@@ -97,7 +98,7 @@ class Options:
     data: str | None = _flag(None, "cifar100 (default) or its path, shapes, class folders, an .npz")
     scale: str = _flag("demo", "how much to train and measure", choices=tuple(SCALES))
     device: str | None = _flag(None, "cpu, cuda, cuda:N or mps (default: CUDA if there is one)")
-    learner: str = _flag("finetune", f"{', '.join(LEARNERS)}, or FILE.py:Class")
+    learner: str = _flag("finetune", f"{', '.join(LEARNERS)}, or FILE.py:Class[,name=value…]")
     split: str | None = _flag(None, "b0-T, b50-T or sizes such as 6+2+2 (default b0-5)")
     backbone: str | None = _flag(None, "the ResNet", choices=tuple(BACKBONES))
     penalty: tuple[float, float] | None = _flag(
@@ -155,7 +156,7 @@ class Options:
                     raise InputError(
                         f"{flag(setting.name)} {number} is outside its limits, {least} to {most}"
                     )
-        if self.learner not in LEARNERS and not re.fullmatch(r".+\.py:\w+", self.learner):
+        if self.learner not in LEARNERS and not OWN_LEARNER.fullmatch(self.learner):
             raise InputError(
                 f"unknown learner {self.learner!r}: use {', '.join(LEARNERS)}, or FILE.py:Class"
             )

@@ -65,6 +65,11 @@ class Step:
         """How many of this step's images, exemplars included, each class has. -> [seen]."""
         return self.data.train.labels[self.images].bincount(minlength=self.seen)
 
+    @property
+    def baseline(self) -> Tensor:
+        """What a masked cell takes: the mean training image, as the network gets it. [C, H, W]."""
+        return self.data.baseline
+
     def batches(self, augmentation: str = "standard") -> "Batches":
         """This step's images as (x, y), once for each iteration.
 
@@ -168,7 +173,10 @@ def fit(
             losses.append(value.detach())
             journal.batch(epoch, epochs, len(x))
         if not math.isfinite(mean := float(torch.stack(losses).mean())):
-            raise RunError(f"the loss became NaN or infinite at step {step.index}, epoch {epoch}")
+            raise RunError(
+                f"training diverged: the loss became NaN or infinite at step {step.index}, epoch "
+                f"{epoch}. Try an --lr below {config.lr or schedule.lr:g}"
+            )
         module.eval()
         if score and (scored := score()) > progress["score"]:
             progress.update(score=scored, best={k: v.clone() for k, v in learning().items()})
@@ -185,9 +193,7 @@ def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor
     assert step.config.penalty
     update, (m1, m2) = step.config.batchnorm == "update", step.config.penalty
     clean = None if update else logits
-    return interaction_loss(
-        module, x, step.data.baseline, m1, m2, logits=clean, update_batchnorm=update
-    )
+    return interaction_loss(module, x, step.baseline, m1, m2, logits=clean, update_batchnorm=update)
 
 
 def _optimiser(module: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:

@@ -10,6 +10,7 @@ from cilref.config import ANALYZE_OPTIONS, BACKBONES, EXEMPLAR_FREE, InputError,
 from cilref.reproduce.targets import TARGETS, Request
 
 _SECOND_STUDY = ("init", "init_epochs", "pseudo_count", "donor")
+_SD = "tables show mean ± SD over the seeds, in place of the 95%% interval"
 _RUN_FOLDER = "the run's folder (default: one under runs/)"
 
 
@@ -44,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     reproduce.add_argument("--imagenet", action="store_true", help="Figure 2 or 8 on ImageNet")
     _grid_flags(reproduce)
+    reproduce.add_argument("--sd", action="store_true", help=_SD)
     for name in ("learner", "split", "backbone"):
         choices = tuple(BACKBONES) if name == "backbone" else None
         _several(reproduce, name, "use these in place of the target's own", choices)
@@ -74,7 +76,14 @@ def parser() -> argparse.ArgumentParser:
     where = "where to save (default: beside BASE)"
     add = command("compare", "Eq. 6 and ΔFM between runs", where).add_argument
     add("base", type=Path, metavar="BASE")
-    add("runs", type=Path, nargs="+", metavar="RUN")
+    add(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="those that differ only in seed are pooled",
+    )
+    add("--sd", action="store_true", help=_SD)
 
     _factors(command("factors", "the second study, or its analysis of any table", "default: runs/"))
 

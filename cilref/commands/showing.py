@@ -1,5 +1,6 @@
 """What commands share: fetching CIFAR-100 first, and showing and saving a report last."""
 
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,8 +10,9 @@ from rich.console import Console
 
 from cilref.config import InputError, Options
 from cilref.data import cifar
-from cilref.reports import terminal
-from cilref.reports.report import Report
+from cilref.files import replacing
+from cilref.reports import latex, terminal
+from cilref.reports.report import Report, Table
 
 BAD_INPUT = InputError, PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError
 
@@ -29,20 +31,35 @@ def with_data(options: Options, console: Console) -> Options:
     return options
 
 
-def show(report: Report, console: Console, out: Path | None = None, picture: Any = None) -> None:
-    """In the terminal and, given a folder, as JSON, CSV and PNG."""
-    console.print("", terminal.draw_report(report))
+def show(
+    report: Report,
+    console: Console,
+    out: Path | None = None,
+    picture: Any = None,
+    brief: Report | None = None,
+) -> None:
+    """In the terminal, or its `brief` in its place. Given a folder, it is saved there whole."""
+    console.print("", terminal.draw_report(brief or report))
     if out is None:
         return
-    files = report.save(out)
+    pieces, kinds = report.save(out)[0].with_suffix(""), "json,csv"
+    for stale in pieces.glob("*"):
+        if re.fullmatch(r"\d+-(table\.tex|chart\.pdf)", stale.name):
+            stale.unlink()
     if can_plot():
         from cilref.reports import figures
 
-        files.append(files[0].with_suffix(".png"))
-        figures.save(report, files[-1], picture)
-    else:
-        console.print('For a PNG too, install the plots extra: pip install ".[plots]"')
-    console.print("\n".join(f"Saved {file}" for file in files), soft_wrap=True)
+        figures.save(report, out / f"{pieces.name}.png", picture)
+        kinds += ",png"
+    for number, block in enumerate(report.blocks, 1):
+        if isinstance(block, Table):
+            with replacing(pieces / f"{number}-table.tex") as stream:
+                stream.write(latex.tabular(block).encode(errors="replace"))
+        elif can_plot():
+            figures.save_alone(block, pieces / f"{number}-chart.pdf")
+    console.print(f"Saved {pieces}.{{{kinds}}}, and each piece in {pieces}/", soft_wrap=True)
+    if not can_plot():
+        console.print('For PNG and PDF too, install the plots extra: pip install ".[plots]"')
 
 
 def can_plot() -> bool:

@@ -1,63 +1,118 @@
-"""Eq. 6, ΔFM and the strengths of some runs, against the first of them."""
+"""Eq. 6, ΔFM and the strengths of some runs against the first, pooled and paired by seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from cilref.config import Config, InputError, defined
-from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, mean_over_steps
-from cilref.reports.report import ACCURACIES, Chart, Report, Table, past_rounding_floor
-from cilref.runs.naming import model_name, title
+from cilref.config import InputError
+from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, mean_over_steps, shares
+from cilref.reports.report import ACCURACIES, Report
+from cilref.reports.spread import chart, table
+from cilref.runs.naming import distinct_names
 from cilref.runs.probes import tensor
-from cilref.runs.results import Results, Values
+from cilref.runs.results import VIEWS, Results, Values
 from cilref.runs.store import Run, differences
+
+_Models = dict[str, list[Results]]  # by name, a run for each seed; the baseline is the first
 
 
 def comparison(runs: Sequence[Run]) -> Report:
     images, scored = [run.saved().fingerprint for run in runs], [run.scored() for run in runs]
-    base, folders = scored[0], [run.folder.name for run in runs]
     for i in range(1, len(runs)):
-        if reason := _incomparable(base, scored[i], images[0], images[i]):
-            raise InputError(f"{folders[0]} and {folders[i]} differ in {reason}")
-    names, pairs = _names([results.config for results in scored], folders), _common_pairs(scored)
-    named = dict(zip(names, scored, strict=True))
+        if reason := _incomparable(scored[0], scored[i], images[0], images[i]):
+            raise InputError(f"{runs[0].folder.name} and {runs[i].folder.name} differ in {reason}")
+    models, notes = _pooled(runs, scored)
+    (name, base), *others = models.items()
+    scored = [results for each in models.values() for results in each]
+    pairs, n = _common_pairs(scored), len(base[0].probing.patches)
 
-    deltas = {name: _delta_forget(base, named[name], pairs) for name in names[1:]}
-    strengths = {name: results.strength for name, results in named.items()}
-    rounded, ceiling = past_rounding_floor(scored), defined(delta_fm_ceiling(tensor(base.fm)))
+    def forgotten(model: list[Results], view: str) -> Tensor:
+        return torch.stack([_forgotten(results, pairs, view) for results in model])
+
+    def less_forgotten(view: str) -> dict[str, Tensor]:
+        return {m: delta_forget(forgotten(base, view), forgotten(own, view)) for m, own in others}
+
+    strengths = {m: _orders([r.strength for r in own], n) for m, own in [*others, (name, base)]}
+    heading, base_fm = f"; above 0 forgets less than {name}", _each(base, ACCURACIES["FM"])
     rows = [
-        [name, *(read(results) for read in ACCURACIES.values()), _delta_fm(base, results)]
-        for name, results in named.items()
+        [m, *(_each(own, read) for read in ACCURACIES.values()), _delta_fm(base, own)]
+        for m, own in models.items()
     ]
-    heading = f"ΔI_forget (Eq. 6); above 0 forgets less than {names[0]}"
-    blocks: list[Table | Chart] = [
-        Chart(heading, deltas, "delta_forget", rounded=rounded),
-        Chart("Strength of each order", strengths, "strength", rounded=rounded),
-        Table(f"Accuracy, and ΔFM against {names[0]}", ["model", *ACCURACIES, "ΔFM"], rows, "fm"),
+    blocks = [
+        *(
+            chart(title + heading, less_forgotten(view), "delta_forget", scored, unit=VIEWS[view])
+            for view, title in (("share", "Eq. 6 as shares"), ("mean", "ΔI_forget (Eq. 6)"))
+        ),
+        chart("Strength of each order", strengths, "strength", scored),
     ]
-    notes = [] if ceiling is None else [f"ΔFM cannot pass its ceiling, 1 − FM = {ceiling:.2f}."]
-    notes.append("Each run is one seed, so there are no intervals: see reproduce --seeds.")
+    scores = table(f"Accuracy, and ΔFM against {name}", ["model", *ACCURACIES, "ΔFM"], rows, "fm")
+    if (ceiling := delta_fm_ceiling(base_fm).mean()).isfinite():
+        notes.append(f"ΔFM cannot pass its ceiling, 1 − FM = {ceiling:.2f}.")
     longest = max(results.steps_done for results in scored)
     if not all(results.finished and results.steps_done == longest for results in scored):
         notes.append(f"Some are unfinished: Eq. 6 is over the {len(pairs)} step pairs they share.")
-    scale = " and ".join(sorted({results.scale for results in scored}))
-    return Report("compare", f"Compared with {names[0]}", base.data, scale, blocks, notes)
+    context = base[0].data, " and ".join(sorted({results.scale for results in scored}))
+    seeds = [results.config.seed for results in base]
+    return Report("compare", f"Compared with {name}", *context, [scores, *blocks], notes, seeds)
 
 
-def _delta_forget(base: Results, run: Results, pairs: list[tuple[int, int]]) -> Values | None:
-    """Eq. 6, from Eq. 5 over some of the step pairs."""
+def _pooled(runs: Sequence[Run], scored: list[Results]) -> tuple[_Models, list[str]]:
+    """On the seeds that every model has. With no such seed, or one model, each run stands alone."""
+    groups: list[dict[int, int]] = []  # from a seed to its run's place
+    for i, results in enumerate(scored):
+        seed = results.config.seed
+        twins = (g for g in groups if seed not in g and _is_twin(scored[min(g.values())], results))
+        if (group := next(twins, None)) is None:
+            groups.append(group := {})
+        group[seed] = i
+    seeds = sorted(set.intersection(*map(set, groups))) if len(groups) > 1 else []
+    places = (
+        [[g[seed] for seed in seeds] for g in groups] if seeds else [[i] for i in range(len(runs))]
+    )
+    notes = [
+        "The runs are not paired, since no seed has a run of the baseline and of each other model."
+    ]
+    if len(seeds) == 1:
+        notes = ["One seed, so with no intervals. Runs of more seeds are pooled."]
+    elif seeds:
+        listed = ", ".join(map(str, seeds))
+        notes = [f"The mean of seeds {listed} ± its 95% interval, paired by seed for differences."]
+    if left := [run.folder.name for i, run in enumerate(runs) if not any(i in p for p in places)]:
+        notes.append(f"Left out, since some model lacks their seed: {', '.join(left)}.")
+    names = distinct_names([(runs[p[0]].saved(), runs[p[0]].folder) for p in places])
+    return {name: [scored[i] for i in p] for name, p in zip(names, places, strict=True)}, notes
 
-    def forget(results: Results) -> Tensor:
-        own, undefined = results.later_pairs, [None] * len(results.probing.patches)
-        return mean_over_steps({pair: tensor(own[pair].forget or undefined) for pair in pairs})
 
-    return defined(delta_forget(forget(base), forget(run))) if pairs else None
+def _is_twin(a: Results, b: Results) -> bool:
+    """Of two comparable runs. Networks trained elsewhere go by their name if they have one."""
+    if a.config.name:
+        return (a.config.name, a.probing) == (b.config.name, b.probing)
+    other = replace(b.config, seed=a.config.seed, data=a.config.data)
+    return (a.config.in_effect(), a.probing) == (other.in_effect(), b.probing)
 
 
-def _delta_fm(base: Results, run: Results) -> float | None:
-    comparable = run.steps_done == base.steps_done
-    return defined(delta_fm(tensor(base.fm), tensor(run.fm))) if comparable else None
+def _forgotten(results: Results, pairs: list[tuple[int, int]], view: str) -> Tensor:
+    """Eq. 5 over some of the step pairs. -> [n]."""
+    own, n = results.later_pairs, len(results.probing.patches)
+    parts = {pair: _orders([own[pair].forget, own[pair].preserve], n) for pair in pairs}
+    forget, preserve = mean_over_steps(parts) if parts else _orders([None, None], n)
+    return shares(forget, preserve)[0] if view == "share" else forget
+
+
+def _delta_fm(base: list[Results], model: list[Results]) -> Tensor:
+    comparable = [a.steps_done == b.steps_done for a, b in zip(base, model, strict=True)]
+    rise = delta_fm(*(_each(runs, ACCURACIES["FM"]) for runs in (base, model)))
+    return rise.where(torch.tensor(comparable), torch.nan)
+
+
+def _each(runs: list[Results], read: Callable[[Results], float | None]) -> Tensor:
+    return tensor([read(results) for results in runs])
+
+
+def _orders(rows: list[Values | None], n: int) -> Tensor:
+    return tensor([row or [None] * n for row in rows])
 
 
 def _incomparable(a: Results, b: Results, fingerprint: str, other: str) -> str:
@@ -81,14 +136,6 @@ def _incomparable(a: Results, b: Results, fingerprint: str, other: str) -> str:
         return f"data: other images, or another size ({first.size} and {second.size} pixels)"
     probing = differences(replace(a.probing, precision=b.probing.precision), b.probing)
     return probing and f"how they are probed: {probing}"
-
-
-def _names(configs: list[Config], folders: list[str]) -> list[str]:
-    """The shortest kind of name that tells the runs apart."""
-    for names in ([*map(model_name, configs)], [*map(title, configs)], folders):
-        if len(set(names)) == len(folders):
-            return names
-    return [f"{number}: {folder}" for number, folder in enumerate(folders, 1)]
 
 
 def _common_pairs(scored: list[Results]) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
-"""Reports as PNG. This needs the `plots` extra, and is imported only where that is installed."""
+"""A report as one PNG, and a chart as a PDF. This needs the `plots` extra."""
 
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from cilref.files import replacing
 from cilref.reports.report import Chart, Report, Table
 from cilref.reports.terminal import series_colour, table_texts
+from cilref.runs.results import Values
 
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a name stays a $
@@ -20,6 +22,8 @@ STYLE: Any = {
     "legend.frameon": False,
     "font.size": 9,
 }
+
+_ERRORS = {"fmt": "none", "color": "black", "linewidth": 0.7}
 
 
 def save(report: Report, path: Path, picture: Any = None) -> None:
@@ -47,36 +51,84 @@ def save(report: Report, path: Path, picture: Any = None) -> None:
             figure.savefig(stream, format="png", dpi=min(110, 30000 / sum(heights)))
 
 
+def save_alone(chart: Chart, path: Path) -> None:
+    """As wide as a column of a paper, with no title: the caption is its author's to write."""
+    with rc_context(STYLE | {"font.size": 7, "pdf.fonttype": 42}):
+        figure = Figure(figsize=(3.3, 2.5), layout="constrained")
+        _chart(figure.add_subplot(), replace(chart, title=""), letters=55)
+        with replacing(path) as stream:
+            figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
+
+
 def _height(panel: Any) -> float:
     """In inches."""
     return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.9
 
 
-def _chart(axes: Any, chart: Chart) -> None:
+def _chart(axes: Any, chart: Chart, letters: int = 120) -> None:
+    """`letters` is how many fit across it."""
+    drawn = _stacked(axes, chart) if chart.whole else _abreast(axes, chart)
+    orders = range(1, max(len(series or ()) for series in chart.series.values()) + 1)
+    if chart.axis == "order":
+        axes.set_xticks(orders, [chart.label(m) for m in orders])
+    if chart.is_logarithmic and any(any(series or ()) for series in chart.series.values()):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    else:
+        axes.axhline(0, color="black", linewidth=0.6)
+    mark = " (~ rounding passes a tenth of the strength)" if chart.rounded else ""
+    axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=chart.unit)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}  # or its ◆ passes for data
+    abreast = max(1, letters // (7 + max(map(len, drawn))))
+    axes.legend(drawn.values(), drawn.keys(), ncols=abreast, **below)
+
+
+def _abreast(axes: Any, chart: Chart) -> dict[str, Any]:
+    """-> what the legend lists."""
     width, drawn = 0.8 / len(chart.series), {}
     for i, (name, series) in enumerate(chart.series.items()):
-        values = np.array(series or [None], dtype=float)
-        errors = np.array(chart.errors.get(name, [None] * len(values)), dtype=float)
+        values, errors = _array(series), _array(chart.errors.get(name))
         x, colour = np.arange(1, len(values) + 1), series_colour(i)
         if chart.axis == "rank":
             (drawn[name],) = axes.plot(x, values, color=colour)
             axes.fill_between(x, values - errors, values + errors, color=colour, alpha=0.3)
             continue
-        if series:
-            axes.set_xticks(x, [chart.label(m) for m in x.tolist()])
         x = x - 0.4 + (i + 0.5) * width
         drawn[name] = axes.bar(x, values, width, color=colour)
-        axes.errorbar(x, values, errors, fmt="none", color="black", linewidth=0.7)
+        axes.errorbar(x, values, errors, **_ERRORS)
         if level := chart.level(i):
-            key, marker = [("seed control: a reference level", "D"), ("chance level", "o")][i]
-            style = {"color": "white", "edgecolor": "black", "s": 16, "zorder": 3}
-            drawn[key] = axes.scatter(x, np.array(level, dtype=float), marker=marker, **style)
-    axes.axhline(0, color="black", linewidth=0.6)
-    mark = " (~ rounding passes a tenth of the strength)" if chart.rounded else ""
-    axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=chart.unit)
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}  # or its ◆ passes for data
-    abreast = max(1, 120 // (9 + max(map(len, drawn))))
-    axes.legend(drawn.values(), drawn.keys(), ncols=abreast, **below)
+            drawn |= _level(axes, x, _array(level), i)
+    return drawn
+
+
+def _stacked(axes: Any, chart: Chart) -> dict[str, Any]:
+    """Shares, with the strength that they are shares of along the top."""
+    whole, kept = _array(chart.whole), _array(chart.series["preserved"])
+    x = np.arange(1, len(whole) + 1)
+    drawn = {
+        "preserved": axes.bar(x, kept, color=series_colour(1)),
+        "forgotten": axes.bar(x, 1 - kept, bottom=kept, color=series_colour(0), alpha=0.45),
+    }
+    axes.errorbar(x, kept + 0 * x, _array(chart.errors.get("preserved")), **_ERRORS)
+    for i, level in enumerate([1 - _array(chart.control), _array(chart.chance)]):
+        if chart.level(i):
+            drawn |= _level(axes, x, level, i)
+    top = axes.secondary_xaxis("top")
+    top.set_xticks(x, [f"{value:.2g}" for value in whole], rotation=60, fontsize="small")
+    top.set_xlabel("strength per subset")
+    axes.set_ylim(0, 1)
+    return drawn
+
+
+def _level(axes: Any, x: np.ndarray, values: np.ndarray, series: int) -> dict[str, Any]:
+    key, marker = [("seed control", "D"), ("chance level", "o")][series]
+    style = {"color": "white", "edgecolor": "black", "linewidth": 0.7, "s": 12, "zorder": 3}
+    return {key: axes.scatter(x, values, marker=marker, **style)}
+
+
+def _array(values: Values | None) -> np.ndarray:
+    return np.array(values or [None], dtype=float)
 
 
 def _table(axes: Any, table: Table, height: float) -> None:

@@ -1,9 +1,10 @@
-"""A report is plain data: tables, charts and notes. The terminal, PNG and CSV all show it."""
+"""A report is plain data: tables, charts and notes. Every kind of output shows it."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import stdev
 from typing import Any
 
 from cilref.files import slug, write_csv, write_json
@@ -17,6 +18,7 @@ ACCURACIES: dict[str, Callable[[Results], float | None]] = {
     "FM": lambda results: results.fm,
     "FM within step": lambda results: results.fm_within_step,
 }
+_COLUMNS = "data scale block row column value ci95 sd seed topic unit".split()
 ROUNDING_LIMIT = 0.1  # of an order's strength
 SEED_CONTROL = (
     'The seed control is what Eq. 4 calls "forgotten" between two networks of the same step that '
@@ -34,10 +36,16 @@ class Table:
     style: str = ".2f"  # the format of its numbers
     errors: list[Values] = field(default_factory=list)  # like `rows`: half of each 95% interval
 
+    samples: list[list[Values | None]] = field(default_factory=list)  # like `rows`: of each seed
+    shows_sd: bool = False  # in place of the interval
+
     def cells(self) -> Iterator[list[tuple[Any, float | None]]]:
-        """Each row as (value, error) pairs."""
+        """Each row as (value, spread) pairs."""
         for i, row in enumerate(self.rows):
-            yield list(zip(row, self.errors[i] if self.errors else [None] * len(row), strict=True))
+            spreads = self.errors[i] if self.errors else [None] * len(row)
+            if self.shows_sd and self.samples:
+                spreads = [*map(_sd, self.samples[i])]
+            yield list(zip(row, spreads, strict=True))
 
 
 @dataclass
@@ -54,6 +62,16 @@ class Chart:
     chance: Values | None = None  # what is preserved by chance, a level for the second series
     rounded: list[int] = field(default_factory=list)  # the orders that are past the rounding floor
 
+    samples: dict[str, list[Values]] = field(default_factory=dict)  # [order][seed] of each series
+    whole: Values | None = (
+        None  # the strength, if the series are its forgotten and preserved shares
+    )
+
+    @property
+    def is_logarithmic(self) -> bool:
+        """Strength falls a hundredfold over the orders."""
+        return self.topic == "strength"
+
     def level(self, series: int) -> Values | None:
         return {0: self.control, 1: self.chance}.get(series)
 
@@ -69,25 +87,51 @@ class Report:
     scale: str
     blocks: list[Table | Chart] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)  # those of its blocks' samples
 
     @property
     def context(self) -> str:
         return f"{self.data}, {self.scale} scale" if self.scale else self.data
 
+    def with_sd(self) -> "Report":
+        blocks = [replace(b, shows_sd=True) if isinstance(b, Table) else b for b in self.blocks]
+        note = "In tables, ± is the standard deviation over the seeds, and not the interval."
+        return replace(self, blocks=blocks, notes=[*self.notes, note])
+
     def save(self, folder: Path) -> list[Path]:
-        """As JSON, and as CSV with a row for each value."""
+        """As JSON and as CSV (docs/runs.md has its schema)."""
         stem = file_stem(self.name, self.data, self.scale)
         files = [folder / f"{stem}.json", folder / f"{stem}.csv"]
         write_json(files[0], {"report": 1, **asdict(self)})
-        rows = [[self.data, self.scale, b.title, *cell] for b in self.blocks for cell in _cells(b)]
-        write_csv(files[1], [["data", "scale", "block", "row", "column", "value", "ci95"], *rows])
+        write_csv(files[1], [_COLUMNS, *self._rows()])
         return files
+
+    def _rows(self) -> Iterator[list[Any]]:
+        for block in self.blocks:
+            unit = block.unit if isinstance(block, Chart) else None
+            for row, column, value, error, samples in _cells(block):
+                each = list(zip(self.seeds, samples, strict=True)) if samples else []
+                lines = [(sample, None, None, seed) for seed, sample in each or [(None, value)]]
+                if len(each) > 1:
+                    lines.insert(0, (value, error, _sd(samples), "mean"))
+                for line in lines:
+                    yield [
+                        self.data,
+                        self.scale,
+                        block.title,
+                        row,
+                        column,
+                        *line,
+                        block.topic,
+                        unit,
+                    ]
 
     @classmethod
     def load(cls, path: Path) -> "Report":
         raw = json.loads(path.read_bytes())
         blocks = [Chart(**b) if "series" in b else Table(**b) for b in raw["blocks"]]
-        return cls(raw["name"], raw["title"], raw["data"], raw["scale"], blocks, raw["notes"])
+        rest = blocks, raw["notes"], raw.get("seeds", [])
+        return cls(raw["name"], raw["title"], raw["data"], raw["scale"], *rest)
 
 
 def past_rounding_floor(runs: Iterable[Results]) -> list[int]:
@@ -107,17 +151,26 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def _cells(block: Table | Chart) -> Iterator[tuple[Any, str, Any, float | None]]:
-    """(row, column, value, error). A table's row is named by its leading text."""
+def _sd(samples: Values | None) -> float | None:
+    known = [sample for sample in samples or () if sample is not None]
+    return stdev(known) if samples and len(known) == len(samples) > 1 else None
+
+
+def _cells(block: Table | Chart) -> Iterator[tuple[Any, str, Any, float | None, Values | None]]:
+    """(row, column, value, error, samples). A table's row is named by its leading text."""
     if isinstance(block, Chart):
-        levels = {"seed control": block.control, "preserved by chance": block.chance}
-        for name, values in (block.series | levels).items():
-            for m, value in enumerate(values or [], 1):
-                yield m, name, value, block.errors[name][m - 1] if name in block.errors else None
-        yield from ((m, "past the rounding floor", True, None) for m in block.rounded)
+        levels = {"seed control": block.control, "by chance": block.chance, "strength": block.whole}
+        for name, values in (*block.series.items(), *levels.items()):
+            errors, samples = block.errors.get(name), block.samples.get(name)
+            for i, value in enumerate(values or []):
+                yield i + 1, name, value, errors[i] if errors else None, samples and samples[i]
+        yield from ((m, "past the rounding floor", True, None, None) for m in block.rounded)
         return
-    for row in block.cells():
-        labels = next((i for i, (value, _) in enumerate(row) if not isinstance(value, str)), 1) or 1
-        name = ", ".join(str(value) for value, _ in row[:labels])
-        for column, cell in zip(block.columns[labels:], row[labels:], strict=True):
-            yield name, column, *cell
+    for i, row in enumerate(block.rows):
+        labels = next((j for j, value in enumerate(row) if not isinstance(value, str)), 1) or 1
+        name = ", ".join(map(str, row[:labels]))
+        for j in range(labels, len(row)):
+            error, samples = (
+                each[i][j] if each else None for each in (block.errors, block.samples)
+            )
+            yield name, block.columns[j], row[j], error, samples

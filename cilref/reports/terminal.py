@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, floor, log10
 from typing import Any
 
 from rich import box
@@ -69,13 +69,19 @@ class Bars:
         if not values:
             yield Text(_UNDEFINED)
             return
+        if chart.whole:
+            yield from _stacked(chart, options.max_width)
+            return
         levels = (chart.control or []) + (chart.chance or [])
         scale = min(*values, 0), max(*values, *filter(None, levels), 0)
+        if chart.is_logarithmic and scale[1] > 0:
+            scale = 10 ** floor(log10(min(filter(None, values))) - 0.1), scale[1]
         length = max(len(series or ()) for series in chart.series.values())
         ranks = sorted({*(2**i for i in range(length.bit_length())), length})
         lines = ranks if chart.axis == "rank" else range(1, length + 1)
         names = list(enumerate(chart.series))
         narrowest = _NARROWEST + (6 if scale[0] < 0 else 0) + (9 if chart.errors else 0)
+        narrowest = max(narrowest, *(min(len(name) + 2, 40) for name in chart.series))
         rounds = ceil(len(names) / max((options.max_width - 5) // narrowest, 1))
         abreast = ceil(len(names) / rounds)
         width = (options.max_width - 5) // abreast
@@ -86,15 +92,9 @@ class Bars:
             for line in lines:
                 cells = [self._entry(i, name, line, scale, width) for i, name in group]
                 yield Text.assemble((chart.label(line).rjust(5), "dim"), *cells)
-        yield Text(f"scale {scale[0]:.3g} to {scale[1]:.3g}, │ is 0; {chart.unit}", "dim")
-        marks = {
-            "◆ seed control": chart.control,
-            "○ chance": chart.chance,
-            "± 95% interval": chart.errors,
-            "~ rounding passes a tenth": chart.rounded,
-        }
-        if keys := [key for key, shown in marks.items() if shown]:
-            yield Text("; ".join(keys), "dim")
+        span = f"scale {scale[0]:.3g} to {scale[1]:.3g}"
+        yield Text(f"{f'log {span}' if scale[0] > 0 else f'{span}, │ is 0'}; {chart.unit}", "dim")
+        yield from _keys(chart)
 
     def _entry(self, i: int, name: str, line: int, scale: tuple[float, float], width: int) -> Text:
         """The number, its interval, and its bar."""
@@ -104,10 +104,44 @@ class Bars:
         number = f" {_number(value):>{8 if scale[0] < 0 else 7}} "
         if chart.errors:
             number += f"±{_number(error):<7} "
-        return Text(number) + _bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
+        if scale[0] > 0:
+            value, scale = log10((value or scale[0]) / scale[0]), (0, log10(scale[1] / scale[0]))
+        return Text(number) + bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
 
 
-def _bar(
+def _stacked(chart: Chart, width: int) -> Iterator[Text]:
+    """Each order's strength as one bar of full length, so that the weakest read as well."""
+    shares, errors = chart.series["preserved"], chart.errors.get("preserved")
+    head = "order strength " + "kept".rjust(8 if errors else 4) + " chance "
+    room = min(max(width - len(head), 4), 60)
+    yield Text.assemble((head, "dim"), ("█ kept ", _COLOURS[1]), ("░ forgotten", _COLOURS[0]))
+    for i, whole in enumerate(chart.whole or ()):
+        lists = shares, errors, chart.chance, chart.control
+        kept, error, chance, control = (values[i] if values else None for values in lists)
+        spread = "" if not errors else f"±{100 * (error or 0):.0f}".rjust(4)
+        numbers = f" {_number(whole):>8} {cell_text(kept, '.0%'):>4}{spread}"
+        numbers += f" {cell_text(chance, '.0%'):>6} "
+        cells = [] if kept is None else [("░", _COLOURS[0])] * room
+        cells[: round((kept or 0) * room)] = [("█", _COLOURS[1])] * round((kept or 0) * room)
+        for mark, level in ("◆", None if control is None else 1 - control), ("○", chance):
+            if cells and level is not None:
+                cells[min(int(level * room), room - 1)] = mark, "bold"
+        yield Text.assemble((chart.label(i + 1).rjust(5), "dim"), numbers, *cells)
+    yield from _keys(chart)
+
+
+def _keys(chart: Chart) -> Iterator[Text]:
+    marks = {
+        "◆ seed control": chart.control,
+        "○ chance": chart.chance,
+        "± 95% interval": chart.errors,
+        "~ rounding passes a tenth": chart.rounded,
+    }
+    if keys := [key for key, shown in marks.items() if shown]:
+        yield Text("; ".join(keys), "dim")
+
+
+def bar(
     value: float, level: float | None, scale: tuple[float, float], room: int, series: int
 ) -> Text:
     """It leaves the zero line to the left or to the right. A level is never negative."""

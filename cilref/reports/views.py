@@ -14,15 +14,21 @@ Controls = dict[tuple[int, int] | None, Parts]  # by step pair; None is all of t
 
 
 def forgetting_chart(
-    results: Results, controls: Controls, pair: tuple[int, int] | None = None, view: str = "mean"
+    results: Results, controls: Controls, pair: tuple[int, int] | None = None, view: str = "share"
 ) -> Chart:
     """Of one pair of steps, or of all."""
-    forget, preserve, chance = (results.later_pairs[pair] if pair else results).view(view)
+    parts = results.later_pairs[pair] if pair else results
+    forget, preserve, chance = parts.view(view)
     heading = f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs"
-    series = {"forgotten": forget, "preserved": preserve}
-    control, rounded = controls.get(pair, Parts()).view(view)[0], past_rounding_floor([results])
     return Chart(
-        heading, series, "forgetting", VIEWS[view], control=control, chance=chance, rounded=rounded
+        heading,
+        {"forgotten": forget, "preserved": preserve},
+        "forgetting",
+        VIEWS[view],
+        control=controls.get(pair, Parts()).view(view)[0],
+        chance=chance,
+        rounded=past_rounding_floor([results]),
+        whole=parts.whole if view == "share" else None,
     )
 
 
@@ -92,8 +98,20 @@ def run_report(run: Run) -> Report:
     for t, names in enumerate(classes_by_step(results), 1):
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         notes.append(f"Step {t}: {', '.join(names[:10])}{more}")
-    notes += results.notes + seed_note(results, controls)
+    notes += filter(None, [outcome(results), *results.notes, *seed_note(results, controls)])
     return Report("run", title(config), results.data, results.scale, blocks, notes)
+
+
+def outcome(results: Results) -> str:
+    """What a finished run showed, in a line."""
+    if results.steps_done < 2:
+        return ""
+    first, last = (results.accuracy[0][t] or 0 for t in (0, results.steps_done - 1))
+    said = f"Accuracy on step 1's classes went from {first:.0%} to {last:.0%}."
+    kept, chance = (values and values[0] for values in results.view("share")[1:])
+    if kept and chance:
+        said += f" Order 1 kept {kept:.0%} of its strength, where chance keeps {chance:.0%}."
+    return said
 
 
 def classes_by_step(results: Results) -> list[list[str]]:

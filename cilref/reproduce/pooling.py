@@ -1,16 +1,14 @@
-"""The runs of a grid, grouped over their seeds, and tables and charts of their mean and spread."""
+"""The runs of a grid, grouped over their seeds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cilref import forgetting
-from cilref.config import Config, Options, Probing, defined
-from cilref.reports.report import Chart, Table, past_rounding_floor
+from cilref.config import Config, Options, Probing
 from cilref.reproduce.targets import Model
 from cilref.runs import noise, readings
 from cilref.runs.naming import model_name
@@ -110,29 +108,8 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
     return found
 
 
-def chart(
-    title: str, series: Mapping[str, Tensor], topic: str, cells: Iterable[Cell], **rest: Any
-) -> Chart:
-    """Each series is [seeds, n]. An order is marked if it is past the floor in any of the runs."""
-    spreads = {name: noise.interval(values) for name, values in series.items()}
-    means = {name: defined(mean) for name, (mean, _) in spreads.items()}
-    errors = {name: e for name, (_, half) in spreads.items() if (e := defined(half))}
-    rounded = past_rounding_floor(r for cell in cells for r in cell.results if r)
-    return Chart(title, means, topic, errors=errors, rounded=rounded, **rest)
-
-
-def table(title: str, names: list[str], rows: Sequence[Sequence[Any]], topic: str) -> Table:
-    """A cell that is a tensor [seeds] becomes its mean and its interval."""
-
-    def estimate(value: Any) -> Sequence[Any]:
-        if isinstance(value, Tensor):
-            return [*map(defined, noise.interval(value))]
-        return value, None
-
-    means = [[estimate(value)[0] for value in row] for row in rows]
-    errors = [[estimate(value)[1] for value in row] for row in rows]
-    spread = any(error is not None for row in errors for error in row)
-    return Table(title, names, means, topic, errors=errors if spread else [])
+def finished(cells: Iterable[Cell]) -> list[Results]:
+    return [results for cell in cells for results in cell.results if results]
 
 
 def _ruling(config: Config) -> str:

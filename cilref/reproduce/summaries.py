@@ -1,6 +1,7 @@
 """From the finished runs of a table or figure to its report, which is a list of sections."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -9,8 +10,10 @@ from torch import Tensor
 from cilref.config import PENALTIES, Options, defined
 from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, delta_learn
 from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table
+from cilref.reports.spread import chart, table
+from cilref.reports.terminal import cell_text
 from cilref.reproduce import pooling
-from cilref.reproduce.pooling import Cell, Column, Columns, chart, table
+from cilref.reproduce.pooling import Cell, Column, Columns, finished
 from cilref.reproduce.targets import BASELINE, CIFAR_SPLITS, PUBLISHED, Model, Request
 from cilref.runs.planning import Plan
 from cilref.runs.probes import as_parts, tensor
@@ -45,7 +48,27 @@ def report(
     failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
     notes = [*first, *notes, *of_runs, *failures]
     title = f"{request.name.capitalize()}: {target.title}"
-    return Report(request.file_name, title, config.data, request.options.scale, blocks, notes)
+    numbers = sorted({plan.config.seed for plan in plans})
+    return Report(request.file_name, title, config.data, asked.scale, blocks, notes, numbers)
+
+
+def in_brief(full: Report, request: Request, plans: Sequence[Plan]) -> Report:
+    """What Tables 1 and 2 print: ΔFM, and how to read it. The saved report has the rest."""
+    if not request.name.startswith("table"):
+        return full
+    cells = next(iter(pooling.columns(plans, request.options).values())).values()
+    learned = ", ".join(
+        f"{cell.name} {cell_text(defined(cell.number(lambda r: r.just_learned).mean()))}"
+        for cell in list(cells)[:3]
+    )
+    notes = [
+        "FM is how far accuracy on old classes fell. ΔFM_low is how much further it fell in a "
+        "model that was held to low orders, and ΔFM_high in one held to high orders.",
+        f"Learning less also lowers FM. Just-learned accuracy: {learned}.",
+        *(note for note in full.notes if note != SEED_CONTROL),
+    ]
+    tables = [block for block in full.blocks if block.title.startswith("ΔFM of ")]
+    return replace(full, blocks=tables, notes=notes)
 
 
 def stability(columns: Columns) -> Blocks:
@@ -74,7 +97,7 @@ def stability(columns: Columns) -> Blocks:
     yield from delta_fm_parts(columns)
     where, column = next(iter(columns.items()))
     if len(learners) == 1 and (plain := column[Model(learners[0])]).probing.probes:
-        yield from forgetting({where: {Model(learners[0]): plain}})
+        yield from shares({where: {Model(learners[0]): plain}})
         yield from strengths({where: column})
 
 
@@ -89,15 +112,21 @@ def forgetting(columns: Columns, view: str = "mean") -> Blocks:
                 control = defined(tensor(each).mean(dim=0))
             title = f"{'Eq. 5, as shares' if view == 'share' else 'Eq. 5'}: {cell.name}, {where}"
             levels = {"control": control, "chance": defined(chance.mean(dim=0))}
-            yield chart(title, series, "forgetting", [cell], unit=VIEWS[view], **levels)
+            if view == "share":
+                levels["whole"] = defined(cell.parts()[:2].sum(dim=0).mean(dim=0))
+            yield chart(title, series, "forgetting", finished([cell]), unit=VIEWS[view], **levels)
+
+
+def shares(columns: Columns) -> Blocks:
+    return forgetting(columns, "share")
 
 
 def beyond_chance(columns: Columns) -> Blocks:
     for where, column in columns.items():
-        shares = {cell.name: cell.parts("share") for cell in column.values()}
-        series = {name: preserve - chance for name, (_, preserve, chance) in shares.items()}
+        each = {cell.name: cell.parts("share") for cell in column.values()}
+        series = {name: preserve - chance for name, (_, preserve, chance) in each.items()}
         title = f"Preserved beyond chance: {where}"
-        yield chart(title, series, "forgetting", column.values(), unit=VIEWS["share"])
+        yield chart(title, series, "forgetting", finished(column.values()), unit=VIEWS["share"])
 
 
 def ratios(columns: Columns) -> Blocks:
@@ -114,7 +143,7 @@ def less_forgetting(columns: Columns) -> Blocks:
         title = (
             f"ΔI_forget (Eq. 6{', as shares' * (view == 'share')}); above 0 forgets less: {where}"
         )
-        yield chart(title, series, "delta_forget", column.values(), unit=VIEWS[view])
+        yield chart(title, series, "delta_forget", finished(column.values()), unit=VIEWS[view])
 
 
 def more_learning(columns: Columns) -> Blocks:
@@ -122,14 +151,16 @@ def more_learning(columns: Columns) -> Blocks:
     for where, column in columns.items():
         series = {m.learner: more_learned(column, m) for m in column if m != BASELINE}
         title = f"ΔI_learn (Eq. 22); above 0 learns more: {where}"
-        yield chart(title, series, "delta_learn", column.values())
+        yield chart(title, series, "delta_learn", finished(column.values()))
 
 
 def strengths(columns: Columns) -> Blocks:
     """Figure 5."""
     for where, column in columns.items():
         series = {cell.name: cell.strength for cell in column.values()}
-        yield chart(f"Strength of each order: {where}", series, "strength", column.values())
+        yield chart(
+            f"Strength of each order: {where}", series, "strength", finished(column.values())
+        )
 
 
 def sparsity(columns: Columns) -> Blocks:
@@ -196,7 +227,7 @@ def delta_fm_parts(columns: Columns) -> Blocks:
 
 _SECTIONS: dict[str, list[Section]] = {
     **{f"table {number}": [stability] for number in (1, 2)},
-    "figure 2": [forgetting, beyond_chance, ratios, accuracies],
+    "figure 2": [forgetting, shares, beyond_chance, ratios, accuracies],
     **{f"figure {number}": [less_forgetting, accuracies] for number in (3, 4, 6)},
     "figure 5": [strengths, accuracies],
     "figure 7": [more_learning, accuracies],

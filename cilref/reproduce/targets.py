@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cilref import splits
-from cilref.config import PENALTIES, SCALES, InputError, Options
+from cilref.config import LEARNERS, PENALTIES, SCALES, InputError, Options
 from cilref.data.ave_files import Ave
 from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
-from cilref.runs import planning
+from cilref.runs import own_learner, planning
 from cilref.runs.planning import Plan
 
 CIFAR_SPLITS = ("b0-5", "b0-10", "b0-20", "b50-5", "b50-10")
@@ -179,7 +179,8 @@ def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
         if options.probes is None and (only_accuracy or (claims and model not in measured)):
             own = replace(own, probes=0)
         plans.append(replace(planning.plan(own, source, out), both_ways=model in claims.get(6, ())))
-    sources = {(plan.config.learner, plan.config.source) for plan in plans}
+    theirs = {name for name in request.learners if name not in LEARNERS}
+    sources = {(own_learner.name(name), own_learner.code(name)) for name in theirs}
     if len(sources) > len(dict(sources)):
         raise InputError("two of --learner have the same file name and class name: rename one")
     return list({plan.run: plan for plan in plans}.values()), notes

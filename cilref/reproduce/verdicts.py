@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from cilref.reports.report import Report, Table
+from cilref.reports.spread import table
 from cilref.reproduce import rules, summaries
-from cilref.reproduce.pooling import Columns, table
+from cilref.reproduce.pooling import Columns
 from cilref.reproduce.summaries import Blocks, Section
 from cilref.reproduce.targets import Model, Request, claim_models
 from cilref.runs.planning import Plan
@@ -111,7 +112,7 @@ def strengths_both_ways(columns: Columns) -> Blocks:
 _EVIDENCE: dict[int, list[Section]] = {
     1: [summaries.sparsity],
     2: [summaries.forgetting],
-    3: [partial(summaries.forgetting, view="share"), summaries.beyond_chance],
+    3: [summaries.shares, summaries.beyond_chance],
     4: [summaries.less_forgetting],
     5: [summaries.less_forgetting, summaries.more_learning],
     6: [strengths_both_ways],

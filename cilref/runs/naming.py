@@ -1,8 +1,13 @@
 """What a run is called: for people, and as a folder."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
 from cilref import splits
 from cilref.config import PENALTIES, Config, changed, digest
 from cilref.files import slug
+from cilref.runs.store import Saved
 
 
 def model_name(config: Config) -> str:
@@ -26,6 +31,42 @@ def title(config: Config) -> str:
     split = splits.split_name(config.steps) if config.steps else "no steps yet"
     rulings = other_rulings(config)
     return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}{rulings}"
+
+
+def distinct_names(runs: Sequence[tuple[Saved, Path]]) -> list[str]:
+    """Each model's name and, where that is shared, the settings or the folder that differ."""
+    files = {saved.config.learner.rpartition(".py:")[0] for saved, _ in runs} - {""}
+    names = [model_name(saved.config) for saved, _ in runs]
+    if len(files) == 1:  # so it tells nothing apart
+        names = [name.removeprefix(f"{min(files)}.py:") for name in names]
+    return told_apart(names, runs)
+
+
+def told_apart(names: Sequence[str], runs: Sequence[tuple[Saved, Path]]) -> list[str]:
+    """Add to equal names what differs between their runs."""
+    found = list(names)
+    for name in {name for name in names if names.count(name) > 1}:
+        places = [i for i, other in enumerate(names) if other == name]
+        settings = [_settings(runs[i][0]) for i in places]
+        keys = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+        words = [", ".join(f"{key} {each[key]}" for key in keys) for each in settings]
+        folders = [runs[i][1] for i in places]
+        choices = words, [f"in {f.name}" for f in folders], [f"in {f}" for f in folders]
+        numbered = [f"number {i + 1}" for i in places]
+        distinct = next(c for c in (*choices, numbered) if len(set(c)) == len(places))
+        for i, said in zip(places, distinct, strict=True):
+            found[i] += f", {said}"
+    return found
+
+
+def _settings(saved: Saved) -> dict[str, Any]:
+    """Those that are short enough to print."""
+    probing = {"probes": saved.probing.probes, "variables": len(saved.probing.patches)}
+    probing |= {"probe_seed": saved.probing.seed, "probe_images": saved.probing.images}
+    every = vars(saved.probing) | vars(saved.config.in_effect()) | probing
+    every["classes"] = len(saved.config.classes)
+    long = "patches", "steps", "labels", "source", "images"
+    return {key.replace("_", "-"): value for key, value in every.items() if key not in long}
 
 
 def folder_name(config: Config) -> str:

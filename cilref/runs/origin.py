@@ -1,5 +1,6 @@
 """Where a run's networks come from: the loop over steps, wrapped in checkpoints."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from cilref.runs.planning import Plan
 from cilref.runs.results import Results
 from cilref.training import learn_steps
 
+_EXPLODED = 2  # times the cross-entropy of a guess
 _COLLAPSE = "Old steps' accuracy falls toward 0 under finetune: this is the expected collapse."
 
 
@@ -49,5 +51,22 @@ class Origin:
         t = results.steps_done
         if results.learner == "finetune" and t > 1 and (results.accuracy[0][t - 1] or 0) < 0.1:
             yield _COLLAPSE
+        yield from self._divergence(results)
         if results.pairs and (scores := setup.learner_class(self.plan).not_logits):
             yield f"{scores} and not logits. Eq. 1 takes them as they are."
+
+    def _divergence(self, results: Results) -> Iterator[str]:
+        """A loss can explode and stay finite. It leaves a network that only guesses."""
+        epochs = [event for event in self.plan.run.events()[0] if event["event"] == "epoch"]
+        for t, classes in enumerate(results.steps[: results.steps_done], 1):
+            worst = max((event["loss"] for event in epochs if event["step"] == t), default=0)
+            accuracy = results.within_step_accuracy[t - 1][t - 1] or 0
+            if (
+                worst > _EXPLODED * math.log(sum(results.steps[:t]))
+                and accuracy < 1 / classes + 0.1
+            ):
+                yield (
+                    f"Training diverged at step {t}: the loss reached {worst:.3g}, and the step's "
+                    "classes were not learned. Try a lower --lr."
+                )
+                return

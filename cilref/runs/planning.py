@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cilref import splits
-from cilref.config import LEARNERS, SCALES, Config, InputError, Options, Probing, digest
+from cilref.config import LEARNERS, SCALES, Config, InputError, Options, Probing
 from cilref.data.choosing import chosen_classes
 from cilref.data.sources import Source
 from cilref.extensions import settings
-from cilref.files import python_file, slug
+from cilref.files import slug
+from cilref.runs import own_learner
 from cilref.runs.naming import folder_name
 from cilref.runs.store import Run
 
@@ -59,9 +60,8 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     if options.learner == "finetune" or options.learner not in LEARNERS:
         config = replace(config, cross_entropy=options.cross_entropy)
     if options.learner not in LEARNERS:
-        file, name = python_file(options.learner)
-        text = file.read_bytes().splitlines()
-        config = replace(config, learner=f"{file.name}:{name}", source=digest(repr(text)))
+        name, code = own_learner.name(options.learner), own_learner.code(options.learner)
+        config = replace(config, learner=name, source=code)
     options, config = settings.apply(options, config)
     probing = Probing(
         probes=scale.probes if options.probes is None else options.probes,
@@ -73,6 +73,13 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     )
     config, probing = source.settings(options, config, probing)
     run = Run(folder) if folder else _find(config, under)
+    if options.learner not in LEARNERS:
+        older = replace(config, source=own_learner.text(options.learner))
+        with suppress(InputError):  # it has no folder
+            if (
+                found := Run(folder) if folder else _find(older, under)
+            ).saved().config.source == older.source:
+                config, run = older, found
     return Plan(_from_anywhere(options), source, config, probing, run)
 
 

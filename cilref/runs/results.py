@@ -6,7 +6,7 @@ from typing import Any
 from cilref.config import Config, Probing
 
 Values = list[float | None]  # what is undefined is None
-VIEWS = {"mean": "mean per subset", "total": "total over subsets", "share": "share of the strength"}
+VIEWS = {"share": "share of the strength", "mean": "mean per subset", "total": "total over subsets"}
 RULINGS = {  # those that saved outputs can be read again under; ours come first
     "normaliser": ("step", "seen", "newest"),
     "probes": ("all", "correct"),
@@ -28,6 +28,12 @@ class Parts:
     forget_share: Values | None = None
     preserve_share: Values | None = None
     chance_share: Values | None = None
+
+    @property
+    def whole(self) -> Values | None:
+        """The strength that Eq. 4 splits, as a mean per subset."""
+        pairs = zip(self.forget or (), self.preserve or (), strict=True)
+        return [None if a is None or b is None else a + b for a, b in pairs] or None
 
     def view(self, name: str) -> tuple[Values | None, Values | None, Values | None]:
         return {

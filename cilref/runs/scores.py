@@ -79,6 +79,8 @@ class Scores:
                 yield torch.cat([logits_of(network(x)) for x, _ in batches])
 
     def _score(self, z: Tensor, k: int, t: int) -> list[float]:
+        if self._config.trained_here and not z.isfinite().all():
+            raise RunError(f"training diverged: step {t}'s logits are not finite. Try a lower --lr")
         if z.shape[1] != self._classes[t - 1].stop or not z.isfinite().all():
             raise RunError(
                 f"after step {t}, the network must give a finite logit for each class seen"

@@ -14,9 +14,10 @@ from cilref.data.sources import Source
 from cilref.data.tensors import Data, in_memory
 from cilref.extensions import ave, exemplar_free, pretrained
 from cilref.extensions.settings import Init
-from cilref.files import load_object, require
+from cilref.files import require
 from cilref.learners import Learner
 from cilref.networks import resnet
+from cilref.runs import own_learner
 from cilref.runs.planning import Plan
 
 
@@ -94,7 +95,7 @@ def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device)
 def _learner_class(name: str, version: str | None) -> type[Learner]:
     with torch.random.fork_rng(devices=[]):
         module = exemplar_free if name in EXEMPLAR_FREE else learners
-        found = getattr(module, LEARNERS[name]) if name in LEARNERS else load_object(name)
+        found = getattr(module, LEARNERS[name]) if name in LEARNERS else own_learner.load(name)
     if not (isinstance(found, type) and issubclass(found, Learner)):
         raise InputError(f"{name} is not a subclass of cilref.learners.Learner")
     return found

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cilref.reports.views import with_chance
 from cilref.runs.naming import title
 from cilref.runs.results import Pair, Results
 from cilref.runs.store import Run
@@ -32,6 +33,8 @@ class Follower:
     def __init__(self, run: Run, jobs: list[jobs.Job]) -> None:
         self._run, self._jobs = run, jobs
         self._offset, self._state = 0, State()
+        self._as_saved: Results | None = None
+        self._whole: Results | None = None
 
     @property
     def job(self) -> jobs.Job | None:
@@ -50,7 +53,9 @@ class Follower:
             context = f"{config.data}, {saved.scale} scale"
             state = replace(state, status=status, title=title(config), context=context)
             state = replace(state, tracked=config.tracked)
-            state = replace(state, command=command, steps=len(config.steps), results=run.results())
+            state = replace(
+                state, command=command, steps=len(config.steps), results=self._results()
+            )
         events, self._offset = run.events(self._offset)
         losses = dict(state.losses)
         for event in events:
@@ -66,3 +71,9 @@ class Follower:
         if job and alive == "failed" and state.status != "running":
             return replace(state, status="failed", cause=job.cause)
         return state
+
+    def _results(self) -> Results | None:
+        """Those of an older folder get their chance level, once."""
+        if (found := self._run.results()) != self._as_saved:
+            self._as_saved, self._whole = found, found and with_chance(self._run, found)
+        return self._whole

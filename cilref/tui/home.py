@@ -1,19 +1,17 @@
 """The first screen: all that is under --out, and the keys that start something."""
 
-from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.widgets import Static
 
-from cilref.reports.report import Report
 from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.form import Form
 from cilref.tui.listing import Listing, Row, RunsTable
 from cilref.tui.page import Page
-from cilref.tui.reading import Reading
+from cilref.tui.reading import compared
 
 _EMPTY = """\
 [b]Watch a network forget, order by order.[/b]
@@ -82,10 +80,4 @@ class Home(Page):
         if len(self.table.marked) < 2:
             self.notify("Mark two or more runs with space, the baseline first.")
         else:
-            self.app.push_screen(Reading(partial(_compare, list(self.table.marked))))
-
-
-def _compare(runs: list[Run]) -> Report:
-    from cilref.reports.comparing import comparison  # this loads torch, so not on the UI's thread
-
-    return comparison(runs)
+            self.app.push_screen(compared(list(self.table.marked)))

@@ -21,6 +21,7 @@ from cilref.reproduce import targets
 from cilref.runs import naming, planning
 from cilref.runs.store import Run, find_runs
 
+REMEDY = "der"
 # On Windows a job gets a hidden console of its own, so closing ours leaves it going. With no
 # console at all, as under DETACHED_PROCESS, each of its workers would open a window.
 _DETACHED = 0x08000000 | 0x00000200  # CREATE_NO_WINDOW, CREATE_NEW_PROCESS_GROUP
@@ -33,6 +34,7 @@ class Job:
     log: Path
     runs: list[Run] = field(default_factory=list)
     report: Path | None = None  # what a table or figure saves at its end
+    base: Run | None = None  # what its run is compared with at its end
     stopped: bool = False
     _process: subprocess.Popen[bytes] | None = None
 
@@ -125,6 +127,13 @@ def quick(options: Options, out: Path) -> Job:
     while (job := prepare(["train", *options.flags()], out)).runs[0].status() == "finished":
         options = replace(options, seed=options.seed + 1)
     return job
+
+
+def remedy(run: Run, out: Path) -> Job:
+    """The same run by a learner that forgets less."""
+    check_resumable(run)
+    options = replace(run.saved().options, learner=REMEDY, penalty=None)
+    return replace(prepare(["train", *options.flags()], out), base=run)
 
 
 def data_at_hand(out: Path) -> str:

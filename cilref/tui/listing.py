@@ -1,7 +1,7 @@
 """The list of runs, on the first screen and on a grid's. A folder is read again if it changes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -11,8 +11,8 @@ from textual.widgets import DataTable
 
 from cilref.reports.report import Report
 from cilref.reports.terminal import cell_text
-from cilref.runs.naming import title
-from cilref.runs.store import Run, find_runs
+from cilref.runs.naming import title, told_apart
+from cilref.runs.store import Run, Saved, find_runs
 from cilref.tui.jobs import Job
 from cilref.tui.page import STATUS_STYLES, VIM_KEYS, Launcher, Target
 
@@ -26,6 +26,7 @@ class Row:
     steps: str = ""
     last: str = ""
     fm: str = ""
+    saved: Saved | None = None
 
 
 class Listing:
@@ -51,7 +52,7 @@ class Listing:
             if row is None or seen != stamp or row.status == "running":
                 self._known[run.folder] = stamp, (row := _read(run))
             rows.append(row)
-        return rows
+        return _told_apart(rows)
 
     def _report(self, file: Path) -> Row | None:
         stamp = _stamp(file)
@@ -69,11 +70,20 @@ def _read(run: Run) -> Row:
     try:
         saved, results = run.saved(), run.results()
         steps = f"{results.steps_done if results else 0}/{len(saved.config.steps)}"
-        scores = map(cell_text, (results and results.last_accuracy, results and results.fm))
+        last, fm = map(cell_text, (results and results.last_accuracy, results and results.fm))
         data = f"{saved.config.data}, {saved.scale}"
-        return Row(run, run.status(), title(saved.config), data, steps, *scores)
+        return Row(run, run.status(), title(saved.config), data, steps, last, fm, saved)
     except Exception:  # whatever is wrong with one folder, the others are listed
         return Row(run, "damaged", run.folder.name)
+
+
+def _told_apart(rows: list[Row]) -> list[Row]:
+    for data in {row.data for row in rows if row.saved}:
+        places = {i: row.saved for i, row in enumerate(rows) if row.saved and row.data == data}
+        runs = [(saved, cast(Run, rows[i].target).folder) for i, saved in places.items()]
+        for i, name in zip(places, told_apart([rows[i].title for i in places], runs), strict=True):
+            rows[i] = replace(rows[i], title=name)
+    return rows
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

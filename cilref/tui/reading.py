@@ -11,6 +11,7 @@ from textual.widgets import Static
 
 from cilref.reports.report import Report
 from cilref.reports.terminal import draw_block
+from cilref.runs.store import Run
 from cilref.tui.page import BACK, EQUATION, Page, Panel
 
 
@@ -46,3 +47,12 @@ class Reading(Page):
             panel.border_title = Text(block.title)
             self.show(panel, draw_block(block))
         self.show("#notes", "\n".join(report.notes))
+
+
+def compared(runs: list[Run]) -> Reading:
+    def read() -> Report:
+        from cilref.reports.comparing import comparison  # this loads torch: not on the UI's thread
+
+        return comparison(runs)
+
+    return Reading(read)

@@ -21,6 +21,17 @@ from cilref.tui.dialogs import Sheet
 from cilref.tui.follower import Follower, State
 from cilref.tui.inspector import Inspect
 from cilref.tui.page import BACK, EQUATION, STATUS_STYLES, Page, Panel
+from cilref.tui.reading import compared
+
+_STORY = {
+    "first": "Step 1: a new network learns the first classes. Watch the loss fall.",
+    "learning": "Step {step}: the same network learns new classes. Watch row 1 of the accuracy, "
+    "which is how well it still knows the first ones.",
+    "measuring": "Masking old images, to see which interactions step {step}'s network has kept. "
+    "Watch how far each bar passes ○, the chance level.",
+    "remedy": "DER keeps its old backbones and a few old images. Watch row 1 of the accuracy hold "
+    "up better. The comparison opens at the end.",
+}
 
 
 class _Loss(Sparkline, can_focus=True):
@@ -30,10 +41,13 @@ class _Loss(Sparkline, can_focus=True):
 class Watch(Page):
     ABOUT = "One run. Tab moves between its charts. Leaving this screen does not stop it."
     BINDINGS: ClassVar = [
-        Binding("v", "view", "View", tooltip="Mean per subset, totals or shares"),
+        Binding("v", "view", "View", tooltip="Shares, the paper's mean per subset, or totals"),
         Binding("p", "pair(1)", "Pair", tooltip="All step pairs, then each pair (k, t) in turn"),
         Binding("P", "pair(-1)", "Previous pair", show=False),
         Binding("i", "inspect", "Inspect", tooltip="One probe image and its interactions"),
+        Binding(
+            "m", "remedy", "Method", tooltip="Run DER, which forgets less, and compare the two"
+        ),
         EQUATION,
         Binding("s", "stop", "Stop", tooltip="Stop the run; it can resume"),
         Binding("r", "resume", "Resume", tooltip="Go on from the last saved point"),
@@ -45,7 +59,7 @@ class Watch(Page):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.state = run, State()
-        self._view, self._pair = "mean", (0, 0)  # (0, 0) is all pairs
+        self._view, self._pair = "share", (0, 0)  # (0, 0) is all pairs
         self._controls: views.Controls = {}
 
     def body(self) -> ComposeResult:
@@ -53,6 +67,7 @@ class Watch(Page):
             yield Static(id="status")
             yield ProgressBar(1, show_eta=False)
         yield Static(id="message")
+        yield Static(id="story")
         with Horizontal(id="panes"):
             with Vertical(id="left"):
                 yield Panel("forgetting", "Forgotten and preserved", id="bars")
@@ -79,6 +94,7 @@ class Watch(Page):
         self.heading(state.title, state.context)
         self._draw_status(state)
         self._draw_bars()
+        self.show("#story", _story(state, self._can_remedy, self._base))
         if results:
             self._draw_scores(results)
         if losses := [loss for _, loss in sorted(state.losses.items())]:
@@ -88,6 +104,19 @@ class Watch(Page):
         notes = views.seed_note(results, self._controls) + results.notes if results else []
         self.show("#remark", "\n".join([*notes, f"$ {state.command}"] if state.command else notes))
         self.refresh_bindings()
+        if (base := self._base) and state.status == "finished" and self._follower.job:
+            self._follower.job.base = None
+            self.app.switch_screen(compared([base, self.run]))
+
+    @property
+    def _base(self) -> Run | None:
+        return job.base if (job := self._follower.job) else None
+
+    @property
+    def _can_remedy(self) -> bool:
+        results = self.state.results
+        is_baseline = results and results.learner == "finetune" and results.later_pairs
+        return bool(is_baseline) and self.state.status == "finished"
 
     @work(exclusive=True, group="controls")
     async def _find_controls(self) -> None:
@@ -125,7 +154,9 @@ class Watch(Page):
         fm, new, last = map(cell_text, (results.fm, results.just_learned, results.last_accuracy))
         self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
         if strength := results.strength:
-            chart = Chart("", {"strength": strength}, "", rounded=past_rounding_floor([results]))
+            chart = Chart(
+                "", {"strength": strength}, "strength", rounded=past_rounding_floor([results])
+            )
             self.show("#strength", Bars(chart))
 
     def _draw_bars(self) -> None:
@@ -141,6 +172,8 @@ class Watch(Page):
         self.show(panel, Bars(chart))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "remedy":
+            return self._can_remedy
         if action in ("view", "pair", "inspect"):
             return bool(self.state.pairs)
         usable = {"stop": ("starting", "running"), "resume": ("stopped", "failed")}
@@ -168,6 +201,9 @@ class Watch(Page):
         first = self._pair if self._pair in pairs else max(pair for pair in pairs if pair[0] == 1)
         self.app.push_screen(Inspect(self.run, pairs, first))
 
+    def action_remedy(self) -> None:
+        self.ui.launch(lambda: jobs.remedy(self.run, self.ui.out))
+
     def action_stop(self) -> None:
         if (job := self._follower.job) and job.status == "running":
             self.app.run_worker(job.stop, thread=True)
@@ -189,6 +225,17 @@ class Watch(Page):
     def action_log(self) -> None:
         log = jobs.tail(self.run.folder / "log.txt") or f"$ {self.state.command}"
         self.app.push_screen(Sheet("Log", Text("\n\n".join([log, self.state.trace]).strip())))
+
+
+def _story(state: State, can_remedy: bool, base: Run | None) -> str:
+    """What is happening and what to watch, and at the end what the run showed."""
+    if state.status == "finished" and state.results:
+        return views.outcome(state.results) + (" Press m for a method that helps." * can_remedy)
+    if state.tracked or state.status not in ("starting", "running"):
+        return ""
+    step = state.progress.get("step", 1)
+    doing = "measuring" if state.progress.get("doing") == "measuring" else "learning"
+    return _STORY["remedy" if base else "first" if step == 1 else doing].format(step=step)
 
 
 def _classes(results: Results) -> Text:

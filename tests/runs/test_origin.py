@@ -62,13 +62,13 @@ def test_the_learner_in_the_docs(train):
         1
     ]
     Path("my_file.py").write_text(code, "utf-8")
-    flags = "--split", "4+4", "--epochs", 12, "--batch-size", 16
-    train("mine", *flags, "--learner", "my_file.py:MyLearner")
-    train("baseline", *flags)
-    assert results("mine")["last_accuracy"] > results("baseline")["last_accuracy"] + 0.2
-    assert np.isfinite(results("mine")["forget"]).all()
-    Path("my_file.py").write_text(code + "\n# edited\n", "utf-8")
-    assert "learner's file" in train("mine", *flags, "--learner", "my_file.py:MyLearner", code=2)
+    flags = "--split", "4+4", "--epochs", 4, "--batch-size", 16, "--learner"
+    train("mine", *flags, "my_file.py:MaskKD,band=0.7,1")
+    train("off", *flags, "my_file.py:MaskKD,lam=0")
+    train("baseline", *flags, "finetune")
+    mine, off, baseline = map(results, ("mine", "off", "baseline"))
+    assert mine["strength"] != off["strength"] and mine["forget"][0] < baseline["forget"][0]
+    assert off["accuracy"][0][0] == baseline["accuracy"][0][0]
 
 
 @pytest.mark.parametrize(

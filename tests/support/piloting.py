@@ -54,7 +54,7 @@ class Driver:
         await self.until(lambda: all(text in self.text for text in texts))
 
     def orders(self):
-        return [int(m) for m in re.findall(r"^│ +(\d+) +-?\d+\.\d+ .*│", self.text, re.M)][:12]
+        return [int(m) for m in re.findall(r"^│ +~?(\d+) +-?\d+\.\d+\S* .*│", self.text, re.M)][:12]
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ from conftest import SMALL, results
 from piloting import every_size, in_a_loop, ui
 
 import cilref
+from cilref.cli import main
 from cilref.reports.topics import TOPICS
 from cilref.runs.store import Run
 
@@ -22,16 +23,16 @@ async def test_watching(size, out):
         await d.sees("finished")
         await d.press("enter")
         found = results(out / "a")
-        await d.sees("all step pairs", "mean per subset", "[b]x.npz", f"FM {found['fm']:.2f}")
-        assert d.orders() == list(range(1, 13)) and f"{found['forget'][0]:.5f}"[:5] in d.text
+        await d.sees("all step pairs", "○ chance", "[b]x.npz", f"FM {found['fm']:.2f}")
+        assert d.orders() == list(range(1, 13)) and f"{found['preserve_share'][0]:.0%}" in d.text
         await d.press("v")
-        await d.sees("total over subsets")
+        await d.sees("mean per subset", f"{found['forget'][0]:.5f}"[:5])
         await d.press("v", "p", "p")
-        await d.sees("share of the strength", "step 1 → 3")
+        await d.sees("total over subsets", "step 1 → 3")
         await d.press("e")
         await d.sees("preserve(S) = Γ")
         await d.press("escape", "question_mark")
-        await d.sees("Mean per subset, totals or shares")
+        await d.sees("Shares, the paper's mean")
         await d.press("escape", "a", "t")
         await d.sees("Accuracy on step k", "Loss")
         await d.pilot.resize_terminal(80, 24)
@@ -46,16 +47,17 @@ async def test_comparing_and_inspecting(size, out):
     async with ui(out, size) as d:
         await d.sees("finished")
         await d.press("space", "space", "c")
-        await d.sees("Eq. 6", "lwf")
-        await d.until(lambda: d.orders() == list(range(1, 13)))
-        await d.press("tab", "e")
+        await d.sees("ΔFM against", "lwf")
+        await d.press("tab")
+        await d.until(lambda: d.orders()[:9] == list(range(1, 10)))
+        await d.press("tab", "tab", "e")
         await d.sees("The strength of each order")
         await d.press("escape", "escape", "space", "c")
         await d.sees("differ in split")
         await d.press("escape", "k", "k", "enter")
         await d.sees("all step pairs")
         await d.press("i")
-        await d.sees("probe 1/2, step 1 → 3", "▀", "forgotten", "S = ABCDEFGHIJKL")
+        await d.sees("/2, step 1 → 3", "▀", "∅", "log-odds ÷", "forgotten", "S = ABCDEFGHIJKL")
         lit = re.search(r"([A-L]+): forgotten", d.text)[1]
         assert sorted(re.findall(r"\[([A-L])\]|([A-L])\*", d.text)) in (
             [(c, "") for c in lit],
@@ -66,8 +68,9 @@ async def test_comparing_and_inspecting(size, out):
         sums = re.findall(r"f\(x_S\) (\S+)  Σ I\(U\) (\S+)", d.text)
         assert len(sums) == 2 and all(f == total for f, total in sums)
         assert f" {lit}: forgotten" not in d.text
+        other = "probe 1/2" if "probe 2/2" in d.text else "probe 2/2"
         await d.press("n")
-        await d.sees("probe 2/2")
+        await d.sees(other)
 
 
 @in_a_loop
@@ -95,6 +98,20 @@ async def test_many_runs_a_damaged_one_and_one_that_names_code(out, launched):
         assert not launched
         await d.press("q")
         await d.until(lambda: d.app.return_code == 0)
+
+
+@in_a_loop
+async def test_a_finished_run_says_what_it_showed_and_offers_a_method(out, launched):
+    shutil.copytree(out / "a", out / "a2")
+    first, *_, last = results(out / "a")["accuracy"][0]
+    async with ui(out) as d:
+        await d.sees("seed 1, in a ", "seed 1, in a2")
+        await d.press("enter")
+        await d.sees(f"went from {first:.0%} to {last:.0%}")
+        await d.press("m")
+        await d.sees("der, resnet8w8")
+        assert main(launched[0]) == 0
+        await d.sees("Compared with finetune", "der")
 
 
 @in_a_loop

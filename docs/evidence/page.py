@@ -1,0 +1,152 @@
+"""Rebuild the recorded tables and charts of docs/results.md and the README. It needs no data.
+
+    python docs/evidence/page.py [RUN…]
+
+Each RUN folder is first recorded here, as its config.json and results.json without local paths.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parents[1]))
+
+from cilref.config import Config, Options  # noqa: E402
+from cilref.reports import spread  # noqa: E402
+from cilref.reports.report import ACCURACIES, Report, Table  # noqa: E402
+from cilref.reports.terminal import table_texts  # noqa: E402
+from cilref.reproduce import rules, summaries, targets, verdicts  # noqa: E402
+from cilref.reproduce.pooling import Cell, Column  # noqa: E402
+from cilref.runs import readings  # noqa: E402
+from cilref.runs.naming import folder_name  # noqa: E402
+from cilref.runs.store import Run, find_runs  # noqa: E402
+
+PAGES = HERE.parent / "results.md", HERE.parents[1] / "README.md"
+SETS = {"long": (1, 2, 3, 6, 7), "learners": (4, 5), "recipe": ()}  # the verdicts that each gives
+
+
+def record(run: Run) -> None:
+    saved, results = run.saved(), readings.completed(run, run.scored())
+    if not (results.finished and results.readings):
+        sys.exit(f"{run.folder} is not finished and measured")
+    config = replace(saved.config, data="cifar100")
+    options = replace(saved.options, data="cifar100")
+    copy = Run(HERE / set_of(config) / folder_name(config))
+    copy.save(replace(saved, config=config, options=options))
+    copy.publish(replace(readings.with_other_way(run, results), data="cifar100"))
+    file = copy.folder / "results.json"
+    short = json.loads(file.read_bytes(), parse_float=lambda text: float(f"{float(text):.6g}"))
+    file.write_text(json.dumps(short, separators=(",", ":")) + "\n")
+
+
+def set_of(config: Config) -> str:
+    return "recipe" if config.epochs is None else "long" if config.epochs == 40 else "learners"
+
+
+def column(name: str) -> Column:
+    found: Column = {}
+    for run in sorted(find_runs(HERE / name), key=lambda run: run.saved().config.seed):
+        config, probing = (saved := run.saved()).config, saved.probing
+        ruling = "cross-entropy all" if config.cross_entropy == "all" else ""
+        model = targets.Model(config.learner, config.penalty, bool(ruling))
+        found.setdefault(model, Cell(config, probing, ruling=ruling)).add(run)
+    return dict(sorted(found.items(), key=lambda item: (item[0] != targets.BASELINE, item[1].name)))
+
+
+def paired(found: Column, claim: int) -> Column:
+    """The claim's models on the seeds that they all have. Nothing, if one is not recorded."""
+    request = targets.Request(
+        "claims", Options(), learners=("finetune",) * (claim == 7), claims=(claim,)
+    )
+    models = [m for m in targets.claim_models(request)[claim] if not (m.penalty and m.other_ruling)]
+    if not found.keys() >= set(models):
+        return {}
+    seeds = set.intersection(*({r.config.seed for r in found[m].results} for m in models))
+    kept = {m: [r for r in found[m].results if r.config.seed in seeds] for m in models}
+    return {m: replace(found[m], results=kept[m], runs=[]) for m in models} if seeds else {}
+
+
+def tables() -> Iterator[tuple[str, Table]]:
+    """By the name of their place in the pages."""
+    columns, rows = {name: column(name) for name in SETS}, []
+    for claim, stated in rules.CLAIMS.items():
+        own = paired(next(columns[name] for name in SETS if claim in SETS[name]), claim)
+        if not own:
+            rows.append([str(claim), stated.statement, "not recorded yet", "", "", ""])
+            continue
+        parts, cell = stated.parts(own), own[targets.BASELINE]
+        basis = f"{cell.config.epochs} epochs, {len(cell.results)} seeds"
+        rows += [[*row, basis] for row in verdicts.verdicts("", {claim: parts}).rows]
+        yield f"claim {claim}", verdicts.estimates("", parts)
+    names = [
+        "Claim",
+        "The paper says",
+        "Verdict",
+        "Decided by",
+        "Readings for/open/against",
+        "Runs",
+    ]
+    yield "verdicts", Table("", names, rows)
+    headlines = [[row[1], row[2], row[3]] for row in rows]
+    yield "headlines", Table("", [names[1], names[2], names[3]], headlines)
+
+    cells = [(name, cell) for name in SETS for cell in columns[name].values()]
+    scores = [
+        [name, cell.name, str(len(cell.results)), *map(cell.number, ACCURACIES.values())]
+        for name, cell in cells
+    ]
+    yield "accuracy", spread.table("", ["Set", "Model", "Seeds", *ACCURACIES], scores, "")
+    shares = []
+    for cell in paired(columns["long"], 2).values():
+        _, kept, chance = 100 * cell.parts("share")
+        shares += [
+            [cell.name, "preserved", *kept.T[:6]],
+            ["", "beyond chance", *(kept - chance).T[:6]],
+        ]
+    names = ["Model", "% of the strength", "Order 1", *"23456"]
+    yield "chance", replace(spread.table("", names, shares, ""), style=".1f")
+
+
+def rebuilt(page: Path, found: dict[str, Table]) -> str:
+    """Its text, with each table between its two marks."""
+
+    def fill(mark: re.Match[str]) -> str:
+        table = found[mark[1]]
+        rows = [table.columns, ["---"] * len(table.columns), *table_texts(table)]
+        lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        return f"<!-- recorded: {mark[1]} -->\n{lines}<!-- end -->"
+
+    return re.sub(
+        r"<!-- recorded: (.*?) -->.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.S
+    )
+
+
+def draw() -> None:
+    from cilref.reports import figures
+
+    long, learners = column("long"), column("learners")
+    sections = {
+        "forgetting": summaries.shares({"40 epochs": paired(long, 2)}),
+        "learners": summaries.less_forgetting(
+            {"learners": c} if (c := paired(learners, 4)) else {}
+        ),
+        "penalty": verdicts.strengths_both_ways({"40 epochs": c} if (c := paired(long, 6)) else {}),
+    }
+    for name, blocks in sections.items():
+        if charts := list(blocks):
+            figures.save(
+                Report(name, "Recorded runs", "CIFAR-100", "small", charts), HERE / f"{name}.png"
+            )
+
+
+if __name__ == "__main__":
+    for folder in sys.argv[1:]:
+        record(Run(Path(folder)))
+    found = dict(tables())
+    for page in PAGES:
+        page.write_text(rebuilt(page, found), "utf-8")
+    draw()
