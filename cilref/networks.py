@@ -123,8 +123,8 @@ class _Pointwise(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return super().forward(x)
-        down, across = self.stride
-        return F.conv2d(x[..., ::down, ::across], self.weight)
+        # Unlike a slice's, the gradient of this stays channels-last.
+        return F.conv2d(F.avg_pool2d(x, 1, self.stride), self.weight)
 
 
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> tuple[nn.Module, nn.Module]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 _POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and ∞; reciprocal pairs keep the rounding low
 _TILE = len(_POINTS) - 1  # outputs along each side of a tile
-_TERMS = 32  # of a sum over channels at a time: the output transform magnifies that sum's rounding
 _SPAN = _TILE + 2  # inputs along each side, and so products
 
 
@@ -31,11 +30,7 @@ def convolve(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     sums = x.new_empty(_SPAN, strips.shape[1], width, batch * len(bias))
     for point in range(_SPAN):  # a strip at a time, which stays in the cache
         for strip, out in zip(strips[point], sums[point], strict=True):
-            values = (into_columns @ strip).view(_SPAN, -1, channels)
-            first, *rest = zip(values.split(_TERMS, 2), kernel[point].split(_TERMS, 1), strict=True)
-            products = torch.bmm(*first)
-            for part in rest:
-                torch.baddbmm(products, *part, out=products)  # as `bench` can count it
+            products = torch.bmm((into_columns @ strip).view(_SPAN, -1, channels), kernel[point])
             torch.mm(out_of_columns, products.view(len(into_columns), -1), out=out)
     return (out_of_rows @ sums.view(len(into_rows), -1)).view(height, width, batch, -1).add_(bias)
 

@@ -35,7 +35,6 @@ class Table:
     topic: str = ""  # the entry of `topics.TOPICS` that explains it
     style: str = ".2f"  # the format of its numbers
     errors: list[Values] = field(default_factory=list)  # like `rows`: half of each 95% interval
-
     samples: list[list[Values | None]] = field(default_factory=list)  # like `rows`: of each seed
     shows_sd: bool = False  # in place of the interval
 
@@ -61,11 +60,8 @@ class Chart:
     control: Values | None = None  # the seed control, a level for the first series
     chance: Values | None = None  # what is preserved by chance, a level for the second series
     rounded: list[int] = field(default_factory=list)  # the orders that are past the rounding floor
-
     samples: dict[str, list[Values]] = field(default_factory=dict)  # [order][seed] of each series
-    whole: Values | None = (
-        None  # the strength, if the series are its forgotten and preserved shares
-    )
+    whole: Values | None = None  # the strength, if the series are shares of it
 
     @property
     def is_logarithmic(self) -> bool:
@@ -99,7 +95,7 @@ class Report:
         return replace(self, blocks=blocks, notes=[*self.notes, note])
 
     def save(self, folder: Path) -> list[Path]:
-        """As JSON and as CSV (docs/runs.md has its schema)."""
+        """As JSON and as CSV (docs/learners.md has its schema)."""
         stem = file_stem(self.name, self.data, self.scale)
         files = [folder / f"{stem}.json", folder / f"{stem}.csv"]
         write_json(files[0], {"report": 1, **asdict(self)})
@@ -110,21 +106,13 @@ class Report:
         for block in self.blocks:
             unit = block.unit if isinstance(block, Chart) else None
             for row, column, value, error, samples in _cells(block):
+                place = self.data, self.scale, block.title, row, column
                 each = list(zip(self.seeds, samples, strict=True)) if samples else []
-                lines = [(sample, None, None, seed) for seed, sample in each or [(None, value)]]
-                if len(each) > 1:
-                    lines.insert(0, (value, error, _sd(samples), "mean"))
-                for line in lines:
-                    yield [
-                        self.data,
-                        self.scale,
-                        block.title,
-                        row,
-                        column,
-                        *line,
-                        block.topic,
-                        unit,
-                    ]
+                if len(each) != 1:
+                    seed = "mean" if each else None
+                    yield [*place, value, error, _sd(samples), seed, block.topic, unit]
+                for number, sample in each:
+                    yield [*place, sample, None, None, number, block.topic, unit]
 
     @classmethod
     def load(cls, path: Path) -> "Report":
@@ -161,16 +149,15 @@ def _cells(block: Table | Chart) -> Iterator[tuple[Any, str, Any, float | None, 
     if isinstance(block, Chart):
         levels = {"seed control": block.control, "by chance": block.chance, "strength": block.whole}
         for name, values in (*block.series.items(), *levels.items()):
-            errors, samples = block.errors.get(name), block.samples.get(name)
+            errors, seeds = block.errors.get(name), block.samples.get(name)
             for i, value in enumerate(values or []):
-                yield i + 1, name, value, errors[i] if errors else None, samples and samples[i]
+                yield i + 1, name, value, errors[i] if errors else None, seeds[i] if seeds else None
         yield from ((m, "past the rounding floor", True, None, None) for m in block.rounded)
         return
     for i, row in enumerate(block.rows):
         labels = next((j for j, value in enumerate(row) if not isinstance(value, str)), 1) or 1
         name = ", ".join(map(str, row[:labels]))
         for j in range(labels, len(row)):
-            error, samples = (
-                each[i][j] if each else None for each in (block.errors, block.samples)
-            )
+            error = block.errors[i][j] if block.errors else None
+            samples = block.samples[i][j] if block.samples else None
             yield name, block.columns[j], row[j], error, samples

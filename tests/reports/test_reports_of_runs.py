@@ -57,7 +57,7 @@ def test_compare_pools_and_pairs_seeds_and_names_what_differs(train, cli):
 
 def test_predictions_are_saved_and_the_inspector_opens_on_a_forgotten_image():
     x, y = torch.eye(4).repeat(2, 16).view(8, 1, 8, 8), torch.arange(8) % 4
-    with cilref.Tracker("run", probes=4, patches=[2, 3], classes="abcd") as tracker:
+    with cilref.Tracker("run", probes=4, patches=[2, 3], classes=list("abcd")) as tracker:
         tracker.add(lambda x: 3 * x[:, 0, 0, :4], (x[y < 2], y[y < 2]))
         tracker.add(lambda x: 3 * x[:, 0, 0, [0, 3, 1, 2]], (x, y))  # b is now taken for c
     found = Explanation.of(Run(Path("run")), None, None)

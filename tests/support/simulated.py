@@ -1,6 +1,6 @@
 """A simulated GPU: CPU tensors whose storage bears a mark, held to the rules of the real device.
 
-docs/devices.md says what it shows, and what it cannot.
+docs/performance.md says what it shows, and what it cannot.
 """
 
 import traceback
