@@ -1,6 +1,7 @@
 """The code in the docs runs, and what they point to exists."""
 
 import re
+import runpy
 import shlex
 import sys
 from types import SimpleNamespace
@@ -76,3 +77,20 @@ def test_the_loop_in_the_readme():
     found, x, y = scope["results"], scope["x"][scope["test"]], scope["y"][scope["test"]]
     assert found.accuracy[2][2] == (scope["model"](x).argmax(1) == y).sum().item() / len(y)
     assert found.steps == [2, 2, 2] and len(found.forget) == 12
+
+
+@pytest.fixture(scope="module")
+def evidence():
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "docs/evidence/page.py")))
+
+
+def test_the_results_and_headlines_are_the_recorded_ones(evidence):
+    found = dict(evidence.tables())
+    for page in evidence.PAGES:
+        text = page.read_text("utf-8")
+        assert evidence.rebuilt(page, found) == text and "<!-- recorded: " in text
+
+
+def test_recorded_runs_name_no_local_path():
+    files = list((ROOT / "docs/evidence").rglob("*.json"))
+    assert files and not [f for f in files if re.search(r'"(/|[A-Z]:\\)', f.read_text("utf-8"))]

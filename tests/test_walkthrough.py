@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import ROOT, blocks, write_folders
 
@@ -16,7 +17,7 @@ def check(printed):
     """Against the Table 1 that is saved under runs/, to the digits that are printed."""
     table, accuracies, _, bars, _ = blocks("table-1")
     found = re.findall(r"^ +\d+  (\S+) █* +(\S+)", printed, re.M)
-    expected = zip(bars["series"]["forgotten"], bars["series"]["preserved"], strict=True)
+    expected = np.multiply([*bars["series"].values()], bars["whole"]).T  # saved as shares
     assert len(found) == 12
     for pair, numbers in zip(found, expected, strict=True):
         assert [*map(float, pair)] == pytest.approx(numbers, abs=2e-5)

@@ -189,5 +189,5 @@ def _fold(conv: Convolution) -> tuple[Tensor, Tensor]:
 def _suits_winograd(conv: Convolution) -> bool:
     sides = conv.source.layout.height, conv.source.layout.width
     # Its transforms cost in proportion to a side, and its products to the channels.
-    wide = min(conv.weight.shape[:2]) >= 16 * max(*sides, 8) and min(sides) >= 4
+    wide = min(conv.weight.shape[:2]) >= 8 * max(*sides, 16) and min(sides) >= 4
     return wide and conv.window == Window((3, 3), padding=(1, 1))

@@ -50,9 +50,11 @@ def comparison(runs: Sequence[Run]) -> Report:
     scores = table(f"Accuracy, and ΔFM against {name}", ["model", *ACCURACIES, "ΔFM"], rows, "fm")
     if (ceiling := delta_fm_ceiling(base_fm).mean()).isfinite():
         notes.append(f"ΔFM cannot pass its ceiling, 1 − FM = {ceiling:.2f}.")
+        notes.append("A model that learns less has less to lose: read FM beside just learned.")
     longest = max(results.steps_done for results in scored)
     if not all(results.finished and results.steps_done == longest for results in scored):
         notes.append(f"Some are unfinished: Eq. 6 is over the {len(pairs)} step pairs they share.")
+    notes += dict.fromkeys(note for results in scored for note in results.notes)
     context = base[0].data, " and ".join(sorted({results.scale for results in scored}))
     seeds = [results.config.seed for results in base]
     return Report("compare", f"Compared with {name}", *context, [scores, *blocks], notes, seeds)

@@ -24,6 +24,8 @@ STYLE: Any = {
 }
 
 _ERRORS = {"fmt": "none", "color": "black", "linewidth": 0.7}
+_BELOW: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.24)}
+_QUANTITIES = {"delta_forget": "ΔI_forget, ", "delta_learn": "ΔI_learn, ", "strength": "|I(S)|, "}
 
 
 def save(report: Report, path: Path, picture: Any = None) -> None:
@@ -42,7 +44,8 @@ def save(report: Report, path: Path, picture: Any = None) -> None:
         for i, panel in enumerate(panels):
             axes = figure.add_subplot(grid[divmod(i, columns)])
             if isinstance(panel, Chart):
-                _chart(axes, panel)
+                drawn = _chart(axes, panel)  # its legend goes below, or a ◆ passes for data
+                axes.legend(**_legend(drawn, 120), **_BELOW)
             elif isinstance(panel, Table):
                 _table(axes, panel, _height(panel) / heights[i // columns])
             else:
@@ -55,7 +58,8 @@ def save_alone(chart: Chart, path: Path) -> None:
     """As wide as a column of a paper, with no title: the caption is its author's to write."""
     with rc_context(STYLE | {"font.size": 7, "pdf.fonttype": 42}):
         figure = Figure(figsize=(3.3, 2.5), layout="constrained")
-        _chart(figure.add_subplot(), replace(chart, title=""), letters=55)
+        drawn = _chart(figure.add_subplot(), replace(chart, title=""))
+        figure.legend(**_legend(drawn, 55), loc="outside lower center")
         with replacing(path) as stream:
             figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
 
@@ -65,12 +69,12 @@ def _height(panel: Any) -> float:
     return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.9
 
 
-def _chart(axes: Any, chart: Chart, letters: int = 120) -> None:
-    """`letters` is how many fit across it."""
+def _chart(axes: Any, chart: Chart) -> dict[str, Any]:
+    """-> what the legend lists."""
     drawn = _stacked(axes, chart) if chart.whole else _abreast(axes, chart)
     orders = range(1, max(len(series or ()) for series in chart.series.values()) + 1)
     if chart.axis == "order":
-        axes.set_xticks(orders, [chart.label(m) for m in orders])
+        axes.set_xticks(orders, [f"{m}\n~" if m in chart.rounded else m for m in orders])
     if chart.is_logarithmic and any(any(series or ()) for series in chart.series.values()):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
@@ -78,14 +82,18 @@ def _chart(axes: Any, chart: Chart, letters: int = 120) -> None:
     else:
         axes.axhline(0, color="black", linewidth=0.6)
     mark = " (~ rounding passes a tenth of the strength)" if chart.rounded else ""
-    axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=chart.unit)
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}  # or its ◆ passes for data
-    abreast = max(1, letters // (7 + max(map(len, drawn))))
-    axes.legend(drawn.values(), drawn.keys(), ncols=abreast, **below)
+    quantity = _QUANTITIES.get(chart.topic, "") + chart.unit
+    axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=quantity)
+    return drawn
+
+
+def _legend(drawn: dict[str, Any], letters: int) -> dict[str, Any]:
+    """`letters` is how many fit across it."""
+    columns = max(1, letters // (7 + max(map(len, drawn))))
+    return {"handles": [*drawn.values()], "labels": [*drawn], "ncols": columns}
 
 
 def _abreast(axes: Any, chart: Chart) -> dict[str, Any]:
-    """-> what the legend lists."""
     width, drawn = 0.8 / len(chart.series), {}
     for i, (name, series) in enumerate(chart.series.items()):
         values, errors = _array(series), _array(chart.errors.get(name))
@@ -110,7 +118,7 @@ def _stacked(axes: Any, chart: Chart) -> dict[str, Any]:
         "preserved": axes.bar(x, kept, color=series_colour(1)),
         "forgotten": axes.bar(x, 1 - kept, bottom=kept, color=series_colour(0), alpha=0.45),
     }
-    axes.errorbar(x, kept + 0 * x, _array(chart.errors.get("preserved")), **_ERRORS)
+    axes.errorbar(x, kept, _array(chart.errors.get("preserved")), **_ERRORS)
     for i, level in enumerate([1 - _array(chart.control), _array(chart.chance)]):
         if chart.level(i):
             drawn |= _level(axes, x, level, i)

@@ -107,7 +107,7 @@ def outcome(results: Results) -> str:
     if results.steps_done < 2:
         return ""
     first, last = (results.accuracy[0][t] or 0 for t in (0, results.steps_done - 1))
-    said = f"Accuracy on step 1's classes went from {first:.0%} to {last:.0%}."
+    said = f"Accuracy on step 1's classes went from {first:.2f} to {last:.2f}."
     kept, chance = (values and values[0] for values in results.view("share")[1:])
     if kept and chance:
         said += f" Order 1 kept {kept:.0%} of its strength, where chance keeps {chance:.0%}."

@@ -61,7 +61,10 @@ def told_apart(names: Sequence[str], runs: Sequence[tuple[Saved, Path]]) -> list
 
 def _settings(saved: Saved) -> dict[str, Any]:
     """Those that are short enough to print."""
-    probing: dict[str, Any] = {"probes": saved.probing.probes, "variables": len(saved.probing.patches)}
+    probing: dict[str, Any] = {
+        "probes": saved.probing.probes,
+        "variables": len(saved.probing.patches),
+    }
     probing |= {"probe_seed": saved.probing.seed, "probe_images": saved.probing.images}
     every = vars(saved.probing) | vars(saved.config.in_effect()) | probing
     every["classes"] = len(saved.config.classes)

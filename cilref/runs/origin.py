@@ -12,12 +12,13 @@ from cilref.data.tensors import Data
 from cilref.files import digests
 from cilref.runs import checkpoints, estimates, setup
 from cilref.runs.journal import RunJournal
+from cilref.runs.naming import title
 from cilref.runs.planning import Plan
 from cilref.runs.results import Results
 from cilref.training import learn_steps
 
 _EXPLODED = 2  # times the cross-entropy of a guess
-_COLLAPSE = "Old steps' accuracy falls toward 0 under finetune: this is the expected collapse."
+_COLLAPSE = "Old steps' accuracy falls toward 0 under finetune: the expected collapse."
 
 
 @dataclass
@@ -61,12 +62,10 @@ class Origin:
         for t, classes in enumerate(results.steps[: results.steps_done], 1):
             worst = max((event["loss"] for event in epochs if event["step"] == t), default=0)
             accuracy = results.within_step_accuracy[t - 1][t - 1] or 0
-            if (
-                worst > _EXPLODED * math.log(sum(results.steps[:t]))
-                and accuracy < 1 / classes + 0.1
-            ):
+            exploded = worst > _EXPLODED * math.log(sum(results.steps[:t]))
+            if exploded and accuracy < 1 / classes + 0.1:
                 yield (
-                    f"Training diverged at step {t}: the loss reached {worst:.3g}, and the step's "
-                    "classes were not learned. Try a lower --lr."
+                    f"{title(self.plan.config)} diverged at step {t}: the loss reached "
+                    f"{worst:.3g}, and the step's classes were not learned. Try a lower --lr."
                 )
                 return

@@ -110,6 +110,8 @@ def _rehearse(plan: Plan, device: torch.device) -> _Prices:
     with exact_mode(network := networks[0]):
         forward = min(_timed(lambda: network.features(x)) for _ in range(2)) / len(x)
         measuring = _measuring(plan, data, network, x[0]) if plan.probing.probes else (0, 0, 0)
+    if config.backbone == "pretrained":  # on so few images, hashing its weights hides all else
+        new = forward
     return _Prices(paces[0], later, new, forward, *measuring)
 
 

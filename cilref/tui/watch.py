@@ -164,7 +164,7 @@ class Watch(Page):
         if not (pairs and self.state.results):
             text = "Nothing is measured: forgetting needs two steps, and probes."
             if self.state.status in ("starting", "running"):
-                text = "Bars appear once a second step is learned and measured."
+                text = "Bars appear after the second step or, with frozen backbones, the last."
             return self.show("#bars", text)
         pair = self._pair if self._pair in pairs else None
         chart = views.forgetting_chart(self.state.results, self._controls, pair, self._view)

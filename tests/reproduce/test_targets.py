@@ -33,7 +33,8 @@ def test_table_1_and_its_figures_share_runs(reproduce):
     assert rows["ours, resnet8w8", "ΔFM_high"][-1] == pytest.approx(high["fm"] - base["fm"])
     assert rows["ours, resnet8w8", "ceiling"][-1] == pytest.approx(1 - base["fm"])
     assert rows["paper, resnet18", "ΔFM_high"] == [0.22, 0.21, 0.24, 0.23, 0.31, None]
-    assert "colours.npz, demo scale" in printed and "just learned" in printed
+    assert "colours.npz, demo scale" in printed and "Just-learned accuracy" in printed
+    assert printed.count("─\n") == 1  # one table: the rest is in the saved report
     for figure in (2, 5, 8):
         assert "step 1/" not in reproduce("--figure", figure)
     assert blocks("figure-2")[0]["series"] == {
@@ -67,7 +68,8 @@ def test_figures_4_and_7_and_table_2(reproduce):
 
 def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
     printed = reproduce("--table", 1, "--alpha", 1e30, "--batch-size", 4, code=1)
-    assert "finetune high-order (failed)" in printed and "step 1, epoch 1" in printed
+    assert "step 1, epoch 1. Try an --lr below 0.1" in printed
+    assert blocks("table-1")[1]["rows"][2][0] == "finetune high-order (failed)"
     assert [run.status() for run in find_runs(Path("runs"))] == ["failed", "failed", "finished"]
 
 

@@ -63,8 +63,9 @@ def test_spread_seed_control_and_rounding_floor(cli, npz):
     assert chart.control == pytest.approx(np.mean(each, axis=0))
     with next(Path("runs").glob("figure-2*.csv")).open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if row["row"] == "1"]
+    assert [(row["seed"], float(row["value"])) for row in rows[1:3]] == [("1", a[0]), ("2", b[0])]
     assert float(rows[0]["ci95"]) == chart.errors["forgotten"][0]
-    assert (rows[2]["column"], float(rows[2]["value"])) == ("seed control", chart.control[0])
+    assert (rows[6]["column"], float(rows[6]["value"])) == ("seed control", chart.control[0])
 
     pairs, folders = [(1, 1), (1, 3), (2, 2), (2, 3), (3, 3)], probes(runs[0])
     single, double = (

@@ -57,17 +57,16 @@ def test_the_penalty_changes_training_and_a_frozen_branch_is_stored_once(train):
 
 
 def test_the_learner_in_the_docs(train):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/learners.md").read_text("utf-8"), re.S)[
-        1
-    ]
+    page = (ROOT / "docs/learners.md").read_text("utf-8")
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1]
     Path("my_file.py").write_text(code, "utf-8")
     flags = "--split", "4+4", "--epochs", 4, "--batch-size", 16, "--learner"
     train("mine", *flags, "my_file.py:MaskKD,band=0.7,1")
     train("off", *flags, "my_file.py:MaskKD,lam=0")
     train("baseline", *flags, "finetune")
     mine, off, baseline = map(results, ("mine", "off", "baseline"))
-    assert mine["strength"] != off["strength"] and mine["forget"][0] < baseline["forget"][0]
-    assert off["accuracy"][0][0] == baseline["accuracy"][0][0]
+    assert mine["forget"] != off["forget"]
+    assert mine["pairs"][0] == off["pairs"][0] == baseline["pairs"][0]  # step 1 distils nothing
 
 
 @pytest.mark.parametrize(

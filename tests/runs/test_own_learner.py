@@ -63,6 +63,6 @@ def test_a_folder_named_by_the_whole_text_is_found():
 
 def test_a_run_that_diverges_names_the_learning_rate(train):
     assert "--lr below 1e+30" in train("nan", "--lr", 1e30, "--epochs", 3, "--probes", 0, code=1)
-    assert "diverged at step" in train("finite", "--lr", 30, "--epochs", 4, "--probes", 0)
+    assert "seed 1 diverged at step" in train("finite", "--lr", 30, "--epochs", 4, "--probes", 0)
     train("sound", "--epochs", 4, "--probes", 0)
     assert "diverged" not in json.dumps(json.loads(Path("sound/results.json").read_text())["notes"])

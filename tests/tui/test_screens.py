@@ -107,7 +107,7 @@ async def test_a_finished_run_says_what_it_showed_and_offers_a_method(out, launc
     async with ui(out) as d:
         await d.sees("seed 1, in a ", "seed 1, in a2")
         await d.press("enter")
-        await d.sees(f"went from {first:.0%} to {last:.0%}")
+        await d.sees(f"went from {first:.2f} to {last:.2f}")
         await d.press("m")
         await d.sees("der, resnet8w8")
         assert main(launched[0]) == 0
