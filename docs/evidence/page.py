@@ -81,18 +81,11 @@ def tables() -> Iterator[tuple[str, Table]]:
         parts, cell = stated.parts(own), own[targets.BASELINE]
         basis = f"{cell.config.epochs} epochs, {len(cell.results)} seeds"
         rows += [[*row, basis] for row in verdicts.verdicts("", {claim: parts}).rows]
-        yield f"claim {claim}", verdicts.estimates("", parts)
-    names = [
-        "Claim",
-        "The paper says",
-        "Verdict",
-        "Decided by",
-        "Readings for/open/against",
-        "Runs",
-    ]
-    yield "verdicts", Table("", names, rows)
-    headlines = [[row[1], row[2], row[3]] for row in rows]
-    yield "headlines", Table("", [names[1], names[2], names[3]], headlines)
+        distinct = [part for part in parts if part.about != "about 6"]  # it has the same numbers
+        yield f"claim {claim}", verdicts.estimates("", distinct)
+    names = ["Claim", "The paper says", "Verdict", "Decided by", "Readings for/open/against"]
+    yield "verdicts", Table("", [*names, "Runs"], rows)
+    yield "headlines", Table("", names[1:4], [row[1:4] for row in rows])
 
     cells = [(name, cell) for name in SETS for cell in columns[name].values()]
     scores = [
