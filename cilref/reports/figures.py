@@ -118,7 +118,8 @@ def _stacked(axes: Any, chart: Chart) -> dict[str, Any]:
         "preserved": axes.bar(x, kept, color=series_colour(1)),
         "forgotten": axes.bar(x, 1 - kept, bottom=kept, color=series_colour(0), alpha=0.45),
     }
-    axes.errorbar(x, kept, _array(chart.errors.get("preserved")), **_ERRORS)
+    errors = _array(chart.errors.get("preserved"))
+    axes.errorbar(x, np.broadcast_to(kept, x.shape), errors, **_ERRORS)  # undefined is one NaN
     for i, level in enumerate([1 - _array(chart.control), _array(chart.chance)]):
         if chart.level(i):
             drawn |= _level(axes, x, level, i)
