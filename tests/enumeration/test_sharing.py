@@ -43,19 +43,17 @@ def test_sharing_has_at_most_twice_the_plain_error(name, n, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [32, 96])
-def test_with_winograd_it_has_at_most_four_times_the_least_plain_error(size, monkeypatch):
-    """oneDNN's own error depends on the processor. Without it, a convolution is a matrix product,
-    which has the least error of those that we know.
-    """
+def test_with_winograd_it_has_at_most_thrice_a_matrix_products_error(size, monkeypatch):
+    """oneDNN's own error depends on the processor, so the plain path runs without it."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with torch.backends.nnpack.flags(enabled=False):
         shared, plain = errors("resnet18", size, 4, 12, "cpu")
-    assert shared <= 4 * plain
+    assert shared <= 3 * plain
 
 
 @pytest.mark.parametrize(("channels", "side"), [(128, 16), (256, 8), (512, 4)])
 def test_winograds_rounding_in_one_layer(channels, side):
-    """Summed term by term, the worst order that a processor could take, it is 8e-8 √channels."""
+    """It grows with the length of the sum: we measure up to 8e-8 √channels."""
     x, weight = torch.randn(side, side, 8, channels).relu(), torch.randn(channels, channels, 3, 3)
     exact = F.conv2d(x.permute(2, 3, 0, 1).double(), weight.double(), padding=1)
     found = winograd.convolve(x, winograd.transform(weight), torch.zeros(channels))
