@@ -16,6 +16,7 @@ from cilref.commands.showing import BAD_INPUT, show, with_data
 from cilref.config import RUNS, InputError, RunError, digest
 from cilref.data import cifar
 from cilref.data.choosing import open_source
+from cilref.files import preload
 from cilref.reports.views import run_report
 from cilref.reproduce import targets
 from cilref.runs import planning
@@ -52,6 +53,7 @@ def _train(arguments: Namespace, console: Console) -> None:
     planning.plan(options, open_source(options), RUNS, arguments.out)  # refuse before downloading
     options = with_data(options, console)
     planned = planning.plan(options, open_source(options), RUNS, arguments.out)
+    preload("torch")
     from cilref.commands import workers
 
     workers.run_one(planned, console)
@@ -64,6 +66,7 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     if not arguments.dry_run:
         request = replace(request, options=with_data(request.options, console))
         plans, notes = targets.runs_of(request, out)
+    preload("torch")
     from cilref.commands import capacity, dry_run, workers
     from cilref.reproduce import summaries, verdicts
 

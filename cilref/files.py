@@ -1,6 +1,7 @@
 """Writing a file whole or not at all, and loading weights and code. torch is imported late."""
 
 import csv
+import gc
 import hashlib
 import importlib.util
 import io
@@ -102,6 +103,17 @@ def digests(state: Mapping[str, Any]) -> dict[str, str]:
 def slug(text: str) -> str:
     """Text as part of a file's name, on any system."""
     return re.sub(r"[^\w+.]+", "-", text).strip("-.")[:40]
+
+
+def preload(module: str) -> None:
+    """Import a large library. Its objects stay for good, so the collector is spared them all."""
+    if module not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 def require(module: str) -> None:

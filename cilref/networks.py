@@ -85,7 +85,7 @@ def resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
         first = _Block(inputs, outputs, 2 if stage else 1, bottleneck)
         rest = (_Block(outputs, outputs, 1, bottleneck) for _ in range(count - 1))
         layers[f"stage{stage + 1}"], inputs = nn.Sequential(first, *rest), outputs
-    layers["pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    layers["pool"] = nn.Sequential(_Pool(1), nn.Flatten())
     return nn.Sequential(layers), inputs
 
 
@@ -125,6 +125,15 @@ class _Pointwise(nn.Conv2d):
             return super().forward(x)
         # Unlike a slice's, the gradient of this stays channels-last.
         return F.conv2d(F.avg_pool2d(x, 1, self.stride), self.weight)
+
+
+class _Pool(nn.AdaptiveAvgPool2d):
+    """The mean over positions, taken in training so that its gradient stays channels-last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(x)
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))[..., None, None]
 
 
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> tuple[nn.Module, nn.Module]:

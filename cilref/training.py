@@ -14,6 +14,7 @@ from cilref.data.tensors import Data, sample_by_class
 from cilref.memory import herd
 from cilref.networks import Network, frozen_copy, is_frozen, move
 from cilref.penalty import interaction_loss, penalised_loss
+from cilref.runs.momentum import Momentum
 from cilref.splits import step_classes
 
 
@@ -196,13 +197,9 @@ def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor
     return interaction_loss(module, x, step.baseline, m1, m2, logits=clean, update_batchnorm=update)
 
 
-def _optimiser(module: nn.Module, schedule: Schedule) -> torch.optim.Optimizer:
+def _optimiser(module: nn.Module, schedule: Schedule) -> torch.optim.Optimizer | Momentum:
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if schedule.optimiser:
-        return schedule.optimiser(parameters, weight_decay=schedule.weight_decay)
-    return torch.optim.SGD(
-        parameters, momentum=0.9, weight_decay=schedule.weight_decay, foreach=True
-    )
+    return (schedule.optimiser or Momentum)(parameters, weight_decay=schedule.weight_decay)
 
 
 def _rate(schedule: Schedule, config: Config, epochs_done: int) -> float:

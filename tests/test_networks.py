@@ -17,6 +17,17 @@ def test_every_backbones_gradients_equal_those_in_float64():
     assert b"width 4: 32" in done.stdout
 
 
+def test_the_pool_is_the_mean_and_its_gradient_stays_channels_last():
+    from cilref.networks import resnet
+
+    x = torch.randn(2, 5, 3, 4).permute(0, 3, 1, 2).requires_grad_()
+    y = resnet("resnet8")[0].pool(x)
+    (gradient,) = torch.autograd.grad(y.sum(), x)
+    torch.testing.assert_close(y, nn.AdaptiveAvgPool2d(1)(x).flatten(1))
+    torch.testing.assert_close(gradient, torch.full_like(x, 1 / 15))
+    assert gradient.is_contiguous(memory_format=torch.channels_last)
+
+
 def convolution_errors(backbone, x):
     """Each convolution alone, on its real input. Through a ReLU, rounding could flip a gradient."""
     inputs = {}

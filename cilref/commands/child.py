@@ -21,6 +21,7 @@ from rich.console import Console
 
 from cilref.commands.showing import BAD_INPUT
 from cilref.config import RunError
+from cilref.files import preload
 from cilref.runs.planning import Plan
 from cilref.runs.store import Busy
 
@@ -33,6 +34,9 @@ PATIENCE = 0.2  # seconds that any worker waits for a lock, before it tries anot
 _MARK = "\0cilref "  # sets an event apart from what a user's learner prints
 _ERRORS = Busy, *BAD_INPUT, RunError, OSError, KeyboardInterrupt  # raised again by the parent
 _GRACE = 3  # seconds to end in
+# On Linux, keep one batch's memory for the next, in huge pages, and recycle small blocks quickly.
+_MALLOC = f"mmap_threshold={2**25} trim_threshold={2**28} hugetlb=1 mxfast=0 tcache_count=200"
+_TUNING = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _MALLOC.split())}
 
 
 class Child:
@@ -48,7 +52,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={"LOCAL_RANK": str(rank), **os.environ, **settings},
+            env={"LOCAL_RANK": str(rank), **_TUNING, **os.environ, **settings},
         )
         self._console, self._unsent, self._stopped = console, [plans], False
         self._lines = SimpleQueue[bytes | None]()
@@ -116,6 +120,7 @@ def _serve() -> None:
     orders, pipe = SimpleQueue[Any](), os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Windows loads no library while stdin is read
     Thread(target=_receive, args=[pipe, orders], daemon=True).start()
+    preload("torch")
     from cilref.runs import experiment, setup
     from cilref.runs.origin import Origin
 

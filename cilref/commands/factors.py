@@ -12,7 +12,7 @@ from cilref.commands import grammar, showing
 from cilref.config import RUNS, InputError, changed, flag
 from cilref.extensions.settings import Init
 from cilref.factors import spreadsheet, study
-from cilref.files import require, write_csv, write_json
+from cilref.files import preload, require, write_csv, write_json
 from cilref.reports.report import Report, Table, file_stem
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def _run_study(arguments: Namespace, console: Console) -> int:
         return study.grid(options, data, *narrowed, out)
 
     cells = grid()  # bad input is refused before any download
+    preload("torch")
     from cilref.commands import capacity, dry_run, workers
 
     if arguments.dry_run:

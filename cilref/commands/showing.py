@@ -10,7 +10,7 @@ from rich.console import Console
 
 from cilref.config import InputError, Options
 from cilref.data import cifar
-from cilref.files import replacing
+from cilref.files import preload, replacing
 from cilref.reports import latex, terminal
 from cilref.reports.report import Report, Table
 
@@ -47,6 +47,7 @@ def show(
         if re.fullmatch(r"\d+-(table\.tex|chart\.pdf)", stale.name):
             stale.unlink()
     if can_plot():
+        preload("matplotlib.figure")
         from cilref.reports import figures
 
         figures.save(report, out / f"{pieces.name}.png", picture)

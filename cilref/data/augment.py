@@ -92,7 +92,9 @@ def _crop_and_flip(images: Tensor) -> Tensor:
     columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
     padded = F.pad(images, (0, 0, pad, pad, pad, pad))
     each = torch.arange(count, device=device)[:, None, None]
-    return padded[each, rows[..., None], columns[:, None]]
+    wide = side + 2 * pad
+    places = (each * wide + rows[..., None]) * wide + columns[:, None]
+    return padded.flatten(0, 2).index_select(0, places.flatten()).view(images.shape)
 
 
 def _brighten(images: Tensor) -> Tensor:
