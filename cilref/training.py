@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from cilref.config import Config, RunError, digest
 from cilref.data.augment import AUGMENTATIONS, Augmentation
@@ -14,7 +15,6 @@ from cilref.data.tensors import Data, sample_by_class
 from cilref.memory import herd
 from cilref.networks import Network, frozen_copy, is_frozen, move
 from cilref.penalty import interaction_loss, penalised_loss
-from cilref.runs.momentum import Momentum
 from cilref.splits import step_classes
 
 
@@ -197,9 +197,9 @@ def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor
     return interaction_loss(module, x, step.baseline, m1, m2, logits=clean, update_batchnorm=update)
 
 
-def _optimiser(module: nn.Module, schedule: Schedule) -> torch.optim.Optimizer | Momentum:
+def _optimiser(module: nn.Module, schedule: Schedule) -> "torch.optim.Optimizer | _Momentum":
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    return (schedule.optimiser or Momentum)(parameters, weight_decay=schedule.weight_decay)
+    return (schedule.optimiser or _Momentum)(parameters, weight_decay=schedule.weight_decay)
 
 
 def _rate(schedule: Schedule, config: Config, epochs_done: int) -> float:
@@ -229,3 +229,32 @@ def features_of(network: Any, data: Data, images: Tensor, batch_size: int) -> Te
     """What the head reads for these training images: unaugmented, in eval mode. -> [N, D]."""
     batches = data.batches(data.train, images.split(batch_size))
     return torch.cat([network.eval().features(x) for x, _ in batches])
+
+
+class _Momentum:
+    """`torch.optim.SGD`'s steps and saved state. That class takes a second or two to import."""
+
+    def __init__(self, parameters: list[Any], weight_decay: float) -> None:
+        if not parameters:
+            raise ValueError("there is nothing to train: every parameter is frozen")
+        plain = {"dampening": 0, "nesterov": False, "maximize": False}
+        self.param_groups: list[Any] = [{"momentum": 0.9, "weight_decay": weight_decay, **plain}]
+        self._parameters, self._velocities = parameters, dict[int, Tensor | None]()
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        used = {i: p for i, p in enumerate(self._parameters) if p.grad is not None}
+        gradients, velocities = [p.grad for p in used.values()], [*map(self._velocities.get, used)]
+        sgd([*used.values()], gradients, velocities, foreach=True, **self.param_groups[0])
+        self._velocities.update(zip(used, velocities, strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": {i: {"momentum_buffer": v} for i, v in self._velocities.items()}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for i, state in saved["state"].items():
+            self._velocities[i] = state["momentum_buffer"].to(self._parameters[i], copy=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from cilref.runs.momentum import Momentum
+from cilref.training import _Momentum
 
 
 def train(model, optimiser, batches):
@@ -22,7 +22,7 @@ def torchs(model):
 
 
 def ours(model):
-    return Momentum(list(model.parameters()), weight_decay=0.01)
+    return _Momentum(list(model.parameters()), weight_decay=0.01)
 
 
 @pytest.mark.parametrize("first", [ours, torchs])
@@ -40,4 +40,4 @@ def test_it_takes_torchs_steps_and_resumes_from_either_state(first):
 
 def test_nothing_to_train_is_an_error():
     with pytest.raises(ValueError, match="frozen"):
-        Momentum([], weight_decay=0)
+        _Momentum([], weight_decay=0)
