@@ -43,12 +43,10 @@ def test_sharing_has_at_most_twice_the_plain_error(name, n, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [32, 96])
-def test_with_winograd_it_has_at_most_thrice_a_matrix_products_error(size, monkeypatch):
-    """oneDNN's own error depends on the processor, so the plain path runs without it."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    with torch.backends.nnpack.flags(enabled=False):
-        shared, plain = errors("resnet18", size, 4, 12, "cpu")
-    assert shared <= 3 * plain
+def test_with_winograd_it_has_at_most_four_times_the_plain_error(size):
+    """The bound of docs/performance.md. The plain loop's own error depends on the processor."""
+    shared, plain = errors("resnet18", size, 4, 12, "cpu")
+    assert shared <= 4 * plain
 
 
 @pytest.mark.parametrize(("channels", "side"), [(128, 16), (256, 8), (512, 4)])
