@@ -87,7 +87,9 @@ def tables() -> Iterator[tuple[str, Table]]:
     yield "verdicts", Table("", [*names, "Runs"], rows)
     yield "headlines", Table("", names[1:4], [row[1:4] for row in rows])
 
-    cells = [(name, cell) for name in SETS for cell in columns[name].values()]
+    yield from recipe(columns["recipe"])
+
+    cells = [(name, cell) for name in ("long", "learners") for cell in columns[name].values()]
     scores = [
         [name, cell.name, str(len(cell.results)), *map(cell.number, ACCURACIES.values())]
         for name, cell in cells
@@ -102,6 +104,20 @@ def tables() -> Iterator[tuple[str, Table]]:
         ]
     names = ["Model", "% of the strength", "Order 1", *"23456"]
     yield "chance", replace(spread.table("", names, shares, ""), style=".1f")
+
+
+def recipe(found: Column) -> Iterator[tuple[str, Table]]:
+    """The one run of PyCIL's whole recipe: its accuracy, and each part over all readings."""
+    (first, kept), (_, second) = found[targets.BASELINE].results[0].accuracy
+    names = ["Accuracy", "First step", "Second step", "First step, after the second"]
+    yield "recipe accuracy", Table("", names, [["cilref", first, second, kept]], style=".3f")
+    rows = []
+    for claim in (1, 2, 3):
+        parts = rules.CLAIMS[claim].parts(found)
+        for name in dict.fromkeys(part.name for part in parts):
+            values = [float(part.values[0]) for part in parts if part.name == name]
+            rows.append([str(claim), name, values[0], min(values), max(values)])
+    yield "recipe", Table("", ["Claim", "Part", "Our reading", "Least", "Most"], rows, style=".3g")
 
 
 def rebuilt(page: Path, found: dict[str, Table]) -> str:
