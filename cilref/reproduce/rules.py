@@ -1,4 +1,4 @@
-"""The paper's seven claims, each as statistics with a rule for deciding (docs/results.md).
+"""The paper's seven claims, each as statistics with a rule for deciding (docs/rules.md).
 
 A statistic is one number for each seed. Differences are between runs of the same seed. A reading
 is a choice for each ruling that bears on the claim, and ours comes first.

@@ -25,7 +25,7 @@ def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
     notes = [
         "A part holds if its interval lies inside the claimed range, and does not if it lies "
         "outside. A claim holds if all its parts do, under every reading of the paper. "
-        "docs/results.md has the rules.",
+        "docs/rules.md has the rules.",
         *notes,
     ]
     if request.options.scale != "paper":

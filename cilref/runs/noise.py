@@ -1,6 +1,6 @@
 """What tells a finding from noise: the spread over seeds, the seed control and the rounding floor.
 
-The paper has none of them. docs/results.md says what each does and does not show.
+The paper has none of them. docs/rules.md says what each does and does not show.
 """
 
 import math

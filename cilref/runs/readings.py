@@ -1,6 +1,6 @@
 """What else a run's saved outputs say: Eq. 5 under other readings of the paper, and sparsity.
 
-docs/results.md defines the readings. Nothing here runs a network, so it serves old folders too.
+docs/rules.md defines the readings. Nothing here runs a network, so it serves old folders too.
 """
 
 from contextlib import suppress

@@ -76,16 +76,21 @@ def tables() -> Iterator[tuple[str, Table]]:
     for claim, stated in rules.CLAIMS.items():
         own = paired(next(columns[name] for name in SETS if claim in SETS[name]), claim)
         if not own:
-            rows.append([str(claim), stated.statement, "not recorded yet", "", "", ""])
+            rows.append([str(claim), stated.statement, "not recorded yet", "", ""])
             continue
         parts, cell = stated.parts(own), own[targets.BASELINE]
         basis = f"{cell.config.epochs} epochs, {len(cell.results)} seeds"
-        rows += [[*row, basis] for row in verdicts.verdicts("", {claim: parts}).rows]
+        whole, *halves = verdicts.verdicts("", {claim: parts}).rows
+        rows.append([*whole[:4], basis])
+        if claim == 4:
+            yield "claim 4", each_learner(parts)
+            continue
+        rows += [["", *half[1:4], ""] for half in halves]
         distinct = [part for part in parts if part.about != "about 6"]  # it has the same numbers
         yield f"claim {claim}", verdicts.estimates("", distinct)
-    names = ["Claim", "The paper says", "Verdict", "Decided by", "Readings for/open/against"]
+    names = ["Claim", "The paper says", "Verdict", "Decided by"]
     yield "verdicts", Table("", [*names, "Runs"], rows)
-    yield "headlines", Table("", names[1:4], [row[1:4] for row in rows])
+    yield "headlines", Table("", names[1:], [row[1:4] for row in rows])
 
     yield from recipe(columns["recipe"])
 
@@ -104,6 +109,20 @@ def tables() -> Iterator[tuple[str, Table]]:
         ]
     names = ["Model", "% of the strength", "Order 1", *"23456"]
     yield "chance", replace(spread.table("", names, shares, ""), style=".1f")
+
+
+def each_learner(parts: list[rules.Part]) -> Table:
+    """Claim 4 under our reading, as an amount and as a share, and its verdict over all readings."""
+    rows, ours = [], parts[0].reading
+    for learner in dict.fromkeys(part.about for part in parts):
+        own = [part for part in parts if part.about == learner]
+        amounts = [1000 * part.values for part in own if part.reading == ours]
+        shares = [100 * part.values for part in own if part.reading == ours | {"measure": "share"}]
+        decided = ", ".join(rules.deciding(own))
+        rows.append([learner, *amounts, *shares, rules.verdict(own), decided])
+    names = ["ΔI_forget × 1000", "low − others", "As a share, %", "low − others, %"]
+    table = spread.table("", ["Learner", *names, "Verdict", "Decided by"], rows, "")
+    return replace(table, style=".1f")
 
 
 def recipe(found: Column) -> Iterator[tuple[str, Table]]:
