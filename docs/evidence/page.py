@@ -27,6 +27,7 @@ from cilref.runs.store import Run, find_runs  # noqa: E402
 
 PAGES = HERE.parent / "results.md", HERE.parents[1] / "README.md"
 SETS = {"long": (1, 2, 3, 6, 7), "learners": (4, 5), "recipe": ()}  # the verdicts that each gives
+COUNTS = "Readings for/open/against"
 
 
 def record(run: Run) -> None:
@@ -58,16 +59,14 @@ def column(name: str) -> Column:
 
 
 def paired(found: Column, claim: int) -> Column:
-    """The claim's models on the seeds that they all have. Nothing, if one is not recorded."""
+    """The claim's models on the seeds that they all have."""
     request = targets.Request(
         "claims", Options(), learners=("finetune",) * (claim == 7), claims=(claim,)
     )
     models = [m for m in targets.claim_models(request)[claim] if not (m.penalty and m.other_ruling)]
-    if not found.keys() >= set(models):
-        return {}
     seeds = set.intersection(*({r.config.seed for r in found[m].results} for m in models))
     kept = {m: [r for r in found[m].results if r.config.seed in seeds] for m in models}
-    return {m: replace(found[m], results=kept[m], runs=[]) for m in models} if seeds else {}
+    return {m: replace(found[m], results=kept[m], runs=[]) for m in models}
 
 
 def tables() -> Iterator[tuple[str, Table]]:
@@ -75,31 +74,26 @@ def tables() -> Iterator[tuple[str, Table]]:
     columns, rows = {name: column(name) for name in SETS}, []
     for claim, stated in rules.CLAIMS.items():
         own = paired(next(columns[name] for name in SETS if claim in SETS[name]), claim)
-        if not own:
-            rows.append([str(claim), stated.statement, "not recorded yet", "", ""])
-            continue
         parts, cell = stated.parts(own), own[targets.BASELINE]
         basis = f"{cell.config.epochs} epochs, {len(cell.results)} seeds"
         whole, *halves = verdicts.verdicts("", {claim: parts}).rows
-        rows.append([*whole[:4], basis])
+        rows.append([*whole, basis])
         if claim == 4:
-            yield "claim 4", each_learner(parts)
+            yield "claim 4", each_learner(parts, halves)
             continue
-        rows += [["", *half[1:4], ""] for half in halves]
+        rows += [["", *half[1:], ""] for half in halves]
         distinct = [part for part in parts if part.about != "about 6"]  # it has the same numbers
         yield f"claim {claim}", verdicts.estimates("", distinct)
-    names = ["Claim", "The paper says", "Verdict", "Decided by"]
+    names = ["Claim", "The paper says", "Verdict", "Decided by", COUNTS]
     yield "verdicts", Table("", [*names, "Runs"], rows)
-    yield "headlines", Table("", names[1:], [row[1:4] for row in rows])
+    yield "headlines", Table("", names[1:], [row[1:5] for row in rows])
 
     yield from recipe(columns["recipe"])
 
-    cells = [(name, cell) for name in ("long", "learners") for cell in columns[name].values()]
-    scores = [
-        [name, cell.name, str(len(cell.results)), *map(cell.number, ACCURACIES.values())]
-        for name, cell in cells
-    ]
-    yield "accuracy", spread.table("", ["Set", "Model", "Seeds", *ACCURACIES], scores, "")
+    for name in ("long", "learners"):
+        cells = columns[name].values()
+        scores = [[cell.name, *map(cell.number, ACCURACIES.values())] for cell in cells]
+        yield f"{name} accuracy", spread.table("", ["Model", *ACCURACIES], scores, "")
     shares = []
     for cell in paired(columns["long"], 2).values():
         _, kept, chance = 100 * cell.parts("share")
@@ -111,17 +105,16 @@ def tables() -> Iterator[tuple[str, Table]]:
     yield "chance", replace(spread.table("", names, shares, ""), style=".1f")
 
 
-def each_learner(parts: list[rules.Part]) -> Table:
+def each_learner(parts: list[rules.Part], judged: list[list[str]]) -> Table:
     """Claim 4 under our reading, as an amount and as a share, and its verdict over all readings."""
     rows, ours = [], parts[0].reading
-    for learner in dict.fromkeys(part.about for part in parts):
+    for learner, row in zip(dict.fromkeys(part.about for part in parts), judged, strict=True):
         own = [part for part in parts if part.about == learner]
         amounts = [1000 * part.values for part in own if part.reading == ours]
         shares = [100 * part.values for part in own if part.reading == ours | {"measure": "share"}]
-        decided = ", ".join(rules.deciding(own))
-        rows.append([learner, *amounts, *shares, rules.verdict(own), decided])
+        rows.append([learner, *amounts, *shares, *row[2:]])
     names = ["ΔI_forget × 1000", "low − others", "As a share, %", "low − others, %"]
-    table = spread.table("", ["Learner", *names, "Verdict", "Decided by"], rows, "")
+    table = spread.table("", ["Learner", *names, "Verdict", "Decided by", COUNTS], rows, "")
     return replace(table, style=".1f")
 
 
@@ -159,16 +152,12 @@ def draw() -> None:
     long, learners = column("long"), column("learners")
     sections = {
         "forgetting": summaries.shares({"40 epochs": paired(long, 2)}),
-        "learners": summaries.less_forgetting(
-            {"learners": c} if (c := paired(learners, 4)) else {}
-        ),
-        "penalty": verdicts.strengths_both_ways({"40 epochs": c} if (c := paired(long, 6)) else {}),
+        "learners": summaries.less_forgetting({"30 epochs": paired(learners, 4)}),
+        "penalty": verdicts.strengths_both_ways({"40 epochs": paired(long, 6)}),
     }
     for name, blocks in sections.items():
-        if charts := list(blocks):
-            figures.save(
-                Report(name, "Recorded runs", "CIFAR-100", "small", charts), HERE / f"{name}.png"
-            )
+        report = Report(name, "Recorded runs", "CIFAR-100", "small", list(blocks))
+        figures.save(report, HERE / f"{name}.png")
 
 
 if __name__ == "__main__":
