@@ -1,4 +1,4 @@
-"""Rebuild the recorded tables and charts of docs/results.md and the README. It needs no data.
+"""Rebuild the recorded tables and charts of the docs and the README. It needs no data.
 
     python docs/evidence/page.py [RUN…]
 
@@ -25,7 +25,7 @@ from cilref.runs import readings  # noqa: E402
 from cilref.runs.naming import folder_name  # noqa: E402
 from cilref.runs.store import Run, find_runs  # noqa: E402
 
-PAGES = HERE.parent / "results.md", HERE.parents[1] / "README.md"
+PAGES = HERE.parent / "results.md", HERE.parent / "learners.md", HERE.parents[1] / "README.md"
 SETS = {"long": (1, 2, 3, 6, 7), "learners": (4, 5), "recipe": ()}  # the verdicts that each gives
 COUNTS = "Readings for/open/against"
 
@@ -83,7 +83,10 @@ def tables() -> Iterator[tuple[str, Table]]:
             continue
         rows += [["", *half[1:], ""] for half in halves]
         distinct = [part for part in parts if part.about != "about 6"]  # it has the same numbers
-        yield f"claim {claim}", verdicts.estimates("", distinct)
+        table = verdicts.estimates("", distinct)
+        if claim == 5:  # our reading, and shares: the other rulings alone change no verdict
+            table = replace(table, rows=table.rows[:2])
+        yield f"claim {claim}", table
     names = ["Claim", "The paper says", "Verdict", "Decided by", COUNTS]
     yield "verdicts", Table("", [*names, "Runs"], rows)
     yield "headlines", Table("", names[1:], [row[1:5] for row in rows])
