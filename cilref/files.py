@@ -9,11 +9,13 @@ import json
 import os
 import pickle
 import re
+import signal
 import sys
+import threading
 import time
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,6 +46,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl+C waits for the block's end. zipfile would turn it into an error of its own."""
+    held: list[int] = []
+    gets_signals = threading.current_thread() is threading.main_thread()
+    with ExitStack() as handlers:
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            if gets_signals and signal.getsignal(stop) is signal.default_int_handler:
+                handlers.callback(signal.signal, stop, signal.default_int_handler)
+                signal.signal(stop, lambda number, _: held.append(number))
+        yield
+    if held:
+        raise KeyboardInterrupt
 
 
 def write_json(path: Path, value: Any) -> None:

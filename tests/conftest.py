@@ -102,7 +102,9 @@ def snapshot(folder):
 
 
 def spawn(*words, prelude="", **popen):
-    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); {prelude}\n"
+    # A shell's background job ignores Ctrl+C, and so would its children.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += f"import sys; sys.path.insert(0, {str(ROOT)!r}); {prelude}\n"
     code += "from cilref.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", code, *map(str, words)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **popen)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from cilref import forgetting, interactions
 from cilref.config import InputError, Probing, defined
-from cilref.files import replacing
+from cilref.files import replacing, uninterrupted
 from cilref.runs.results import Pair, Parts, Results
 from cilref.runs.store import Run
 
@@ -33,7 +33,7 @@ class Probes:
 
     def save(self, name: str, **arrays: Any) -> None:
         if not zipfile.is_zipfile(path := self.folder / f"{name}.npz"):
-            with replacing(path) as stream:
+            with uninterrupted(), replacing(path) as stream:
                 np.savez(stream, **{k: v for k, v in arrays.items() if v is not None})
 
     def probe(self, k: int, i: int) -> dict[str, np.ndarray]:
@@ -50,7 +50,7 @@ class Probes:
         """values: the log-odds [2**n]; logits: what they came from [2**n, C]."""
         p, top = logits.cpu().float().softmax(dim=1).max(dim=1)
         percent = (100 * p).round().to(torch.uint8)
-        with replacing(self._file(k, i, t).with_suffix(".npz")) as stream:
+        with uninterrupted(), replacing(self._file(k, i, t).with_suffix(".npz")) as stream:
             np.savez_compressed(stream, top=top.int().numpy(), percent=percent.numpy())
         with replacing(self._file(k, i, t)) as stream:
             np.save(stream, values.cpu().numpy())

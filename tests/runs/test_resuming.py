@@ -61,6 +61,22 @@ def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
     assert results("run") == results("whole")
 
 
+@pytest.mark.parametrize("member", ["baseline.npy", "top.npy"])
+def test_a_stop_while_an_archive_is_half_written_is_a_stop(member, train, monkeypatch):
+    def interrupted(archive, name, *args, real=zipfile.ZipFile.open, **kwargs):
+        handle = real(archive, name, *args, **kwargs)
+        if name == member and archive.mode == "w":
+            signal.raise_signal(signal.SIGTERM)
+        return handle
+
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile.ZipFile, "open", interrupted)
+        assert "stopped" in train("run", code=130)
+    train("run")
+    train("whole")
+    assert results("run") == results("whole")
+
+
 def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
     train("run")
     expected = next(checkpoints.read(Run(Path("run"))))
@@ -114,8 +130,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch
     monkeypatch.setenv("CILREF_CACHE", "another")  # which has no initial training in it
     events = Run(Path("whole")).events()[0]
     run, target = Run(Path("killed")), chance.randrange(1, len(events) - 2)
-    prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    prelude += f"; from cilref.runs import journal; journal.SAVE_EVERY = {chance.choice([0, 30])}"
+    prelude = f"from cilref.runs import journal; journal.SAVE_EVERY = {chance.choice([0, 30])}"
     with spawn(*words, "--out", "killed", prelude=prelude) as process:
         wait_for(lambda: len(run.events()[0]) >= target or process.poll() is not None)
         time.sleep(chance.uniform(0, 0.03))  # the moment itself is what is random
