@@ -20,6 +20,8 @@ def forgotten_and_preserved(before: Tensor, after: Tensor) -> tuple[Tensor, Tens
     preserve = Γ · min(|I_k|, |I_t|), where Γ = 1 if the two have the same sign, else 0;
     forget = |I_k| − preserve. Signed I_k and I_t, of any one shape -> (forget, preserve).
     """
+    # This corrects the paper, whose Γ tests the product of two strengths, which is never negative.
+    # Its text and its Eq. 21 compare the signs of the interactions, and so do we.
     gamma = before.sign() * after.sign() > 0
     preserve = gamma * torch.minimum(before.abs(), after.abs())
     return before.abs() - preserve, preserve
@@ -34,22 +36,25 @@ def preserved_by_chance(before: Tensor, after: Tensor) -> Tensor:
 
 
 def mean_by_order(values: Tensor) -> Tensor:
-    """E_{S ⊆ N, |S| = m} for each order m = 1..n. [..., 2**n] -> [..., n]."""
+    """E_{S ⊆ N, |S| = m} for each order m = 1..n. [..., 2**n] -> [..., n].
+
+    I(∅) has order 0, and is left out. An order is NaN only if one of its own subsets is.
+    """
     order = orders(values)
-    of_order = order[:, None] == torch.arange(1, int(order[-1]) + 1, device=order.device)
-    return values @ of_order.to(values.dtype) / of_order.sum(dim=0)
+    n = int(order[-1])
+    return torch.stack([values[..., order == m].mean(dim=-1) for m in range(1, n + 1)], dim=-1)
 
 
 def mean_over_steps(pairs: Mapping[tuple[int, int], Tensor]) -> Tensor:
     """Eq. 5: the mean over t = 2..T of the mean over k = 1..t−1.
 
-    pairs[k, t] is E_x E_{|S| = m} of a part of Eq. 4. The paper divides its T − 1 terms by T − 2;
-    this is their mean. {(k, t): [..., n]} -> [..., n].
+    pairs[k, t] is E_x E_{|S| = m} of a part of Eq. 4. {(k, t): [..., n]} -> [..., n].
     """
     means = [
         torch.stack([value for (_, later), value in pairs.items() if later == t]).mean(dim=0)
         for t in sorted({t for _, t in pairs})
     ]
+    # This corrects the paper, which divides these T − 1 terms by T − 2.
     return torch.stack(means).mean(dim=0)
 
 
@@ -60,17 +65,21 @@ def delta_forget(base: Tensor, cil: Tensor) -> Tensor:
 
 def strength(effects: Tensor) -> Tensor:
     """Figure 5: the strength of each order, E_{|S| = m} |I(S)|. [..., 2**n] -> [..., n]."""
+    # The paper's formula has no absolute value, but it calls the result a strength.
     return mean_by_order(effects.abs())
 
 
-def totals(means: Tensor) -> Tensor:
-    """From a mean per subset to the sum over all C(n, m) subsets of order m. [..., n] -> same."""
-    n = means.shape[-1]
-    return means * means.new_tensor([comb(n, m) for m in range(1, n + 1)])
+def totals(means: Tensor, n: int | None = None) -> Tensor:
+    """From a mean per subset to the sum over all C(n, m) subsets of order m. [..., m] -> the same.
+
+    Give `n`, the number of variables, if `means` stops at a lower order than n.
+    """
+    highest = means.shape[-1]
+    return means * means.new_tensor([comb(n or highest, m) for m in range(1, highest + 1)])
 
 
 def shares(forget: Tensor, preserve: Tensor) -> tuple[Tensor, Tensor]:
-    """Each part of Eq. 4 as a share of their sum, the strength |I_k|. NaN where that is 0."""
+    """Each part of Eq. 4 as a share of the strength |I_k|, their sum. NaN where the sum is 0."""
     return forget / (forget + preserve), preserve / (forget + preserve)
 
 

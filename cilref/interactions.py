@@ -38,7 +38,8 @@ def harsanyi_literal(values: Tensor) -> Tensor:
     subsets, order = torch.arange(f.shape[-1], device=f.device), orders(f)
     effects = torch.empty_like(f)
     for S in range(f.shape[-1]):
-        U = subsets[subsets & S == subsets]
+        # U & S clears the bits of U that S lacks. If that changes nothing, then U ⊆ S.
+        U = subsets[(subsets & S) == subsets]
         effects[..., S] = ((-1) ** (order[S] - order[U]) * f[..., U]).sum(dim=-1)
     return effects
 
@@ -46,12 +47,13 @@ def harsanyi_literal(values: Tensor) -> Tensor:
 def harsanyi(values: Tensor) -> Tensor:
     """Eq. 2 as the Möbius transform: for each variable in turn, "with it" minus "without it".
 
-    n · 2**(n−1) subtractions. [..., 2**n] -> [..., 2**n], float64.
+    For two variables, I(AB) = (f(AB) − f(B)) − (f(A) − f(∅)). That takes n · 2**(n−1) subtractions
+    in all. [..., 2**n] -> [..., 2**n], float64.
     """
     effects = as_float64(values).clone(memory_format=torch.contiguous_format)
     for i in range(_count_variables(values)):
-        pairs = effects.view(-1, 2, 2**i)
-        pairs.select(1, 1).sub_(pairs.select(1, 0))
+        without_i, with_i = _split_by_variable(effects, i)
+        with_i -= without_i
     return effects
 
 
@@ -62,8 +64,8 @@ def subset_sums(effects: Tensor) -> Tensor:
     """
     values = as_float64(effects).clone(memory_format=torch.contiguous_format)
     for i in range(_count_variables(effects)):
-        pairs = values.view(-1, 2, 2**i)
-        pairs.select(1, 1).add_(pairs.select(1, 0))
+        without_i, with_i = _split_by_variable(values, i)
+        with_i += without_i
     return values
 
 
@@ -100,7 +102,7 @@ def normaliser(values: Tensor) -> Tensor:
 def orders(values: Tensor) -> Tensor:
     """The order |S| of every subset that `values` covers. [..., 2**n] -> [2**n]."""
     order = torch.zeros(1, dtype=torch.long, device=values.device)
-    for _ in range(_count_variables(values)):
+    for _ in range(_count_variables(values)):  # every subset so far, then each with one more
         order = torch.cat([order, order + 1])
     return order
 
@@ -152,8 +154,18 @@ def patch_cells(patch: Any) -> list[int]:
 
 
 def as_float64(x: Tensor) -> Tensor:
-    """On its own device, or on the CPU if that is mps, which has no float64."""
+    """A float64 version of x. It moves to the CPU if x is on mps, which has no float64."""
     return (x.cpu() if x.is_mps else x).double()
+
+
+def _split_by_variable(values: Tensor, i: int) -> tuple[Tensor, Tensor]:
+    """Two views of `values`: at each subset S that lacks variable i, and at S ∪ {i}.
+
+    As the index counts up, its bit i is 0 for 2**i entries, then 1 for the next 2**i, and so on.
+    So a reshape pairs the subsets. For i = 1 it pairs 0, 1, 4, 5, … with 2, 3, 6, 7, …
+    """
+    pairs = values.view(-1, 2, 2**i)
+    return pairs.select(1, 0), pairs.select(1, 1)
 
 
 def _count_variables(values: Tensor) -> int:

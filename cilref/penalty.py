@@ -1,6 +1,7 @@
 """Section 3.3: a loss that keeps a network from using interactions of some orders (Eq. 7–10).
 
-Here the variables are all 64 cells of the grid, and m₁ ≤ m₂ are shares of them.
+Here the variables are all 64 cells of the grid, and m₁ ≤ m₂ are shares of them. The four equations
+come first. The helpers below them save passes, and protect BatchNorm's statistics.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,25 +23,22 @@ def output_change(
 
     `logits`, if given, is model(x). x: [B, C, H, W]; baseline: [C, H, W] -> [B, classes].
     """
-    n = GRID**2
-    rank = torch.rand(len(x), n, device=x.device).argsort(dim=1)  # S_i: the cells of lowest rank
-    rank = rank[:, None, cells(*x.shape[-2:]).to(x.device, non_blocking=x.is_cuda)]
+    size1, size2 = _sizes(GRID**2, m1, m2)
+    rank = _random_ranks(x)  # S_i is the size_i cells of lowest rank, so that S₁ ⊆ S₂
 
     def f(size: int) -> Tensor:
-        if size == n and logits is not None:
-            return logits
-        if size == 0:  # B equal images have the batch statistics of two; BatchNorm refuses one
-            return model(baseline.expand_as(x)[:2].contiguous())[:1]
-        return model(torch.where(rank < size, x, baseline))
+        masked = torch.where(rank < size, x, baseline)
+        return _output(model, masked, size, logits)
 
-    size1, size2 = _sizes(n, m1, m2)
     return f(size2) - f(size1)
 
 
 def order_weights(n: int, m1: float, m2: float) -> Tensor:
     """Eq. 8, Theorem 3: E[Δf] = Σ_m w(m) · E_{|S| = m} I(S), with w(m) = C(m₂n, m) − C(m₁n, m).
 
-    C(a, m) = 0 for m > a, which gives the paper's three cases. -> w(0..n), float64.
+    C(a, m) = 0 for m > a, which gives the paper's three cases. w(m) counts the subsets of order m
+    that lie in S₂ but not in S₁, so any one interaction has the weight w(m) / C(n, m).
+    -> w(0..n), float64.
     """
     size1, size2 = _sizes(n, m1, m2)
     weights = [float(comb(size2, m) - comb(size1, m)) for m in range(n + 1)]
@@ -78,8 +76,27 @@ def _sizes(n: int, m1: float, m2: float) -> tuple[int, int]:
     return round(m1 * n), round(m2 * n)
 
 
+def _random_ranks(x: Tensor) -> Tensor:
+    """Shuffle each image's 64 cells, and give every pixel its cell's rank. -> [B, 1, H, W]."""
+    rank = torch.rand(len(x), GRID**2, device=x.device).argsort(dim=1)
+    cell = cells(*x.shape[-2:]).to(x.device, non_blocking=x.is_cuda)
+    return rank[:, None, cell]
+
+
+def _output(model: _Model, masked: Tensor, visible: int, logits: Tensor | None) -> Tensor:
+    """model(masked), with a shortcut when all the cells are visible, or none."""
+    if visible == GRID**2 and logits is not None:
+        return logits
+    if visible == 0:
+        # The images are now all equal, so one would do. But BatchNorm refuses a batch of one, and
+        # two equal images have the same batch statistics as any number of them.
+        return model(masked[:2].contiguous())[:1]
+    return model(masked)
+
+
 @contextmanager
 def _running_statistics_kept(model: _Model) -> Iterator[None]:
+    """Within this, BatchNorm still uses each batch's statistics, but does not remember them."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     batchnorms = (m for m in modules if isinstance(m, nn.modules.batchnorm._BatchNorm))
     tracking = [m for m in batchnorms if m.training and m.track_running_stats]

@@ -8,15 +8,15 @@ import numpy as np
 
 
 def class_order(classes: int, seed: int = 1993) -> list[int]:
-    """The order of iCaRL and PyCIL. For 100 classes it begins 68, 56, 78, 8, 23."""
+    """The class order of iCaRL and PyCIL. For 100 classes it begins 68, 56, 78, 8, 23."""
     return [int(c) for c in np.random.RandomState(seed).permutation(classes)]
 
 
 def step_sizes(split: str, classes: int) -> tuple[int, ...]:
     """The number of new classes at each step.
 
-    `b0-T` is T equal steps; `b50-T` is half the classes, then T equal steps. Where they don't
-    divide, earlier steps take one more. `6+2+2` gives the sizes, and may use fewer classes.
+    `b0-T` is T equal steps. `b50-T` is half the classes, then T equal steps. If the classes do not
+    divide evenly, earlier steps take one more. `6+2+2` gives the sizes, and may leave classes out.
     """
     if named := re.fullmatch(r"b(0|50)-([0-9]{1,6})", split.lower()):
         first = classes // 2 if named[1] == "50" else 0

@@ -34,6 +34,12 @@ def test_eq6_strength_totals_and_shares_by_hand():
     assert forgetting.shares(double(3), double(1)) == (0.75, 0.25)
 
 
+def test_orders_that_were_not_measured_leave_the_others_alone():
+    means = forgetting.mean_by_order(double([99, 1, 2, 10, 6, 20, 30, math.nan]))
+    assert means[:2].tolist() == [3, 20] and means[2].isnan()
+    assert forgetting.totals(means[:2], n=3).tolist() == [9, 60]
+
+
 def test_eq11_by_hand():
     accuracy = double([[0.8, 0.9, 0.3], [math.nan, 0.5, 0.7], [9, 9, 0.6]])
     assert_close(forgetting.forgetting_measure(accuracy), double((0.6 - 0.2) / 2))
