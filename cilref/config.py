@@ -15,6 +15,7 @@ from typing import Any
 EXEMPLAR_FREE = {"bsil": "BSIL", "dslda": "DSLDA", "fetril": "FeTrIL"}  # in extensions/
 LEARNERS = {  # name: its class in learners.py
     "finetune": "Finetune",
+    "replay": "Replay",
     "lwf": "LwF",
     "icarl": "ICaRL",
     "wa": "WA",
@@ -41,7 +42,7 @@ PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
 RUNS = Path("runs")  # the default --out
 ANALYZE_OPTIONS = (  # those that apply to networks trained elsewhere
     "data device split seed classes size class_list class_order batch_size probes probe_seed "
-    "probe_images variables patches other_cells precision"
+    "probe_images variables patches other_cells precision max_order"
 ).split()
 
 MAX_VARIABLES = 16
@@ -122,6 +123,11 @@ class Options:
     batchnorm: str = _flag(
         "keep", "what masked passes do to BatchNorm's statistics", choices=("keep", "update")
     )
+    head_decay: str | None = _flag(
+        None,
+        "on a short schedule, the head's weight decay is matched to the full recipe's, or plain",
+        choices=("matched", "plain"),
+    )
     mixed_precision: bool = _flag(False, "train in bfloat16 on a GPU", action="store_true")
     trust_pickle: bool = _flag(False, "read AVE's files, which can run code", action="store_true")
     init: str = _flag("scratch", "where bsil, dslda and fetril start: see docs/factors.md")
@@ -139,6 +145,7 @@ class Options:
     )
     other_cells: str = _flag("visible", "cells that are no patch", choices=("visible", "masked"))
     precision: str = _flag("float32", "of the enumeration", choices=("float32", "float64"))
+    max_order: int | None = _count("measure only orders 1 to N, in far fewer passes", 1, 16)
 
     def __post_init__(self) -> None:
         _freeze_lists(self)
@@ -205,7 +212,8 @@ class Config:
     init_epochs: int | None = None
     pseudo_count: float = 1.0
     donor: str = "euclidean"
-    name: str | None = None  # what the user calls networks that were trained elsewhere
+    head_decay: str = "plain"  # or "matched": see `training.head_decay`
+    name: str | None = None  # what the user calls the model in lists and legends
     labels: tuple[int, ...] | None = None  # in a tracked run, each class's column of the logits
 
     def __post_init__(self) -> None:
@@ -226,6 +234,8 @@ class Config:
     def in_effect(self) -> "Config":
         """Without the settings that this run ignores. Runs that agree in the rest are one run."""
         ignored = ["memory"] if self.learner in ("finetune", "lwf", "dsal") else []
+        if self.trained_here:
+            ignored += ["name"]
         if self.backbone == "audiovisual":
             ignored += ["size"]
         if self.learner in ("dslda", "fetril"):  # only their initial training has a loss
@@ -248,9 +258,17 @@ class Probing:
     images: str = "test"
     other_cells: str = "visible"
     precision: str = "float32"
+    max_order: int | None = None  # None measures all orders
 
     def __post_init__(self) -> None:
         _freeze_lists(self)
+        if self.max_order and self.max_order >= len(self.patches):
+            object.__setattr__(self, "max_order", None)
+
+    @property
+    def orders(self) -> int:
+        """Orders 1 to this one are measured."""
+        return self.max_order or len(self.patches)
 
 
 def flag(name: str) -> str:

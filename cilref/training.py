@@ -1,21 +1,24 @@
-"""Algorithm 1: the loop over steps, the `Step` that a learner gets, and the loop over epochs."""
+"""Training: the loop over steps (§3.1), the `Step` that a learner gets, and `fit` (Algorithm 1)."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
-from cilref.config import Config, RunError, digest
+from cilref.config import Config, digest
 from cilref.data.augment import AUGMENTATIONS, Augmentation
 from cilref.data.tensors import Data, sample_by_class
 from cilref.memory import herd
 from cilref.networks import Network, frozen_copy, is_frozen, move
 from cilref.penalty import interaction_loss, penalised_loss
 from cilref.splits import step_classes
+
+RECIPE_BATCHES = 79  # in an epoch of the paper's first column: 10,000 images, 128 at a time
 
 
 @dataclass(frozen=True)
@@ -29,21 +32,40 @@ class Schedule:
     optimiser: Callable[..., torch.optim.Optimizer] | None = None  # None: SGD with momentum 0.9
     warm_up: float = 0  # the share of the epochs over which the rate first rises
 
+    def rates(self, epochs: int | None = None, lr: float | None = None) -> list[float]:
+        """The learning rate of each epoch: the recipe's, or with a run's own epochs and rate."""
+        start, count = lr or self.lr, epochs or self.epochs
+        rising = int(self.warm_up * count)
+
+        def rate(done: int) -> float:
+            if done < rising:
+                return start * (done + 1) / rising
+            if epochs or self.milestones is None:
+                return start * (1 + math.cos(math.pi * (done - rising) / (count - rising))) / 2
+            return start * 0.1 ** sum(done >= milestone for milestone in self.milestones)
+
+        return [rate(done) for done in range(count)]
+
 
 class Journal:
-    """Where training reports, and keeps its progress. This one forgets; a run's writes files."""
+    """What training tells of its progress. This one keeps nothing; a run's resumes from files."""
 
     def resume(self, learner: nn.Module, step: int) -> bool:
         """Load the step into the learner, if an earlier attempt has learned it."""
         return False
 
-    def restore(self, phase: int) -> dict[str, Any] | None:
-        return None
+    def epochs(
+        self,
+        phase: int,
+        count: int,
+        module: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        best: dict[str, Any],
+    ) -> Iterator[int]:
+        """The epochs that are still to run, from 1. The other arguments are what resuming saves."""
+        return iter(range(1, count + 1))
 
-    def batch(self, epoch: int, epochs: int, images: int) -> None:
-        pass
-
-    def epoch(self, phase: int, loss: float, state: dict[str, Any], last: bool) -> None:
+    def batch(self, loss: Tensor, images: int) -> None:
         pass
 
 
@@ -59,7 +81,8 @@ class Step:
     config: Config
     data: Data
     journal: Journal = field(default_factory=Journal)
-    phases: int = 0
+    phases: int = 0  # the calls of `fit` so far
+    adapt: Callable[[Schedule], Schedule] = field(default=lambda schedule: schedule)
 
     @property
     def counts(self) -> Tensor:
@@ -91,6 +114,10 @@ class Batches:
     images: Tensor
     augmentation: Augmentation
 
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.images), self.step.config.batch_size)
+        return max(whole + (rest > 1), 1)
+
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         images, data = self.images, self.step.data
         if self.augmentation != "none":
@@ -112,6 +139,7 @@ def learn_steps(
         images = torch.cat([exemplars[exemplars >= 0], *new])
         previous = frozen_copy(learner.network) if t > 1 else None
         step = Step(t, classes.start, classes.stop, previous, images, config, data, journal)
+        step.adapt = getattr(learner, "adapt", step.adapt)
 
         step.seed("grow")
         learner.grow(len(classes))
@@ -143,53 +171,77 @@ def fit(
     penalised: bool = True,
     score: Callable[[], float] | None = None,
 ) -> None:
-    """Train `module`, which maps inputs to logits, on `loss(x, y, step)` -> (loss, module(x)).
+    """Algorithm 1: train `module` on `loss(x, y, step)`, which gives the loss and module(x).
 
     The run's penalty (Eq. 10) is added unless `penalised` is False. Frozen parts stay in eval mode.
     The last epoch is kept or, given a `score` to call after each, the highest-scoring one.
     """
-    step, config, journal = batches.step, batches.step.config, batches.step.journal
+    step, config = batches.step, batches.step.config
     step.phases += 1
-    phase, epochs = step.phases, config.epochs or schedule.epochs
-    optimiser = _optimiser(module, schedule)
-    learning = learning_state(module)
-    progress = journal.restore(phase) or {"epoch": 0, "best": {}, "score": -math.inf}
-    if progress["epoch"]:
-        module.load_state_dict(progress["module"], strict=False)
-        optimiser.load_state_dict(progress["optimiser"])
+    schedule = step.adapt(schedule)
+    rates = schedule.rates(config.epochs, config.lr)
+    optimiser = _optimiser(module, schedule, head_decay(schedule, config, len(batches)))
+    best: dict[str, Any] = {"score": -math.inf, "best": {}}
 
-    for epoch in range(progress["epoch"] + 1, epochs + 1):
-        step.seed(phase, epoch)
-        _train_mode(module)
-        optimiser.param_groups[0]["lr"] = _rate(schedule, config, epoch - 1)
-        losses = []
+    for epoch in step.journal.epochs(step.phases, len(rates), module, optimiser, best):
+        _begin_epoch(module, optimiser, rates[epoch - 1])
+        step.seed(step.phases, epoch)
         for x, y in batches:
             with torch.autocast(x.device.type, torch.bfloat16, enabled=config.mixed_precision):
-                value, logits = loss(x, y, step)
+                L, logits = loss(x, y, step)
                 if penalised and config.penalty:
-                    value = penalised_loss(value, _penalty(module, x, logits, step), config.alpha)
+                    L = penalised_loss(L, _interaction_loss(module, x, logits, step), config.alpha)
             optimiser.zero_grad()
-            value.backward()
+            L.backward()
             optimiser.step()
-            losses.append(value.detach())
-            journal.batch(epoch, epochs, len(x))
-        if not math.isfinite(mean := float(torch.stack(losses).mean())):
-            raise RunError(
-                f"training diverged: the loss became NaN or infinite at step {step.index}, epoch "
-                f"{epoch}. Try an --lr below {config.lr or schedule.lr:g}"
-            )
+            step.journal.batch(L.detach(), len(x))
         module.eval()
-        if score and (scored := score()) > progress["score"]:
-            progress.update(score=scored, best={k: v.clone() for k, v in learning().items()})
-        progress.update(epoch=epoch, module=learning(), optimiser=optimiser.state_dict())
-        journal.epoch(phase, mean, progress, last=epoch == epochs)
+        if score and (scored := score()) > best["score"]:
+            best.update(score=scored, best=copy.deepcopy(trainable_state(module)))
 
     optimiser.zero_grad()
-    module.eval().load_state_dict(progress["best"], strict=False)
-    step.seed(phase, "end")
+    module.eval().load_state_dict(best["best"], strict=False)
+    step.seed(step.phases, "end")
 
 
-def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor:
+def head_decay(schedule: Schedule, config: Config, batches: int) -> float:
+    """The head's weight decay, raised on a short schedule to do what the full recipe's does.
+
+    The baseline's loss never touches the old classes' rows of the head. Only weight decay shrinks
+    them, by an amount that the sum of rate × decay over all updates sets. In a few hundred updates
+    it would leave them strong enough to outvote the new classes. So that sum is kept the recipe's.
+    """
+    if config.head_decay == "plain":
+        return schedule.weight_decay
+    recipe = RECIPE_BATCHES * sum(schedule.rates())
+    ours = batches * sum(schedule.rates(config.epochs, config.lr))
+    return schedule.weight_decay * max(recipe / ours, 1)
+
+
+def _optimiser(module: nn.Module, schedule: Schedule, of_head: float) -> torch.optim.Optimizer:
+    """`of_head` is the weight decay of the head."""
+    heads = [part.head for part in module.modules() if isinstance(part, Network)]
+    in_heads = set(nn.ModuleList(heads).parameters())
+    by_decay: dict[float, list[Tensor]] = {}
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            decay = of_head if parameter in in_heads else schedule.weight_decay
+            by_decay.setdefault(decay, []).append(parameter)
+    groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
+    kind = schedule.optimiser or partial(torch.optim.SGD, momentum=0.9, foreach=True)
+    return kind(groups, weight_decay=schedule.weight_decay)
+
+
+def _begin_epoch(module: nn.Module, optimiser: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = rate
+    module.train()
+    for part in module.modules():
+        if part.training and is_frozen(part):
+            part.eval()
+
+
+def _interaction_loss(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor:
     """Eq. 9. Where masked passes update BatchNorm, the unmasked one is run again and does too."""
     assert step.config.penalty
     update, (m1, m2) = step.config.batchnorm == "update", step.config.penalty
@@ -197,31 +249,10 @@ def _penalty(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor
     return interaction_loss(module, x, step.baseline, m1, m2, logits=clean, update_batchnorm=update)
 
 
-def _optimiser(module: nn.Module, schedule: Schedule) -> "torch.optim.Optimizer | _Momentum":
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    return (schedule.optimiser or _Momentum)(parameters, weight_decay=schedule.weight_decay)
-
-
-def _rate(schedule: Schedule, config: Config, epochs_done: int) -> float:
-    start, epochs = config.lr or schedule.lr, config.epochs or schedule.epochs
-    if epochs_done < (rising := int(schedule.warm_up * epochs)):
-        return start * (epochs_done + 1) / rising
-    if config.epochs or schedule.milestones is None:
-        return start * (1 + math.cos(math.pi * (epochs_done - rising) / (epochs - rising))) / 2
-    return start * 0.1 ** sum(epochs_done >= milestone for milestone in schedule.milestones)
-
-
-def _train_mode(module: nn.Module) -> None:
-    module.train()
-    for part in module.modules():
-        if part.training and is_frozen(part):
-            part.eval()
-
-
-def learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
-    """Gives the state that training can change, which leaves out frozen parts."""
+def trainable_state(module: nn.Module) -> dict[str, Tensor]:
+    """The state that training can change, which leaves out frozen parts."""
     frozen = tuple(f"{name}." for name, part in module.named_modules() if is_frozen(part))
-    return lambda: {k: v for k, v in module.state_dict().items() if not k.startswith(frozen)}
+    return {k: v for k, v in module.state_dict().items() if not k.startswith(frozen)}
 
 
 @torch.no_grad()
@@ -231,30 +262,5 @@ def features_of(network: Any, data: Data, images: Tensor, batch_size: int) -> Te
     return torch.cat([network.eval().features(x) for x, _ in batches])
 
 
-class _Momentum:
-    """`torch.optim.SGD`'s steps and saved state. That class takes a second or two to import."""
-
-    def __init__(self, parameters: list[Any], weight_decay: float) -> None:
-        if not parameters:
-            raise ValueError("there is nothing to train: every parameter is frozen")
-        plain = {"dampening": 0, "nesterov": False, "maximize": False}
-        self.param_groups: list[Any] = [{"momentum": 0.9, "weight_decay": weight_decay, **plain}]
-        self._parameters, self._velocities = parameters, dict[int, Tensor | None]()
-
-    def zero_grad(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-
-    @torch.no_grad()
-    def step(self) -> None:
-        used = {i: p for i, p in enumerate(self._parameters) if p.grad is not None}
-        gradients, velocities = [p.grad for p in used.values()], [*map(self._velocities.get, used)]
-        sgd([*used.values()], gradients, velocities, foreach=True, **self.param_groups[0])
-        self._velocities.update(zip(used, velocities, strict=True))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": {i: {"momentum_buffer": v} for i, v in self._velocities.items()}}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for i, state in saved["state"].items():
-            self._velocities[i] = state["momentum_buffer"].to(self._parameters[i], copy=True)
+def learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
+    return lambda: trainable_state(module)

@@ -1,6 +1,7 @@
 """The loops over steps and over epochs."""
 
 import copy
+import math
 from pathlib import Path
 
 import pytest
@@ -14,16 +15,16 @@ from cilref.data.tensors import in_memory
 from cilref.learners import Learner
 from cilref.networks import resnet
 from cilref.runs import planning
-from cilref.training import Schedule, _rate, fit, learn_steps
+from cilref.training import Schedule, fit, learn_steps
 
 
 def test_schedules_and_the_best_epoch(npz):
     b = Bench("finetune", npz)
     paper = planning.plan(Options("shapes", "paper"), open_source(Options("shapes")), Path()).config
-    assert [_rate(Schedule(80, (40, 70)), paper, e) for e in (39, 40, 70)] == pytest.approx(
+    assert [Schedule(80, (40, 70)).rates()[e] for e in (39, 40, 70)] == pytest.approx(
         [0.1, 0.01, 0.001]
     )
-    assert [_rate(Schedule(10), paper, e) for e in (0, 5)] == pytest.approx([0.1, 0.05])
+    assert Schedule(80, (40, 70)).rates(epochs=10)[::5] == pytest.approx([0.1, 0.05])
     states, scores = [], iter([1, 5, 2])
     b.step.config = paper
     fit(
@@ -53,3 +54,28 @@ def test_the_loop_over_steps_grows_learns_and_remembers_with_no_file(npz):
     assert [network.classes for network in networks] == [3, 4]
     assert seen == [(1, 3, [5, 5, 5]), (2, 4, [2, 2, 2, 5])]
     assert not list(Path().iterdir())
+
+
+def test_a_short_schedule_shrinks_the_old_rows_as_the_full_recipe_does(train):
+    """No loss reaches them, so SGD with momentum and decay alone says what they become."""
+    train("run", "--epochs", 4, "--batch-size", 4, "--probes", 0)
+    before, after = (torch.load(f"run/step-{t}.pt")["network.head.weight"] for t in (1, 2))
+    rates = [0.05 * (1 + math.cos(math.pi * epoch / 4)) for epoch in range(4) for _ in range(6)]
+    recipe = 2e-4 * 79 * (40 * 0.1 + 30 * 0.01 + 10 * 0.001)  # 0.068
+    weight, velocity = 1, 0
+    for rate in rates:
+        velocity = 0.9 * velocity + recipe / sum(rates) * weight
+        weight -= rate * velocity
+    assert weight < 0.75
+    torch.testing.assert_close(after[:5], weight * before)
+
+    train("plain", "--epochs", 4, "--batch-size", 4, "--probes", 0, "--head-decay", "plain")
+    before, after = (torch.load(f"plain/step-{t}.pt")["network.head.weight"] for t in (1, 2))
+    torch.testing.assert_close(after[:5], before, rtol=0.01, atol=0)
+
+
+def test_the_papers_own_schedules_keep_their_decay_and_their_names():
+    options = Options("shapes", "paper")
+    plan = planning.plan(options, open_source(options), Path())
+    assert plan.config.head_decay == "plain"
+    assert plan.run.folder.name == "shapes_finetune_b0-5_resnet18_seed1_79d7d9"

@@ -11,7 +11,7 @@ import torch
 
 from cilref.config import LEARNERS, Probing, RunError, defined
 from cilref.data.tensors import Data
-from cilref.runs import estimates, noise, readings
+from cilref.runs import estimates, noise, readings, setup
 from cilref.runs.journal import Listener, RunJournal
 from cilref.runs.measuring import Measurer
 from cilref.runs.origin import Origin
@@ -20,6 +20,13 @@ from cilref.runs.probes import Probes, zero_normaliser
 from cilref.runs.results import Results
 from cilref.runs.scores import Scores
 from cilref.runs.store import Saved
+
+
+def train(
+    plan: Plan, device: torch.device, listen: Listener | None = None, patience: float = 2
+) -> None:
+    """Load the plan's data, and bring its folder to its end."""
+    complete(Origin(plan), setup.data(plan, device), listen or (lambda event: None), patience)
 
 
 def complete(origin: Origin, data: Data, listen: Listener, patience: float = 2) -> None:
@@ -94,6 +101,7 @@ def _steps(
     controls = {measuring(other): pairs for other, pairs in noise.control_pairs(plan).items()}
     for t, (network, earlier_attempt) in enumerate(origin.networks(data, journal), 1):
         scores.add(t, network, earlier_attempt)
+        origin.check_step(t, float(scores._within[t - 1, t - 1]))
         publish()
         journal.log("step", step=t, just_learned=float(scores.accuracy[t - 1, t - 1]))
         if plan.probing.probes:

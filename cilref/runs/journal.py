@@ -1,17 +1,20 @@
 """A running run's link to its folder: events, what was saved before, and the request to stop."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from cilref.config import RunError
 from cilref.files import Damaged, read_tensors, write_tensors
 from cilref.runs import checkpoints
 from cilref.runs.estimates import Costs
 from cilref.runs.store import Run
-from cilref.training import Journal
+from cilref.training import Journal, trainable_state
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -25,7 +28,8 @@ class RunJournal(Journal):
         self._total = sum(costs.training) + costs.measuring or 1.0
         self._began = self._saved = time.monotonic()
         self._reported = self._done = self._skipped = 0.0
-        self._step, self._images, self._epoch = 1, 0, 0
+        self._step, self._images = 1, 0
+        self._doing, self._losses = "", list[Tensor]()
         self._states, self.resumed = checkpoints.read(run), False
 
     def log(self, event: str, **fields: Any) -> None:
@@ -46,24 +50,44 @@ class RunJournal(Journal):
         """In place of `resume`, for a network that is only measured."""
         self._step = step
 
-    def restore(self, phase: int) -> dict[str, Any] | None:
+    def epochs(
+        self,
+        phase: int,
+        count: int,
+        module: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        best: dict[str, Any],
+    ) -> Iterator[int]:
+        """Go on from the last epoch that was saved, and save one every `SAVE_EVERY` seconds."""
+        file, done = self._run.folder / f"progress-{self._step}-{phase}.pt", 0
         with suppress(Damaged):
-            progress = read_tensors(self._run.folder / f"progress-{self._step}-{phase}.pt")
-            self._skipped += self._work(progress["images"] - self._images)
-            self._images = progress["images"]
-            return dict(progress)
-        return None
+            saved = read_tensors(file)
+            module.load_state_dict(saved["module"], strict=False)
+            optimiser.load_state_dict(
+                optimiser.state_dict() | {"state": saved["optimiser"]["state"]}
+            )
+            best.update(score=saved["score"], best=saved["best"])
+            self._skipped += self._work(saved["images"] - self._images)
+            done, self._images = saved["epoch"], saved["images"]
+        for epoch in range(done + 1, count + 1):
+            self._doing, self._losses = f"epoch {epoch}/{count}", []
+            yield epoch
+            first, loss = float(self._losses[0]), float(torch.stack(self._losses).mean())
+            if not math.isfinite(loss):
+                raise RunError(
+                    f"training diverged: the loss became NaN or infinite at step {self._step}, "
+                    f"epoch {epoch}. Try a lower --lr"
+                )
+            self.log("epoch", step=self._step, phase=phase, epoch=epoch, loss=loss, first=first)
+            if epoch == count or time.monotonic() - self._saved >= SAVE_EVERY:
+                states = {"module": trainable_state(module), "optimiser": optimiser.state_dict()}
+                write_tensors(file, {"epoch": epoch, "images": self._images, **states, **best})
+                self._saved = time.monotonic()
 
-    def batch(self, epoch: int, epochs: int, images: int) -> None:
-        self._images, self._epoch = self._images + images, epoch
-        self._advance(self._work(images), doing=f"epoch {epoch}/{epochs}")
-
-    def epoch(self, phase: int, loss: float, state: dict[str, Any], last: bool) -> None:
-        self.log("epoch", step=self._step, phase=phase, epoch=self._epoch, loss=loss)
-        if last or time.monotonic() - self._saved >= SAVE_EVERY:
-            file = self._run.folder / f"progress-{self._step}-{phase}.pt"
-            write_tensors(file, {**state, "images": self._images})
-            self._saved = time.monotonic()
+    def batch(self, loss: Tensor, images: int) -> None:
+        self._losses.append(loss)
+        self._images += images
+        self._advance(self._work(images), self._doing)
 
     def measured(self, share: float, fresh: bool) -> None:
         """`share` of the run's enumerations is done: just now if `fresh`, else earlier."""

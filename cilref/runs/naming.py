@@ -1,6 +1,7 @@
 """What a run is called: for people, and as a folder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,5 +74,6 @@ def _settings(saved: Saved) -> dict[str, Any]:
 
 
 def folder_name(config: Config) -> str:
+    config = replace(config, name=config.in_effect().name)  # a label for legends names no folder
     words = [config.data, model_name(config), splits.split_name(config.steps), config.backbone]
     return "_".join([*map(slug, words), f"seed{config.seed}", digest(changed(config))[:6]])

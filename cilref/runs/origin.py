@@ -7,18 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from cilref.config import InputError
+from cilref.config import InputError, RunError
 from cilref.data.tensors import Data
 from cilref.files import digests
+from cilref.forgetting import best_and_final
 from cilref.runs import checkpoints, estimates, setup
 from cilref.runs.journal import RunJournal
-from cilref.runs.naming import title
 from cilref.runs.planning import Plan
+from cilref.runs.probes import tensor
 from cilref.runs.results import Results
 from cilref.training import learn_steps
 
-_EXPLODED = 2  # times the cross-entropy of a guess
-_COLLAPSE = "Old steps' accuracy falls toward 0 under finetune: the expected collapse."
+_EXPLODED = 2  # times the loss before any update, or the cross-entropy of a guess
+_COLLAPSE = "The old classes' accuracy fell below 0.1: the expected collapse under finetune."
 
 
 @dataclass
@@ -49,23 +50,25 @@ class Origin:
                 raise InputError(f"{file} is missing, and measuring this run again needs it")
 
     def notes(self, results: Results) -> Iterator[str]:
-        t = results.steps_done
-        if results.learner == "finetune" and t > 1 and (results.accuracy[0][t - 1] or 0) < 0.1:
-            yield _COLLAPSE
-        yield from self._divergence(results)
+        yield from self.plan.notes
+        if results.learner == "finetune" and results.steps_done > 1:
+            done = tensor(results.accuracy)[: results.steps_done, : results.steps_done]
+            best, final = best_and_final(done)
+            if final < 0.1 and final < best / 4:
+                yield _COLLAPSE
         if results.pairs and (scores := setup.learner_class(self.plan).not_logits):
             yield f"{scores} and not logits. Eq. 1 takes them as they are."
 
-    def _divergence(self, results: Results) -> Iterator[str]:
+    def check_step(self, t: int, accuracy: float) -> None:
         """A loss can explode and stay finite. It leaves a network that only guesses."""
-        epochs = [event for event in self.plan.run.events()[0] if event["event"] == "epoch"]
-        for t, classes in enumerate(results.steps[: results.steps_done], 1):
-            worst = max((event["loss"] for event in epochs if event["step"] == t), default=0)
-            accuracy = results.within_step_accuracy[t - 1][t - 1] or 0
-            exploded = worst > _EXPLODED * math.log(sum(results.steps[:t]))
-            if exploded and accuracy < 1 / classes + 0.1:
-                yield (
-                    f"{title(self.plan.config)} diverged at step {t}: the loss reached "
-                    f"{worst:.3g}, and the step's classes were not learned. Try a lower --lr."
-                )
-                return
+        steps, events = self.plan.config.steps, self.plan.run.events()[0]
+        epochs = [event for event in events if event["event"] == "epoch" and event["step"] == t]
+        if not epochs or steps[t - 1] == 1 or accuracy >= 1 / steps[t - 1] + 0.1:
+            return
+        starts = [epoch.get("first", math.inf) for epoch in epochs if epoch["epoch"] == 1]
+        worst = max(epoch["loss"] for epoch in epochs)
+        if worst > _EXPLODED * max(math.log(sum(steps[:t])), *starts, 0):
+            raise RunError(
+                f"training diverged at step {t}: the loss reached {worst:.3g}, and the step's "
+                "classes were not learned. Try a lower --lr"
+            )

@@ -2,7 +2,10 @@
 
 import ast
 import re
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +16,46 @@ _PLAIN = bool, int, float, str, tuple, list, type(None)
 
 
 def name(spec: str) -> str:
-    """Without the path, and with the settings in one order."""
+    """Without the path and the label, and with the settings in one order."""
     target, settings = _parse(spec)
+    settings.pop("label", None)
     file, kind = python_file(target)
     return ",".join([f"{file.name}:{kind}", *(f"{k}={v!r}" for k, v in sorted(settings.items()))])
 
 
+def label(spec: str) -> str | None:
+    """The short name that `,label=Text` gives it in legends and tables."""
+    settings = _parse(spec)[1]
+    return str(settings["label"]) if "label" in settings else None
+
+
 def code(spec: str) -> str:
-    """A digest of the file, without its comments, docstrings and layout."""
-    try:
-        tree = ast.parse((file := _file(spec)).read_bytes())
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{file} failed to load: {type(error).__name__}: {error}") from error
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-    return digest(ast.unparse(tree))
+    """A digest of the file and of the user's modules that it imports, directly or not."""
+    files, digests = [_file(spec).resolve()], []
+    for file in files:  # it grows as imports are found
+        tree = _tree(file)
+        digests.append(digest(ast.unparse(tree)))
+        imported = _imported_files(tree, file, files[0].parent)
+        files += [found for found in dict.fromkeys(imported) if found not in files]
+    return digest(digests) if digests[1:] else digests[0]
 
 
-def text(spec: str) -> str:
-    """A digest of all the file's lines, by which release 0.1 named its runs."""
-    return digest(repr(_file(spec).read_bytes().splitlines()))
+def earlier(spec: str) -> list[str]:
+    """The digests of the one file, which is all that folders of releases 0.1 and 0.2 hold."""
+    file = _file(spec)
+    return [digest(repr(file.read_bytes().splitlines())), digest(ast.unparse(_tree(file)))]
 
 
-def load(spec: str) -> Any:
-    """The class, or a subclass of it whose attributes have the settings' values."""
+def load(spec: str, planned: str | None = None) -> Any:
+    """The class, or a subclass of it whose attributes have the settings' values.
+
+    `planned` is the digest that names the run. Other code never runs under that name.
+    """
     target, settings = _parse(spec)
+    settings.pop("label", None)
     kind = load_object(target)
+    if planned and planned not in (code(spec), *earlier(spec)):
+        raise InputError(f"{_file(spec)} has been edited since the command began: run it again")
     if not (settings and isinstance(kind, type)):
         return kind
     public = (name for name in dir(kind) if not name.startswith("_"))
@@ -79,3 +93,35 @@ def _file(spec: str) -> Path:
 
 def _sort(value: Any) -> type:
     return {int: float, list: tuple}.get(type(value), type(value))
+
+
+def _tree(file: Path) -> ast.Module:
+    """Its code, without comments, docstrings and layout."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{file} failed to load: {type(error).__name__}: {error}") from error
+    for node in ast.walk(tree):
+        may_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if may_have_one and ast.get_docstring(node):
+            del node.body[0]
+    return tree
+
+
+def _imported_files(tree: ast.Module, file: Path, home: Path) -> Iterator[Path]:
+    """The files that its import statements name, but for cilref and what is installed."""
+    folders = [home, *(Path(entry).resolve() for entry in sys.path)]
+    own = [folder for folder in folders if not _is_installed(folder)]
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+        names = [f"{package}.{alias.name}".strip(".").split(".") for alias in node.names]
+        for folder, words in product([file.parents[level - 1]] if level else own, names):
+            for depth in range(len(words) if words[0] != "cilref" else 0):
+                path = folder.joinpath(*words[: depth + 1])
+                yield from filter(Path.is_file, [path.with_suffix(".py"), path / "__init__.py"])
+
+
+def _is_installed(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages") or (folder / "os.py").exists()

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cilref import splits
-from cilref.config import LEARNERS, SCALES, Config, InputError, Options, Probing
+from cilref.config import (
+    EXEMPLAR_FREE,
+    LEARNERS,
+    SCALES,
+    Config,
+    InputError,
+    Options,
+    Probing,
+    flag,
+)
 from cilref.data.choosing import chosen_classes
 from cilref.data.sources import Source
 from cilref.extensions import settings
@@ -26,6 +35,29 @@ class Plan:
     probing: Probing
     run: Run
     both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
+
+    @property
+    def notes(self) -> list[str]:
+        """What the run leaves out of the data, and the flag that takes it all."""
+        config, notes = self.config, []
+        if self.options.data == "shapes" or not config.trained_here:
+            return []
+        whole = replace(self.options, classes=None, scale="paper")
+        used, classes = len(config.classes), len(chosen_classes(whole, self.source))
+        if used < classes and "+" not in (self.options.split or ""):
+            notes.append(
+                f"This uses {used} of the {classes} classes: --classes {classes} takes all."
+            )
+        limits = {"training": "per_class", "test": "test_per_class"}
+        for part, (kind, setting) in enumerate(limits.items()):
+            counts = [len(self.source.items(name)[part]) for name in config.classes]
+            if (limit := getattr(config, setting)) and limit < max(counts):
+                taken = sum(min(count, limit) for count in counts)
+                notes.append(
+                    f"This uses {taken:,} of its classes' {sum(counts):,} {kind} images: "
+                    f"{flag(setting)} {max(counts)} takes all."
+                )
+        return notes
 
 
 def plan(options: Options, source: Source, under: Path, folder: Path | None = None) -> Plan:
@@ -59,9 +91,11 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         config = replace(config, penalty=penalty, alpha=options.alpha, batchnorm=options.batchnorm)
     if options.learner == "finetune" or options.learner not in LEARNERS:
         config = replace(config, cross_entropy=options.cross_entropy)
+    if config.epochs and options.learner not in ("dsal", *EXEMPLAR_FREE):  # no linear head learns
+        config = replace(config, head_decay=options.head_decay or "matched")
     if options.learner not in LEARNERS:
         name, code = own_learner.name(options.learner), own_learner.code(options.learner)
-        config = replace(config, learner=name, source=code)
+        config = replace(config, learner=name, source=code, name=own_learner.label(options.learner))
     options, config = settings.apply(options, config)
     probing = Probing(
         probes=scale.probes if options.probes is None else options.probes,
@@ -70,17 +104,22 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         images=options.probe_images,
         other_cells=options.other_cells,
         precision=options.precision,
+        max_order=options.max_order,
     )
     config, probing = source.settings(options, config, probing)
     run = Run(folder) if folder else _find(config, under)
-    if options.learner not in LEARNERS:
-        older = replace(config, source=own_learner.text(options.learner))
-        with suppress(InputError):  # it has no folder
-            if (
-                found := Run(folder) if folder else _find(older, under)
-            ).saved().config.source == older.source:
-                config, run = older, found
+    with suppress(InputError):  # it holds no run yet
+        config = _as_it_began(config, run.saved().config, options)
     return Plan(_from_anywhere(options), source, config, probing, run)
+
+
+def _as_it_began(config: Config, stored: Config, options: Options) -> Config:
+    """A folder of an earlier release keeps its head's decay, and its digest of a learner's code."""
+    if options.head_decay is None:
+        config = replace(config, head_decay=stored.head_decay)
+    if options.learner not in LEARNERS and stored.source in own_learner.earlier(options.learner):
+        config = replace(config, source=stored.source)
+    return config
 
 
 def _find(config: Config, under: Path) -> Run:

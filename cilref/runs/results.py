@@ -1,6 +1,6 @@
 """A run's results, typed: the content of results.json (docs/runs.md). No torch here."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from cilref.config import Config, Probing
@@ -12,6 +12,7 @@ RULINGS = {  # those that saved outputs can be read again under; ours come first
     "probes": ("all", "correct"),
     "interactions": ("all", "salient"),
 }
+_ALWAYS = {"k", "t", "probes", "normaliser"}  # the keys of a pair that Eq. 4 does not apply to
 _REQUIRED = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "probing", "pairs"}
 
 
@@ -44,6 +45,21 @@ class Parts:
 
 
 @dataclass(frozen=True)
+class Fall:
+    """What the paper's measure leaves out. Runs that were stored without it have None.
+
+    Among the old classes, Eq. 4 takes the later network's log-odds over the classes that the
+    earlier one knew, so that new classes cannot compete. The fall is the mean of f_k − f_t in
+    plain log-odds, on x and on x_∅. The second is the fall of I(∅), which belongs to no order.
+    """
+
+    forget_among_old: Values | None = None
+    preserve_among_old: Values | None = None
+    fall: float | None = None
+    fall_of_empty: float | None = None
+
+
+@dataclass(frozen=True)
 class Reading:
     """Eq. 5 and Eq. 22 under one choice for each of `RULINGS`."""
 
@@ -56,8 +72,8 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair(Parts):
-    """Step k's probes under network t. It has `Parts` only if t > k."""
+class Pair(Parts, Fall):
+    """Step k's probes under network t. It has `Parts` and a `Fall` only if t > k."""
 
     k: int
     t: int
@@ -66,8 +82,8 @@ class Pair(Parts):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results(Parts):
-    """Its own `Parts` are Eq. 5, over all the pairs."""
+class Results(Parts, Fall):
+    """Its own `Parts` and `Fall` are means over all the pairs, as in Eq. 5."""
 
     config: Config  # from config.json
     probing: Probing
@@ -108,11 +124,17 @@ class Results(Parts):
         return {pair.k: pair.probes for pair in self.pairs if pair.k == pair.t}
 
     def to_json(self) -> dict[str, Any]:
-        raw = asdict(self)
-        del raw["config"]
-        for pair in (pair for pair in raw["pairs"] if pair["t"] <= pair["k"]):
-            for part in fields(Parts):
-                del pair[part.name]
+        raw = {name: value for name, value in vars(self).items() if name != "config"}
+        raw["probing"] = vars(self.probing)
+        raw["readings"] = [vars(reading) for reading in self.readings]
+        raw["pairs"] = [
+            {
+                name: value
+                for name, value in vars(pair).items()
+                if pair.k < pair.t or name in _ALWAYS
+            }
+            for pair in self.pairs
+        ]
         return raw
 
     @classmethod

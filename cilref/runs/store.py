@@ -30,6 +30,7 @@ _OWN_FILES = re.compile(  # all that a run writes whole, and what a kill can lea
     r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.np[yz])))(\.\d+\.partial)?"
 )
 _Json = dict[str, Any]
+Identity = tuple[tuple[str, Any], ...]
 
 
 class Busy(InputError):
@@ -48,6 +49,20 @@ class Saved:
     @property
     def scale(self) -> str:
         return self.options.scale if self.config.trained_here else "external"
+
+    def identity(self, *ignored: str) -> Identity:
+        """What makes it the run that it is: the settings that have an effect, the digest of the
+        user's code or weights, and that of the data's content. The data's path is no part of it.
+
+        Ignore "seed" to find the runs that pool, and "class order" too if seeds shuffle that.
+        """
+        config = self.config
+        known = vars(config.in_effect()) | {"data": self.fingerprint}
+        if "seed" in ignored and not config.trained_here and config.name:
+            del known["source"]  # each seed has weights of its own, so the name stands for them
+        if "class order" in ignored:
+            known |= {"data": config.data, "classes": None, "labels": None}
+        return tuple((name, value) for name, value in known.items() if name not in ignored)
 
     def is_same_run(self, other: "Saved") -> bool:
         """Networks trained elsewhere are known by their name if they have one, else by weights."""
