@@ -37,7 +37,8 @@ class Arrays(Source):
         if odd := sorted(set(values) ^ set(self._labels[-1].tolist()), key=str):
             has, lacks = self._keys if odd[0] in values else self._keys[::-1]
             raise InputError(f"{path}: the class {odd[0]!r} is in {has[1]} but not in {lacks[1]}")
-        self.notes = (HOLD_OUT,) if len(self._keys) == 1 else ()
+        self.has_test_images = len(self._keys) == 2
+        self.notes = () if self.has_test_images else (HOLD_OUT,)
         self.left_out("as other arrays", list(set(sizes).difference(*self._keys)))
 
     def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -36,7 +36,8 @@ class Folder(Source):
         except InputError as error:  # what was left out may be the cause
             raise InputError("\n".join([str(error), *self.notes])) from error
         self.classes = sorted(self._train)
-        if self._test is None:
+        self.has_test_images = self._test is not None
+        if not self.has_test_images:
             self.notes = (HOLD_OUT, *self.notes)
 
     def _read_layout(self, root: Path) -> None:

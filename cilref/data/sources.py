@@ -26,6 +26,7 @@ class Source:
     name: str  # as tables and folders show it
     classes: list[str]  # sorted, so that a class's place is its id
     notes: tuple[str, ...] = ()
+    has_test_images = True  # False: the test part is held out of the training images here
     fixed_protocol = False  # True: by default all its classes are used, in the order of their ids
 
     def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
