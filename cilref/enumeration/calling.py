@@ -16,6 +16,7 @@ from cilref.enumeration import modes
 from cilref.enumeration.sharing import say_once
 from cilref.networks import Network
 
+exact_mode = modes.exact_mode
 _LAYERS = (
     *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Conv2d, nn.BatchNorm2d, nn.ReLU),
     *(nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Flatten, nn.Linear),
