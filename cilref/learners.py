@@ -58,6 +58,10 @@ class Learner(nn.Module):
         schedule = self.later if step.old else self.first
         fit(self, self.loss, step.batches(self.augmentation), schedule)
 
+    def adapt(self, schedule: Schedule) -> Schedule:
+        """What `fit` makes of any schedule that it is given."""
+        return schedule
+
     @classmethod
     def epochs_in_step(cls, config: Config, first: bool) -> int:
         """Over all its phases. It serves only to estimate time."""
@@ -92,8 +96,15 @@ class Finetune(Learner):
 
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         z = self.network(x)
-        first = step.old if self.config.cross_entropy == "new" else 0
+        first = 0 if self.keeps_exemplars or self.config.cross_entropy == "all" else step.old
         return F.cross_entropy(z[:, first:], y - first), z
+
+
+class Replay(Learner):
+    """The baseline with a memory: cross-entropy over all classes, on new images and exemplars."""
+
+    later = Schedule(70, (30, 50))
+    keeps_exemplars = True
 
 
 class LwF(Learner):
@@ -103,8 +114,8 @@ class LwF(Learner):
     later = Schedule(250, (60, 120, 180, 220))
 
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        z = self.network(x)
-        loss = F.cross_entropy(z[:, step.old :], y - step.old)
+        z, first = self.network(x), 0 if self.keeps_exemplars else step.old
+        loss = F.cross_entropy(z[:, first:], y - first)
         if step.old:
             loss = loss + 3 * distillation(z[:, : step.old], step.previous(x))
         return loss, z

@@ -61,9 +61,11 @@ def trainable_copy(module: _Module) -> _Module:
 
 
 def move(module: nn.Module, device: torch.device) -> None:
-    """To the device, channels-last. mps has no float64, so there such tensors stay on the CPU."""
-    module._apply(lambda t: t if (device.type, t.dtype) == ("mps", torch.float64) else t.to(device))
-    module.to(memory_format=torch.channels_last)
+    """Channels-last, except on mps: it gets that layout's gradients wrong, and has no float64."""
+    if device.type == "mps":
+        module._apply(lambda t: t if t.dtype == torch.float64 else t.to(device))
+    else:
+        module.to(device).to(memory_format=torch.channels_last)
 
 
 def is_frozen(module: nn.Module) -> bool:

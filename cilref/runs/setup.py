@@ -95,7 +95,9 @@ def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device)
 def _learner_class(name: str, version: str | None) -> type[Learner]:
     with torch.random.fork_rng(devices=[]):
         module = exemplar_free if name in EXEMPLAR_FREE else learners
-        found = getattr(module, LEARNERS[name]) if name in LEARNERS else own_learner.load(name)
+        found = (
+            getattr(module, LEARNERS[name]) if name in LEARNERS else own_learner.load(name, version)
+        )
     if not (isinstance(found, type) and issubclass(found, Learner)):
         raise InputError(f"{name} is not a subclass of cilref.learners.Learner")
     return found
