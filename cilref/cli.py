@@ -12,11 +12,10 @@ from functools import partial
 from rich.console import Console
 
 from cilref.commands import grammar
-from cilref.commands.showing import BAD_INPUT, show, with_data
+from cilref.commands.showing import BAD_INPUT, Meter, show, with_data
 from cilref.config import RUNS, InputError, RunError, digest
 from cilref.data import cifar
 from cilref.data.choosing import open_source
-from cilref.files import preload
 from cilref.reports.views import run_report
 from cilref.reproduce import targets
 from cilref.runs import planning
@@ -53,7 +52,6 @@ def _train(arguments: Namespace, console: Console) -> None:
     planning.plan(options, open_source(options), RUNS, arguments.out)  # refuse before downloading
     options = with_data(options, console)
     planned = planning.plan(options, open_source(options), RUNS, arguments.out)
-    preload("torch")
     from cilref.commands import workers
 
     workers.run_one(planned, console)
@@ -66,13 +64,12 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     if not arguments.dry_run:
         request = replace(request, options=with_data(request.options, console))
         plans, notes = targets.runs_of(request, out)
-    preload("torch")
-    from cilref.commands import capacity, dry_run, workers
+    from cilref.commands import capacity, workers
     from cilref.reproduce import summaries, verdicts
 
     jobs = capacity.jobs(plans, arguments.jobs)
     if arguments.dry_run:
-        show(dry_run.report(plans, request.name.capitalize(), notes, jobs), console)
+        show(capacity.dry_run(plans, request.name.capitalize(), notes, jobs), console)
         return 0
     workers.run_all(plans, console, jobs)
     if not workers.is_first_worker():
@@ -98,7 +95,6 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 
 def _analyze(arguments: Namespace, console: Console) -> None:
-    from cilref.commands.meter import Meter
     from cilref.external import analysis, weights
     from cilref.runs import experiment
 
@@ -113,8 +109,8 @@ def _analyze(arguments: Namespace, console: Console) -> None:
         plan, *weights.from_files(arguments.model, files, arguments.weights, say)
     )
     data = given.prepare(arguments.mean, arguments.std, arguments.original_ids, arguments.out)
-    with Meter([given.plan], [1], console) as meter:
-        experiment.complete(given, data, partial(meter.listen, given.plan))
+    with Meter([given.plan], console) as meter:
+        experiment.complete(given, data, meter.look)
     _show_run(given.plan.run, console)
 
 

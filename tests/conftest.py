@@ -11,14 +11,13 @@ import torch
 from PIL import Image
 
 from cilref.cli import main
-from cilref.commands import capacity
 from cilref.data import cifar
 from cilref.runs import setup
 
 pytest_plugins = ["piloting", "simulated"]
-if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so have its children
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+# Tests and their child processes have one core each, so commands default to --jobs 1.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "--device", "cpu"]
@@ -28,7 +27,6 @@ SMALL = ["--size", "16", "--epochs", "1", "--probes", "2", "--variables", "4", "
 def isolated(tmp_path, monkeypatch):
     """Each test has its own cache and working directory, and nowhere to download from."""
     monkeypatch.setattr(cifar, "_URLS", ())
-    monkeypatch.setattr(capacity, "cores", lambda: 1)  # so the default is --jobs 1
     monkeypatch.setenv("CILREF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
@@ -47,6 +45,12 @@ def cli(capsys):
         return printed.out + printed.err
 
     return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Reports are saved without their PNG and PDF, which take longer than a small run."""
+    monkeypatch.setattr("cilref.commands.showing.can_plot", lambda: False)
 
 
 def pictures(classes, each, seed=0, size=16):

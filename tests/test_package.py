@@ -17,25 +17,18 @@ ROWS = [  # of docs/equations.md
     "enumeration", "data", "training learners", "walkthrough", "extensions", "runs", "external",
     "reports", "reproduce factors", "commands", "tui cli __main__",
 ]  # fmt: skip
-RELEASED = {  # by commit 0c3b45e
-    "interactions": "GRID log_odds harsanyi_literal harsanyi subset_sums salient matching_error "
-    "normaliser orders mask cells patch_variables ",
-    "forgetting": "orders forgotten_and_preserved mean_by_order mean_over_steps delta_forget "
-    "strength totals shares forgetting_measure best_and_final newly_learned "
-    "mean_learned delta_learn ",
-    "penalty": "GRID cells output_change order_weights interaction_loss penalised_loss ",
-    "splits": "class_order step_sizes step_classes split_name draw_patches ",
-    "learners": "MergeAttention RidgeHead ridge_update Config herd Network frozen_copy linear "
-    "trainable_copy Schedule Step fit Learner distillation align Finetune LwF "
-    "ICaRL WA DER MEMO FOSTER TagFex DSAL ",
-    "networks": "BACKBONES LARGE_IMAGES Network linear frozen_copy trainable_copy ",
-    "training": "AUGMENTATIONS Augmentation Config RunError digest interaction_loss "
-    "penalised_loss Schedule Step fit ",
-    "memory": "herd ",
-    "config": "EXEMPLAR_FREE LEARNERS BACKBONES ANALYSED PENALTIES RUNS MAX_VARIABLES "
-    "MAX_SIZE MAX_RESIDENT MAX_BATCH LARGE_IMAGES InputError RunError Scale "
-    "SCALES Options Config Probing flag changed digest defined ",
-    "enumeration": "extract_interactions",
+PUBLIC = {  # what the docs have promised to keep
+    "interactions": "log_odds harsanyi_literal harsanyi subset_sums salient matching_error "
+    "normaliser orders mask cells patch_variables",
+    "forgetting": "forgotten_and_preserved mean_by_order mean_over_steps delta_forget strength "
+    "totals shares forgetting_measure best_and_final newly_learned mean_learned delta_learn",
+    "penalty": "output_change order_weights interaction_loss penalised_loss",
+    "splits": "class_order step_sizes step_classes split_name draw_patches",
+    "learners": "Learner distillation align Finetune LwF ICaRL WA DER MEMO FOSTER TagFex DSAL",
+    "networks": "Network linear frozen_copy trainable_copy",
+    "training": "Schedule Step fit",
+    "memory": "herd",
+    "config": "InputError Config",
     "cli": "main",
 }
 FILES = {
@@ -57,7 +50,7 @@ def imports(file):
 def test_imports_go_one_way_and_take_no_underscored_name():
     row = {place: i for i, places in enumerate(ROWS) for place in places.split()}
     for name, file in FILES.items():
-        assert name.count(".") <= 1
+        assert name.count(".") <= 1 and "unittest" not in file.read_text("utf-8"), name
         for module, imported in imports(file):
             assert row[module.split(".")[0]] <= row[name.split(".")[0]], (name, module)
             assert not imported.startswith("_"), (name, imported)
@@ -65,8 +58,8 @@ def test_imports_go_one_way_and_take_no_underscored_name():
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
 
 
-def test_released_names_are_still_there():
-    for module, names in RELEASED.items():
+def test_public_names_are_still_there():
+    for module, names in PUBLIC.items():
         assert set(names.split()) <= set(dir(import_module(f"cilref.{module}")))
 
 

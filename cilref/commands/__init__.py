@@ -1,1 +1,1 @@
-"""What the commands of `cli` are made of: flags, progress, workers and the benchmark."""
+"""What the commands of `cli` are made of: flags, output, workers and the benchmark."""

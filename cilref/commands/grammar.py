@@ -9,9 +9,10 @@ from cilref import __version__
 from cilref.config import ANALYZE_OPTIONS, BACKBONES, EXEMPLAR_FREE, InputError, Options, flag
 from cilref.reproduce.targets import TARGETS, Request
 
-_SECOND_STUDY = ("init", "init_epochs", "pseudo_count", "donor")
-_SD = "tables show mean ± SD over the seeds, in place of the 95%% interval"
-_RUN_FOLDER = "the run's folder (default: one under runs/)"
+_SECOND_STUDY = ("init_epochs", "pseudo_count", "donor")
+_SD = "show the standard deviation over the seeds, in place of the 95%% interval"
+_RUN_FOLDER = "the run's folder (default: one under runs/, named after its settings)"
+_RUNS_FOLDER = "the folder that holds the runs and their reports (default runs/)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,7 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="cilref", description="Catastrophic forgetting, order by order.")
+    about = "Measure what a network forgets in class-incremental learning, as interactions."
+    top = _Parser(prog="cilref", description=about)
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", metavar="COMMAND")
 
@@ -30,69 +32,66 @@ def parser() -> argparse.ArgumentParser:
             added.add_argument("--out", type=_path, metavar="DIR", help=out)
         return added
 
-    tui = command("tui", "launch, follow and browse runs", "where the runs are (default runs/)")
+    tui = command("tui", "Start, follow and browse runs in the terminal.", _RUNS_FOLDER)
     _add_options(tui, ["data", "scale", "device"])
 
-    holds = "holds a folder for each run (default runs/)"
-    reproduce = command("reproduce", "a table or figure of the paper, or its claims", holds)
+    reproduce = command("reproduce", "Make a table or figure of the paper.", _RUNS_FOLDER)
     target = reproduce.add_mutually_exclusive_group(required=True)
     for kind in ("table", "figure"):
         numbers = [int(name.split()[1]) for name in TARGETS if name.startswith(kind)]
-        target.add_argument(flag(kind), type=int, choices=numbers)
+        target.add_argument(flag(kind), type=int, choices=numbers, help=f"the paper's {kind}")
     target.add_argument(
         "--claims", type=int, nargs="*", choices=range(1, 8), metavar="N",
-        help="verdicts on the paper's seven claims, or on these; 3 seeds by default",
+        help="test all seven of the paper's claims, or only these (on 3 seeds by default)",
     )  # fmt: skip
-    reproduce.add_argument("--imagenet", action="store_true", help="Figure 2 or 8 on ImageNet")
+    add = reproduce.add_argument
+    add("--imagenet", action="store_true", help="make the ImageNet panel of Figure 2 or 8")
+    add("--sd", action="store_true", help=_SD)
     _grid_flags(reproduce)
-    reproduce.add_argument("--sd", action="store_true", help=_SD)
-    for name in ("learner", "split", "backbone"):
-        choices = tuple(BACKBONES) if name == "backbone" else None
-        _several(reproduce, name, "use these in place of the target's own", choices)
-    narrowed = ("learner", "split", "backbone", "penalty", "init", "init_epochs")
-    _add_training(reproduce, without=narrowed)
+    _several(reproduce, "learner", "the learners to compare, such as finetune, lwf or der")
+    _several(reproduce, "split", "how to divide the classes into steps, such as b0-5 or 6+2+2")
+    _several(reproduce, "backbone", f"the networks: {', '.join(BACKBONES)}", tuple(BACKBONES))
+    _add_training(reproduce, without=("learner", "split", "backbone", "penalty"))
 
-    train = command("train", "one run", _RUN_FOLDER)
-    _add_training(train)
+    _add_training(command("train", "Train one model, and measure what it forgets.", _RUN_FOLDER))
 
-    where = "where to save (default: in the run's folder)"
-    add = command("explain", "one image: what was forgotten of it", where).add_argument
-    add("run", type=Path, metavar="RUN")
-    add("--steps", type=int, nargs=2, metavar=("K", "T"), help="default: first and last")
-    add("--probe", type=int, default=1, metavar="N", help="which of step K's probes, from 1")
-    add("--visible", metavar="LETTERS", help="patches for Theorem 2, such as ACD (default: all)")
+    where = "where to save the report (default: in the run's folder)"
+    add = command("explain", "Show what a run forgot about one image.", where).add_argument
+    add("run", type=Path, metavar="RUN", help="the run's folder")
+    steps = "compare the networks after steps K and T (default: the first and the last)"
+    add("--steps", type=int, nargs=2, metavar=("K", "T"), help=steps)
+    add("--probe", type=int, default=1, metavar="N", help="use step K's N-th image (default 1)")
+    add("--visible", metavar="LETTERS", help="mask all but these patches, such as ACD")
 
-    analyze = command("analyze", "measure checkpoints trained elsewhere", _RUN_FOLDER)
+    analyze = command("analyze", "Measure checkpoints that were trained elsewhere.", _RUN_FOLDER)
     add, files = analyze.add_argument, {"nargs": "+", "type": Path, "metavar": "FILE"}
-    add("--model", required=True, metavar="FILE.py:build", help="build(steps) returns the module")
-    add("--checkpoints", required=True, help="one for each step, in order", **files)
-    add("--weights", metavar="NAME", help="which set to read, where a checkpoint holds several")
+    builds = "a function that takes the class counts of the steps so far, and returns the model"
+    add("--model", required=True, metavar="FILE.py:build", help=builds)
+    add("--checkpoints", required=True, help="one checkpoint for each step, in order", **files)
+    add("--weights", metavar="NAME", help="which weights to read, if a checkpoint has several sets")
     for name in ("mean", "std"):
-        add(flag(name), type=float, nargs="+", metavar="X", help="normalisation of pixels in 0..1")
-    add("--original-ids", action="store_true", help="output i is class id i, not the i-th learned")
-    add("--name", help="what lists and legends call the run")
+        normalises = f"the {name} by which the model's training normalised pixels in 0..1"
+        add(flag(name), type=float, nargs="+", metavar="X", help=normalises)
+    by_id = "the model's output i is the class with id i, and not the i-th class learned"
+    add("--original-ids", action="store_true", help=by_id)
+    add("--name", help="what to call the run in lists and legends")
     _add_options(analyze, ANALYZE_OPTIONS)
 
-    where = "where to save (default: beside BASE)"
-    add = command("compare", "Eq. 6 and ΔFM between runs", where).add_argument
-    add("base", type=Path, metavar="BASE")
-    add(
-        "runs",
-        type=Path,
-        nargs="+",
-        metavar="RUN",
-        help="those that differ only in seed are pooled",
-    )
+    where = "where to save the report (default: beside BASE)"
+    add = command("compare", "Compare what several runs forget.", where).add_argument
+    add("base", type=Path, metavar="BASE", help="the run that the others are compared with")
+    pooled = "more runs; those that differ only in seed and class order are pooled"
+    add("runs", type=Path, nargs="+", metavar="RUN", help=pooled)
     add("--sd", action="store_true", help=_SD)
 
-    _factors(command("factors", "the second study, or its analysis of any table", "default: runs/"))
+    _factors(command("factors", "Find which choices explain accuracy.", _RUNS_FOLDER))
 
-    bench = command("bench", "speed, side by side with the baselines", "also save the table here")
-    bench.add_argument("--quick", action="store_true", help="the rows that fit in two minutes")
-    bench.add_argument("--only", nargs="+", metavar="ROW", default=[], help="rows to run, by name")
+    bench = command("bench", "Time the fast paths beside the plain ones.", "save the table here")
+    bench.add_argument("--quick", action="store_true", help="time only what fits in two minutes")
+    bench.add_argument("--only", nargs="+", metavar="ROW", default=[], help="time only these rows")
     _add_options(bench, ["device"])
 
-    command("download", "fetch CIFAR-100 into the cache")
+    command("download", "Download CIFAR-100 into the cache.")
     return top
 
 
@@ -117,12 +116,12 @@ def request(arguments: argparse.Namespace) -> Request:
 
 
 def _factors(command: argparse.ArgumentParser) -> None:
-    study = command.add_argument_group("the study; --scale sets the defaults")
-    _several(study, "data", "the data sets, as for train")
-    _several(study, "init", "scratch, moco, a hub name or a file; :partial or :full tunes it")
-    _several(study, "learner", "default: all three", tuple(EXEMPLAR_FREE))
-    study.add_argument("--byol", metavar="FILE", help="add BYOL's three strategies")
-    study.add_argument("--subsets", type=_few, metavar="N", help="cut each data set into N")
+    study = command.add_argument_group("to run the study of initial training (docs/factors.md)")
+    _several(study, "data", "the data sets, each given as for train")
+    _several(study, "init", "where backbones start: scratch, moco, a hub name or a file")
+    _several(study, "learner", "bsil, dslda or fetril (default: all three)", tuple(EXEMPLAR_FREE))
+    study.add_argument("--byol", metavar="FILE", help="also start from these BYOL weights")
+    study.add_argument("--subsets", type=_few, metavar="N", help="cut each data set into N parts")
     study.add_argument("--size", type=int, metavar="N", help="the side of the images, in pixels")
     _grid_flags(study)
     shared = (
@@ -131,19 +130,21 @@ def _factors(command: argparse.ArgumentParser) -> None:
     )
     _add_options(study, shared.split())
 
-    table = command.add_argument_group("or any table of runs")
-    table.add_argument("--csv", type=Path, metavar="FILE", help="a row a run")
-    table.add_argument("--response", metavar="COLUMN", help="what to explain")
+    table = command.add_argument_group("to analyse your own table of runs")
+    table.add_argument("--csv", type=Path, metavar="FILE", help="a table with one row for each run")
+    table.add_argument("--response", metavar="COLUMN", help="the column of numbers to explain")
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN", "default": []}
-    table.add_argument("--factors", help="taken as categorical", **columns)
-    table.add_argument("--within", help="refit in each level of these", **columns)
+    table.add_argument(
+        "--factors", help="the columns that may explain it, as categories", **columns
+    )
+    table.add_argument("--within", help="fit again for each value of these columns", **columns)
 
 
 def _grid_flags(command: Any) -> None:
     command.add_argument("--seeds", type=_few, metavar="N", help="run N seeds, from --seed up")
-    at_once = "runs at once (default: fill the cores or the GPUs, within memory)"
+    at_once = "how many runs to do at once (default: as many as the machine has room for)"
     command.add_argument("--jobs", type=_few, metavar="N", help=at_once)
-    command.add_argument("--dry-run", action="store_true", help="list the runs, with time and disk")
+    command.add_argument("--dry-run", action="store_true", help="only estimate time and disk space")
 
 
 def _path(text: str) -> Path:
@@ -165,7 +166,7 @@ def _several(command: Any, name: str, help: str, choices: tuple[str, ...] | None
 def _add_training(command: Any, without: tuple[str, ...] = ()) -> None:
     names = [setting.name for setting in fields(Options) if setting.name not in without]
     _add_options(command, [name for name in names if name not in _SECOND_STUDY])
-    study = command.add_argument_group("the second study's learners (docs/factors.md)")
+    study = command.add_argument_group("for bsil, dslda and fetril (docs/factors.md)")
     _add_options(study, [name for name in names if name in _SECOND_STUDY])
 
 

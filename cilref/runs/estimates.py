@@ -1,124 +1,97 @@
-"""Rough costs, for the time left and for `--dry-run`. They never touch a result.
+"""The rough cost of a run in time, disk and memory. No result depends on it.
 
-The unit of work is one image trained on once by a plain network of the run's backbone. What a
-learner adds to that is read off the learner itself, grown through its first steps.
+The unit of work is one image trained on once by one backbone, and a forward pass is a third of it.
+What a learner adds to its backbone is read off the learner itself, grown without training.
 """
 
+import math
+import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from cilref.config import (
-    BACKBONES,
-    LARGE_IMAGES,
-    MAX_BATCH,
-    Config,
-    InputError,
-    Probing,
-)
-from cilref.learners import Learner
-from cilref.runs import noise, setup
+from cilref.config import BACKBONES, LARGE_IMAGES, MAX_BATCH, Config, InputError
+from cilref.enumeration.paths import extract_interactions
+from cilref.networks import move, resnet
+from cilref.runs import setup
 from cilref.runs.planning import Plan
-from cilref.splits import step_classes
-from cilref.training import learning_state
+from cilref.splits import draw_patches, step_classes
+
+_GIB = 2**30
+_CLIP = 1 + 8 * 196, 768  # the shape of one of AVE's inputs
 
 
 @dataclass(frozen=True)
 class Costs:
     images: list[int]  # that `fit` sees at each step
-    training: list[float]  # the work of each step
+    training: list[float]  # the work of learning and scoring each step
     measuring: float
 
 
 @dataclass(frozen=True)
 class _Size:
-    learning: float  # parameters, counted in backbones
+    """A learner at one step."""
+
+    backbone: int  # parameters; the next three are multiples of it
+    learning: float
     frozen: float
-    network: float  # those of the predictor
-    stored: int  # bytes that the step adds to the folder
+    predictor: float
+    stored: int  # bytes that the step's checkpoint adds to the folder
 
 
 def costs(plan: Plan) -> Costs:
     config, learner, images, training = plan.config, setup.learner_class(plan), [], []
-    counts = [len(plan.source.items(name)[0][: config.per_class]) for name in config.classes]
-    _, second, third = _sizes(learner, "resnet8w8")
-    added = third.frozen - second.frozen  # at each step
-    for t, new in enumerate(step_classes(config.steps), 1):
-        kept = min(config.memory, sum(counts[: new.start])) if learner.keeps_exemplars else 0
-        epochs = learner.epochs_in_step(config, first=t == 1)
-        images.append((sum(counts[new.start : new.stop]) + kept) * epochs * _views(learner))
-        backbones = 1 if t == 1 else second.learning + (second.frozen + added * (t - 2)) / 3
-        training.append(images[-1] * backbones * (2 if config.penalty else 1))
-    # Sharing makes a shallow network's 2**n passes far cheaper, and a deep one's somewhat.
-    each = 2 ** len(plan.probing.patches) / (150 if config.backbone.startswith("resnet8") else 9)
-    return Costs(images, training, enumerations(plan) * each)
-
-
-def share_of_a_probe(plan: Plan, probing: Probing) -> float:
-    """Of the run's measuring: one probe under one network, as the plan has it or for a control."""
-    return _weight(plan, probing) / (pairs(plan) or 1)
-
-
-def pairs(plan: Plan) -> float:
-    """Of a probe and a network, Eq. 21's and the controls' included."""
-    steps, controls = len(plan.config.steps), noise.control_pairs(plan).items()
-    own = plan.probing.probes * (steps * (steps + 3) / 2 - 1)
-    return own + sum(_weight(plan, other) * other.probes * len(kt) for other, kt in controls)
-
-
-def enumerations(plan: Plan) -> float:
-    """Of one backbone on one probe. Branches that stay frozen are enumerated once for all steps."""
-    sizes, probes = network_sizes(plan), plan.probing.probes
-    own = sum((t + 1) * size for t, size in enumerate(sizes, 1))
-    controls = pairs(plan) - probes * (sum(range(len(sizes) + 2)) - 2)
-    if _keeps_branches(plan):
-        own = len(sizes) * sizes[-1]
-    return probes * own + controls * sizes[-1]
-
-
-def scoring(plan: Plan) -> float:
-    """Forward passes of one backbone: on the test images, and on the training ones for Eq. 21."""
-    config, total = plan.config, 0.0
-    train = [len(plan.source.items(c)[0][: config.per_class]) for c in config.classes]
-    test = [len(plan.source.items(c)[1][: config.test_per_class]) for c in config.classes]
-    frozen = not setup.learner_class(plan).epochs_in_step(config, first=False)
-    for new, size in zip(step_classes(config.steps), network_sizes(plan), strict=True):
-        total += size * sum(test[new.start if frozen else 0 : new.stop])
-        if plan.probing.probes and new.start and not frozen:
-            total += size * sum(train[new.start : new.stop])
-    return total
-
-
-def network_sizes(plan: Plan) -> list[float]:
-    """Each step's predictor, in backbones."""
-    _, second, third = (s.network for s in _sizes(setup.learner_class(plan), "resnet8w8"))
-    return [1, *(second + (third - second) * t for t in range(len(plan.config.steps) - 1))]
+    items = [plan.source.items(name) for name in config.classes]
+    train = [len(part[: config.per_class]) for part, _ in items]
+    test = [len(part[: config.test_per_class]) for _, part in items]
+    for classes, size in zip(step_classes(config.steps), _sizes(plan), strict=True):
+        old, seen = classes.start, classes.stop
+        kept = min(config.memory, sum(train[:old])) if learner.keeps_exemplars else 0
+        epochs = learner.epochs_in_step(config, first=not old)
+        images.append((sum(train[old:seen]) + kept) * epochs * _views(plan))
+        each = max(size.learning + size.frozen / 3, 1) * (2 if config.penalty else 1)
+        scored = sum(test[:seen]) if epochs else sum(train[old:seen] + test[old:seen])
+        training.append(images[-1] * each + scored * size.predictor / 3)
+    return Costs(images, training, _enumerations(plan) * _work_of_a_probe(plan))
 
 
 def work(plan: Plan) -> float:
-    """Without the training of steps that have their checkpoint."""
+    """The whole run's, in units that runs on different backbones share."""
     found = costs(plan)
-    steps = enumerate(found.training, 1)
-    return found.measuring + sum(work for t, work in steps if not plan.run.checkpoint(t).exists())
+    return (sum(found.training) + found.measuring) * _sizes(plan)[0].backbone
+
+
+def seconds_left(plan: Plan, device: torch.device) -> float:
+    """From one timed batch and one timed probe. Steps that are learned are left out."""
+    config, probing = plan.config, plan.probing
+    image = _timed_image(config.backbone, config.size, config.batch_size, device)
+    probe = image * _subsets(plan) / 3
+    if probing.probes and config.backbone in BACKBONES:
+        probe = min(probe, _timed_probe(config.backbone, config.size, len(probing.patches), device))
+    steps = enumerate(costs(plan).training, 1)
+    training = sum(each for t, each in steps if not plan.run.checkpoint(t).exists())
+    return training * image + _enumerations(plan) * probe
 
 
 def disk(plan: Plan) -> float:
     """Bytes in the finished run folder."""
-    config, steps = plan.config, len(plan.config.steps)
-    first, _, later = _sizes(setup.learner_class(plan), config.backbone)
-    outputs = pairs(plan) * 9 * 2 ** len(plan.probing.patches)
-    pictures = steps * plan.probing.probes * 3 * config.size**2
-    return first.stored + (steps - 1) * later.stored + outputs + pictures
+    steps, probes = len(plan.config.steps), plan.probing.probes
+    outputs = probes * steps * (steps + 3) / 2 * 9 * 2 ** len(plan.probing.patches)
+    pictures = probes * steps * 3 * plan.config.size**2
+    return sum(size.stored for size in _sizes(plan)) + outputs + pictures
 
 
-def memory(plan: Plan) -> float:
-    """Bytes at the peak of a process that runs it."""
-    config, learner = plan.config, setup.learner_class(plan)
+def memory(plan: Plan, device: torch.device) -> float:
+    """Bytes that a worker takes on the device, at its peak."""
+    config, last = plan.config, _sizes(plan)[-1]
     pixels = plan.source.bytes_held(config.classes, config.size)
-    weights = 4 * _sizes(learner, config.backbone)[0].stored * network_sizes(plan)[-1]
-    tables = 2**30 if plan.probing.probes and not config.backbone.startswith("resnet8") else 0
-    return 2**30 + pixels + weights + max(config.batch_size * _activations(plan), tables)
+    weights = 4 * (last.stored + 4 * last.backbone * last.predictor)  # with gradients and copies
+    deep = plan.probing.probes and not config.backbone.startswith("resnet8")
+    # In a GPU's larger batches, a ResNet-18's enumeration peaks at 2.7 GiB.
+    enumeration = (_GIB if device.type == "cpu" else 3 * _GIB) if deep else 0
+    return _GIB + pixels + weights + max(config.batch_size * _activations(plan), enumeration)
 
 
 def check_batch(plan: Plan, device: torch.device) -> None:
@@ -128,55 +101,103 @@ def check_batch(plan: Plan, device: torch.device) -> None:
         raise InputError(
             f"a batch of {config.batch_size} is too large for memory: the limit for "
             f"{config.backbone} at {config.size} pixels is --batch-size {room // each} "
-            f"({room / 2**30:.0f} GiB of activations)"
+            f"({room / _GIB:.0f} GiB of activations)"
         )
+
+
+def _enumerations(plan: Plan) -> float:
+    """Of one backbone on one probe. Network t meets the probes of steps 1 to t + 1."""
+    sizes = _sizes(plan)
+    if sizes[-1].frozen > len(sizes) - 1.1 or sizes[-1].learning < 0.1:
+        return plan.probing.probes * len(sizes) * sizes[-1].predictor  # each frozen one only once
+    return plan.probing.probes * sum((t + 1) * size.predictor for t, size in enumerate(sizes, 1))
+
+
+def _subsets(plan: Plan) -> int:
+    n = len(plan.probing.patches)
+    return sum(math.comb(n, order) for order in range(plan.probing.orders + 1))
+
+
+def _work_of_a_probe(plan: Plan) -> float:
+    """Sharing makes a shallow ResNet's 2**n passes far cheaper, and a deep one's somewhat."""
+    backbone = plan.config.backbone
+    saving = 50 if backbone.startswith("resnet8") else 3 if backbone in BACKBONES else 1
+    return min(2 ** len(plan.probing.patches) / saving, _subsets(plan)) / 3
 
 
 def _activations(plan: Plan) -> int:
     """Bytes that are kept for the backward pass of one image."""
-    config, learner = plan.config, setup.learner_class(plan)
+    config = plan.config
     pretrained = config.backbone == "pretrained"  # taken as a ResNet-50 with ImageNet's stem
     if not (resnet := BACKBONES.get("resnet50" if pretrained else config.backbone)):
         return 0
     pixels = config.size**2 // (16 if pretrained or config.size >= LARGE_IMAGES else 1)
     maps = int(4 + sum(5 * count / 2**i for i, count in enumerate(resnet[0])))
-    passes = _views(learner) * max(int(_sizes(learner, "resnet8w8")[0].learning), 1)
-    return 4 * resnet[1] * pixels * maps * passes * (2 if config.penalty else 1)
+    passes = _views(plan) * max(int(_sizes(plan)[0].learning), 1) * (2 if config.penalty else 1)
+    return 4 * resnet[1] * pixels * maps * passes
 
 
-def _weight(plan: Plan, probing: Probing) -> float:
-    """The cost of a pair measured in this way, beside the plan's own. Float64 takes thrice."""
-    subsets = 2.0 ** (len(probing.patches) - len(plan.probing.patches))
-    return subsets if probing.precision == plan.probing.precision else 3 * subsets + 0.1
+def _views(plan: Plan) -> int:
+    return 2 if setup.learner_class(plan).augmentation == "two views" else 1
 
 
-def _keeps_branches(plan: Plan) -> bool:
-    """Does each step's network hold all of the one before, in whole backbones that are frozen?"""
-    _, second, third = _sizes(setup.learner_class(plan), "resnet8w8")
-    return second.learning < 0.1 or third.frozen - second.frozen > 0.9
-
-
-def _views(learner: type[Learner]) -> int:
-    return 2 if learner.augmentation == "two views" else 1
-
-
-def _sizes(kind: type[Learner], backbone: str) -> list[_Size]:
-    """At steps 1, 2 and 3. A user's learner is run only for real, so its parent answers for it."""
-    return _grown(next(k for k in kind.__mro__ if k.__module__.startswith("cilref.")), backbone)
+def _sizes(plan: Plan) -> list[_Size]:
+    """A user's learner is run only for real, so the learner that it extends answers for it."""
+    ours = next(k for k in setup.learner_class(plan).__mro__ if k.__module__.startswith("cilref."))
+    return _grown(ours, plan.config.backbone, len(plan.config.steps))
 
 
 @cache
-def _grown(kind: type, backbone: str) -> list[_Size]:
-    with torch.random.fork_rng(devices=[]):
+def _grown(kind: type, backbone: str, steps: int) -> list[_Size]:
+    with torch.device("meta"):  # shapes without values, so that no memory is taken
         module, width = setup.stand_in(backbone)
         one, sizes = sum(p.numel() for p in module.parameters()), list[_Size]()
         learner = kind(Config("", (), (), "", backbone, 2), module, width)
-        for _ in range(3):
+        for _ in range(steps):
             learner.grow(2)
-            learning = sum(p.numel() for p in learner.parameters() if p.requires_grad) / one
-            frozen = sum(p.numel() for p in learner.parameters() if not p.requires_grad) / one
-            state = learning_state(learner)() if sizes else learner.state_dict()
-            distinct = {tensor.data_ptr(): tensor.nbytes for tensor in state.values()}
-            network = sum(p.numel() for p in learner.network.parameters()) / one
-            sizes.append(_Size(learning, frozen, network, sum(distinct.values())))
+            learning = sum(p.numel() for p in learner.parameters() if p.requires_grad)
+            frozen = sum(p.numel() for p in learner.parameters()) - learning
+            predictor = sum(p.numel() for p in learner.network.parameters())
+            changed = learning if sizes else learning + frozen
+            stored = 4 * changed + sum(buffer.nbytes for buffer in learner.buffers())
+            sizes.append(_Size(one, learning / one, frozen / one, predictor / one, stored))
     return sizes
+
+
+@cache
+def _timed_image(backbone: str, size: int, batch: int, device: torch.device) -> float:
+    """Seconds to train on one image. A CPU is as fast on a small batch, which is sooner timed."""
+    shape = _CLIP if backbone == "audiovisual" else (3, size, size)
+    count = min(batch, max(2**17 // math.prod(shape), 2)) if device.type == "cpu" else batch
+    module, _ = resnet(backbone, size) if backbone in BACKBONES else setup.stand_in(backbone)
+    x = torch.randn(count, *shape, device=device)
+    move(module, device)
+    return _timed(lambda: module(x).sum().backward()) / count
+
+
+@cache
+def _timed_probe(backbone: str, size: int, n: int, device: torch.device) -> float:
+    """Seconds to enumerate one image. Where that takes long, fewer patches stand for all n."""
+    module, x = resnet(backbone, size)[0], torch.randn(3, size, size, device=device)
+    move(module, device)
+    for few in range(n % 2 or 2, n + 1, 2):
+        seconds = _timed(partial(extract_interactions, module, x, 0, draw_patches(few)))
+        if seconds > 0.5:
+            break
+    return seconds * 2 ** (n - few)
+
+
+def _timed(work: Callable[[], object]) -> float:
+    """The quicker of two calls, since the first one warms up."""
+    return min(timeit.repeat(work, number=1, repeat=2, timer=_clock))
+
+
+def _clock() -> float:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return timeit.default_timer()
+
+
+def share_of_a_probe(plan: Plan, probing: object) -> float:
+    steps = len(plan.config.steps)
+    return 1 / (plan.probing.probes * (steps * (steps + 3) / 2 - 1) or 1)

@@ -23,7 +23,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(setup, "device", lambda name: found)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_properties", sizes.__getitem__)
-        monkeypatch.setattr(estimates, "memory", lambda plan: 1e9)
+        monkeypatch.setattr(estimates, "memory", lambda plan, device: 1e9)
         monkeypatch.setattr(capacity, "cores", lambda: cores)
         monkeypatch.setattr(capacity, "memory", lambda: memory * 1e9)
         plans = [SimpleNamespace(options=SimpleNamespace(device=device))] * runs
@@ -69,8 +69,9 @@ def test_cores_are_within_the_threads_and_the_affinity(threads, allowed, monkeyp
     assert cores() == 3
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no control groups")
 def test_memory_is_within_a_containers_limit():
-    assert capacity._limits(Path()) == [] and capacity.memory() > 2**28
+    assert capacity.memory(Path()) > 2**28
     files = {
         "proc/self/cgroup": "4:memory:/docker/unseen\n1:cpu:/\n0::/job/step\n",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": "700\n",
@@ -81,4 +82,6 @@ def test_memory_is_within_a_containers_limit():
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    assert capacity._limits(Path()) == [700, 500]
+    assert capacity.memory(Path()) == 500
+    Path("sys/fs/cgroup/job/memory.max").unlink()
+    assert capacity.memory(Path()) == 700

@@ -7,17 +7,21 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from conftest import ROOT, blocks
+from conftest import ROOT, blocks, results
 
 from cilref.commands import grammar
+from cilref.config import Options
 from cilref.tui import jobs
 from cilref.tui.app import CilrefApp
 
 
 def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
-    monkeypatch.setattr("cilref.runs.rehearsal.seconds", lambda *_: 60)
-    printed = cli("reproduce", "--table", 1, "--scale", "paper", "--dry-run")
-    assert "30 runs" in printed and printed.count("resnet34") == 15 and "GB of disk" in printed
+    monkeypatch.setattr("cilref.runs.estimates.seconds_left", lambda *_: 600)
+    monkeypatch.setattr("cilref.commands.capacity.cores", lambda: 2)
+    words = "--table", 1, "--scale", "paper", "--device", "cpu", "--jobs", 3
+    printed = cli("reproduce", *words, "--dry-run")
+    assert printed.count("resnet34") == 15 and "GB of disk" in printed
+    assert "30 runs, 3 at a time on cpu. What is missing takes about 2.5 h" in printed
     assert not list(Path().iterdir())
 
 
@@ -45,12 +49,19 @@ def test_an_explicit_flag_is_not_taken_for_its_default(flags, size):
     assert grammar.request(arguments).options.size == size
 
 
-def test_the_second_studys_flags_have_their_own_heading(capsys):
-    with pytest.raises(SystemExit):
-        grammar.parser().parse_args(["train", "--help"])
-    paper, study = capsys.readouterr().out.partition("options:")[2].split("the second study")
-    for flag in ("--init ", "--init-epochs", "--pseudo-count", "--donor"):
-        assert flag in study and flag not in paper
+@pytest.mark.parametrize("command", [["train"], ["reproduce", "--figure", "4"]])
+def test_every_run_can_have_a_start_and_a_highest_order(command):
+    arguments = grammar.parser().parse_args([*command, "--init", "a/b", "--max-order", "3"])
+    assert grammar.options(arguments) == Options(init="a/b", max_order=3)
+
+
+def test_a_run_says_what_it_leaves_out_and_then_where_it_runs(train):
+    lines = train("run", "--per-class", 4, "--probes", 0).splitlines()
+    assert "32 of" in lines[1] and "96 training images" in lines[1] and "--per-class 12" in lines[1]
+    assert lines[2].endswith("steps of 5+2+1 classes, on cpu")
+    learned = [row[k] for k, row in enumerate(results("run")["accuracy"])]
+    for t, (line, accuracy) in enumerate(zip(lines[3:6], learned, strict=True), 1):
+        assert line.startswith(f"  step {t}/3: just-learned accuracy {accuracy:.2f}")
 
 
 def test_jobs_is_a_count_of_runs(cli):
@@ -82,14 +93,6 @@ def test_the_ui_needs_a_terminal(place, cli, monkeypatch):
 def windows(monkeypatch):
     pretended = SimpleNamespace(platform="win32", argv=["cilref"], executable="python.exe")
     monkeypatch.setattr(jobs, "sys", pretended)
-
-
-def test_on_windows_a_job_has_a_console_and_a_group_of_its_own(windows, monkeypatch):
-    given = {}
-    monkeypatch.setattr(subprocess, "Popen", lambda words, **options: given.update(options))
-    jobs.Job("", ["train"], Path("log")).start()
-    no_window, new_process_group = 1 << 27, 1 << 9
-    assert given["creationflags"] == no_window | new_process_group
 
 
 @pytest.mark.parametrize("word", [r"C:\a\b", r"C:\my data", "C:\\my data\\", "", "é's 1", "6+2"])

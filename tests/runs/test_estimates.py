@@ -6,42 +6,80 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import needs
+from torch.utils.flop_counter import FlopCounterMode
 
 from cilref.config import LEARNERS, Options
 from cilref.data.choosing import open_source
-from cilref.runs import estimates, planning, rehearsal
-from cilref.runs.journal import RunJournal
-from cilref.runs.store import Run
+from cilref.networks import resnet
+from cilref.runs import estimates, experiment, planning
+from cilref.training import Batches
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
-def test_images_and_disk(learner, train, monkeypatch):
+def planned(data, **more):
+    options = Options(data=str(data), size=16, split="5+2+1", epochs=1, probes=0, memory=35)
+    options = replace(options, **more)
+    return planning.plan(options, open_source(options), Path())
+
+
+def usually_slow(*quick):
+    return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in LEARNERS]
+
+
+@pytest.mark.parametrize("learner", usually_slow("der", "foster", "dsal"))
+def test_images_and_disk_are_those_of_the_run(learner, npz, monkeypatch):
     needs(learner)
-    seen = []
-    monkeypatch.setattr(
-        RunJournal, "batch", lambda self, epoch, epochs, images: seen.append(images)
-    )
-    train("run", "--learner", learner, "--backbone", "resnet8", "--memory", 35, "--probes", 0)
-    options = Run(Path("run")).saved().options
-    plan = planning.plan(options, open_source(options), Path())
+    seen, batches = [], Batches.__iter__
+
+    def counted(self):
+        for x, y in batches(self):
+            seen.append(len(x) if self.augmentation != "none" else 0)
+            yield x, y
+
+    monkeypatch.setattr(Batches, "__iter__", counted)
+    experiment.train(plan := planned(npz, learner=learner, backbone="resnet8"), CPU)
     assert sum(estimates.costs(plan).images) == sum(seen)
-    stored = sum(file.stat().st_size for file in Path("run").glob("*.pt"))
+    stored = sum(file.stat().st_size for file in plan.run.folder.glob("*.pt"))
     assert estimates.disk(plan) == pytest.approx(stored, rel=0.25)
 
 
-@pytest.mark.parametrize(
-    "learner", [n if n == "der" else pytest.param(n, marks=pytest.mark.slow) for n in LEARNERS]
-)
-def test_a_rehearsal_prices_the_work_and_writes_nothing(learner, npz):
-    needs(learner)
+@pytest.mark.parametrize("more", [{}, {"learner": "der"}, {"penalty": (0.7, 1.0)}], ids=str)
+def test_work_is_near_the_arithmetic_of_the_run(more, npz):
+    with FlopCounterMode(display=False) as unit:
+        resnet("resnet8w8")[0](torch.randn(2, 3, 16, 16)).sum().backward()
+    with FlopCounterMode(display=False) as run:
+        experiment.train(plan := planned(npz, epochs=2, **more), CPU)
+    images = 2 * run.get_total_flops() / unit.get_total_flops()
+    assert sum(estimates.costs(plan).training) == pytest.approx(images, rel=0.25)
 
-    def seconds(epochs, probes=1):
-        options = Options(data=str(npz), learner=learner, size=16, variables=4, batch_size=8)
-        options = replace(options, epochs=epochs, probes=probes, split="2+2+2")
-        return rehearsal.seconds(planning.plan(options, open_source(options), Path()), CPU)
 
-    one, two, ten = map(seconds, (1, 2, 10))  # one rehearsal serves them all
-    assert 0 < one < two and ten - one == pytest.approx(9 * (two - one))
-    assert seconds(1, probes=0) > 0 and not [*Path().glob("*_seed*"), *Path().rglob("*.pt")]
+def test_time_left_leaves_out_learned_steps_and_writes_nothing(npz):
+    plan = planned(npz, probes=1, variables=4)
+    whole = estimates.seconds_left(plan, CPU)
+    assert not plan.run.folder.exists()
+    experiment.train(replace(plan, probing=replace(plan.probing, probes=0)), CPU)
+    assert 0 < estimates.seconds_left(plan, CPU) < whole
+    assert estimates.seconds_left(planned(npz), CPU) == 0
+
+
+def test_low_orders_cost_their_299_passes_where_that_is_less(npz):
+    deep, shallow = (
+        [estimates.costs(planned(npz, probes=1, backbone=name, max_order=m)) for m in (None, 3)]
+        for name in ("resnet18", "resnet8")
+    )
+    pairs = 2 + 3 + 3  # network 3 has no later step to be extended for
+    assert deep[1].measuring == pytest.approx(pairs * 299 / 3, rel=0.15)
+    assert deep[0].measuring > 4 * deep[1].measuring
+    assert shallow[0].measuring == shallow[1].measuring
+
+
+def test_a_worker_on_a_gpu_has_room_for_a_resnet_18s_enumeration(npz):
+    measured, plain = (planned(npz, backbone="resnet18", probes=n) for n in (1, 0))
+    gpu = torch.device("cuda")
+    assert estimates.memory(measured, gpu) - estimates.memory(plain, gpu) > 2.7 * 2**30
+
+
+def test_a_batch_that_cannot_fit_is_refused_with_the_limit(train):
+    assert "the limit for resnet8w8" in train("run", "--batch-size", 10**8, code=2)
+    assert not Path("run").exists()
