@@ -1,110 +1,210 @@
-"""The whole paper on one page: python -m cilref.walkthrough [FOLDER]
+"""The whole paper on one page: python -m cilref.walkthrough [DATA]
 
-It trains three small networks on classes that arrive in steps, and prints Figure 2 and a cell of
-Table 1, in about a minute. FOLDER has a folder of images for each class; without it, shapes are
-drawn. On the same --data, `run.py reproduce --table 1 --classes 12 --split b0-3 --jobs 1` agrees.
+It trains three small networks on classes that arrive in steps, and prints Figure 2 and one column
+of Table 1, in about a minute. DATA is anything that `--data` takes. Without it, the walkthrough
+uses CIFAR-100 if that has been downloaded, and generated shapes if not.
+
+The loops and equations are written plainly here. Tests hold them equal to the package's fast ones.
 """
 
 import sys
-from dataclasses import replace
-from itertools import combinations
-from pathlib import Path
+from copy import deepcopy
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from cilref import forgetting, splits
-from cilref.config import PENALTIES, Config, InputError
-from cilref.data.folders import Folder
-from cilref.data.shapes import Shapes
+from cilref.config import InputError, Options
+from cilref.data import cifar
+from cilref.data.choosing import open_source
 from cilref.data.sources import Source
-from cilref.data.tensors import Data, draw_probes, in_memory, sample_by_class
-from cilref.enumeration.classifiers import all_outputs, exact_mode
-from cilref.interactions import harsanyi, log_odds, normaliser
-from cilref.learners import Finetune
-from cilref.networks import Network, frozen_copy, resnet
-from cilref.training import learn_steps
+from cilref.networks import linear, resnet
+from cilref.penalty import interaction_loss
+from cilref.splits import class_order, draw_patches, spread, step_classes
 
-CLASSES, STEPS, IMAGES_PER_CLASS, EPOCHS, PROBES = 12, 3, 150, 8, 10
-PATCHES = splits.draw_patches(12)  # Appendix H: the variables are 12 cells of an 8×8 grid
+CLASSES, STEPS, IMAGES_PER_CLASS, EPOCHS, SEED = 12, 3, 100, 8, 1
+PROBES = 10  # how many test images of each step are explained
+
+# Appendix H. An image is cut into 8×8 cells of 4×4 pixels, and a few cells are the variables. The
+# paper takes 12. A subset S of them is an integer whose bit i says that patch i is visible.
+PATCHES = draw_patches(8)
+SUBSETS = torch.arange(2 ** len(PATCHES))
+ORDERS = torch.tensor([S.bit_count() for S in SUBSETS.tolist()])  # the order of S is its size
+
+Step = tuple[Tensor, Tensor]  # the images of one step's classes, and their labels
 
 
 def main(source: Source) -> None:
-    # §3.1. Shuffle the classes, and deal them out to the steps.
-    names = [source.classes[i] for i in splits.class_order(len(source.classes))[:CLASSES]]
-    if len(names) < 3:
-        raise InputError(f"forgetting needs three classes, and {source.name} has {len(names)}")
-    sizes = splits.step_sizes(f"b0-{min(STEPS, len(names) - 1)}", len(names))
-    steps, data = splits.step_classes(sizes), in_memory(source, names, 32, torch.device("cpu"))
-    config = Config(source.name, tuple(names), sizes, "finetune", "resnet8w8", batch_size=32)
-    config = replace(config, epochs=EPOCHS, per_class=IMAGES_PER_CLASS)
-    print(f"{len(names)} classes of {source.name}, in steps of {sizes}", *data.notes, sep="\n")
+    train_steps, test_steps = load(source)
+    baseline = torch.cat([images for images, _ in train_steps]).mean(dim=0)  # what a mask shows
 
     # Figure 2. Of the interactions that f_k used for its own classes, what does a later f_t keep?
-    baseline, pairs = train(config, data), {}
-    for k, t in combinations(range(len(steps)), 2):
-        before, after = (interactions(baseline[i], data, steps[k]) for i in (k, t))
-        parts = torch.stack(forgetting.forgotten_and_preserved(before, after))  # Eq. 4
-        pairs[k, t] = forgetting.mean_by_order(parts).mean(dim=1)  # over subsets, then images
-    forget, preserve = forgetting.mean_over_steps(pairs)  # Eq. 5
-    print(f"\nFigure 2\norder  {'forgotten':36}preserved")
-    longest = float(torch.maximum(forget, preserve).max())
-    for m, (lost, kept) in enumerate(zip(forget.tolist(), preserve.tolist(), strict=True), 1):
-        print(f"{m:5}  {bar(lost, longest):36}{bar(kept, longest)}")
+    networks = train(train_steps, baseline, penalty=None)
+    forget, preserve = forgetting_by_order(networks, test_steps, baseline)
+    print_figure_2(forget, preserve)
 
-    # Table 1. Keep a network from using high or low orders (Eq. 10). Does it forget more?
-    print("\nTable 1\nmodel         just learned      FM     ΔFM")
-    base_fm = score("baseline", baseline, data, steps, None)
-    for orders, (m1, m2) in PENALTIES.items():  # a model is named after the orders that it keeps
-        penalised = train(replace(config, penalty=(m1, m2)), data)
-        score(f"{orders}-order", penalised, data, steps, base_fm)
-    print(f"ΔFM cannot pass {forgetting.delta_fm_ceiling(base_fm):.3f}. This is one seed.")
+    # Table 1. Keep a network from using some orders. Does it then forget more? The paper names
+    # each model after the orders that it is left with.
+    models = {
+        "baseline": networks,
+        "low-order": train(train_steps, baseline, penalty=(0.7, 1.0)),
+        "high-order": train(train_steps, baseline, penalty=(0.0, 0.3)),
+    }
+    print_table_1({name: accuracies(each, test_steps) for name, each in models.items()})
 
 
-def train(config: Config, data: Data) -> list[Network]:
-    """Algorithm 1: f_1, …, f_T. Each starts from the one before, and sees only new classes."""
-    torch.manual_seed(config.seed)
-    learner = Finetune(config, *resnet(config.backbone))
-    return [frozen_copy(network) for network in learn_steps(learner, config, data)]
+def load(source: Source) -> tuple[list[Step], list[Step]]:
+    """§3.1: shuffle the classes, and deal them out to the steps. -> training steps, test steps."""
+    names = [source.classes[i] for i in class_order(len(source.classes))[:CLASSES]]
+    if len(names) < 4:
+        raise InputError(f"two steps need four classes, and {source.name} has only {len(names)}")
+    steps = step_classes(spread(len(names), min(STEPS, len(names) // 2)))
+
+    def read(labels: range, part: int) -> Step:
+        items = [source.items(names[label])[part][:IMAGES_PER_CLASS] for label in labels]
+        pixels = torch.cat([torch.tensor(source.read(each, 32)) for each in items])
+        images = (pixels.permute(0, 3, 1, 2) - 128.0) / 64
+        return images, torch.tensor(labels).repeat_interleave(torch.tensor([*map(len, items)]))
+
+    train_steps, test_steps = ([read(labels, part) for labels in steps] for part in (0, 1))
+    print(f"{len(names)} classes of {source.name}, in {len(steps)} steps.", *source.notes)
+    return train_steps, test_steps
 
 
-def interactions(network: Network, data: Data, classes: range) -> Tensor:
-    """I(S) for every subset S of the patches, on a few test images. -> [images, 2**n]."""
-    probes = draw_probes(sample_by_class(data.test.labels, classes, None), PROBES)
-    images, labels = next(data.batches(data.test, [probes]))
-    variables, values = data.variables(PATCHES), []
-    with exact_mode(network):
-        for x, label in zip(images, labels.tolist(), strict=True):
-            logits = all_outputs(network, x, data.baseline, variables, len(PATCHES))  # of every x_S
-            values.append(log_odds(logits, label))  # Eq. 1
-    f = torch.stack(values)
-    return harsanyi(f) / normaliser(f)  # Eq. 2, and Appendix H
+def train(
+    steps: list[Step], baseline: Tensor, penalty: tuple[float, float] | None
+) -> list[nn.Module]:
+    """Algorithm 1 at each step, on the new classes only. -> the networks f_1, …, f_T."""
+    torch.manual_seed(SEED)
+    backbone, features = resnet("resnet8w8")
+    head: nn.Module | None = None
+    networks: list[nn.Module] = []
+    for images, labels in steps:
+        head = linear(features, int(labels.max()) + 1, old=head)  # one more row for each new class
+        network = nn.Sequential(backbone, head).train()
+        optimiser = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, EPOCHS)
+        for _ in range(EPOCHS):
+            for batch in torch.randperm(len(images)).split(32):
+                x, y = images[batch], labels[batch]
+                logits = network(x)
+                loss = F.cross_entropy(logits, y)  # over all classes, as in `--cross-entropy all`
+                if penalty:
+                    # Eq. 7: mask x at random, so that the shares m1 and m2 of it stay visible, and
+                    # subtract the two outputs. Eq. 9: take the entropy of that difference.
+                    entropy = interaction_loss(network, x, baseline, *penalty, logits=logits)
+                    loss = loss - entropy  # Eq. 10, with α = 1
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+            schedule.step()
+        networks.append(deepcopy(network).eval().requires_grad_(False))
+    return networks
 
 
-def score(
-    name: str, networks: list[Network], data: Data, steps: list[range], base_fm: Tensor | None
-) -> Tensor:
-    """Print a model's row of Table 1, and return its FM."""
-    accuracy = torch.zeros(len(steps), len(steps), dtype=torch.float64)  # [step k, network t]
-    for k, classes in enumerate(steps):
-        images = torch.cat(sample_by_class(data.test.labels, classes, None))
+def mask(image: Tensor, baseline: Tensor, S: int) -> Tensor:
+    """x_S: the image, with the baseline in place of every patch that is not in S."""
+    masked = image.clone()
+    for i, cell in enumerate(PATCHES):
+        if not S & 2**i:
+            top, left = 4 * (cell // 8), 4 * (cell % 8)
+            rows, columns = slice(top, top + 4), slice(left, left + 4)
+            masked[:, rows, columns] = baseline[:, rows, columns]
+    return masked
+
+
+def interactions(network: nn.Module, image: Tensor, label: int, baseline: Tensor) -> Tensor:
+    """I(S) for every subset S. They add up to the network's output on the image. -> [2**n]."""
+    masked = torch.stack([mask(image, baseline, S) for S in SUBSETS.tolist()])
+    logits = torch.cat([network(batch) for batch in masked.split(128)]).double()
+
+    # Eq. 1: f(x_S) = log(p / (1 − p)), where p is the probability of the true class.
+    is_other = torch.arange(logits.shape[1]) != label
+    f = logits[:, label] - logits[:, is_other].logsumexp(dim=1)
+
+    # Eq. 2: I(S) = Σ_{U ⊆ S} (−1)^(|S| − |U|) · f(x_U). It is a matrix, with a row for each S.
+    S, U = SUBSETS[:, None], SUBSETS[None, :]
+    is_subset = (U & S) == U
+    sign = (-1.0) ** (ORDERS[S] - ORDERS[U])
+    return (is_subset * sign).double() @ f
+
+
+def explain(network: nn.Module, step: Step, baseline: Tensor) -> Tensor:
+    """The interactions of a few images, spread over the step's classes. -> [probes, 2**n]."""
+    images, labels = step
+    probes = torch.linspace(0, len(images) - 1, min(PROBES, len(images))).long()
+    effects = [interactions(network, images[i], int(labels[i]), baseline) for i in probes]
+    # Appendix H: networks differ in scale, so divide by the mean of |f(x) − f(x_∅)|. That
+    # difference is the sum of all the interactions but I(∅).
+    scale = torch.stack([each[1:].sum().abs() for each in effects]).mean()
+    return torch.stack(effects) / scale
+
+
+def forgetting_by_order(networks: list[nn.Module], steps: list[Step], baseline: Tensor) -> Tensor:
+    """How much is forgotten, and how much preserved, of each order from 1 to n. -> [2, n]."""
+    learned = [explain(networks[k], steps[k], baseline) for k in range(len(steps) - 1)]
+    by_network = []
+    for t in range(1, len(steps)):
+        by_old_step = []
+        for k in range(t):
+            before, after = learned[k], explain(networks[t], steps[k], baseline)
+            # Eq. 4: what the two networks share, in sign and in size, is preserved.
+            preserved = (before * after > 0) * torch.minimum(before.abs(), after.abs())
+            forgotten = before.abs() - preserved
+            # Eq. 5 is four means: over images, old steps k, networks t, and each order's subsets.
+            by_old_step.append(torch.stack([forgotten.mean(dim=0), preserved.mean(dim=0)]))
+        by_network.append(torch.stack(by_old_step).mean(dim=0))
+    means = torch.stack(by_network).mean(dim=0)
+    return torch.stack([means[:, m == ORDERS].mean(dim=1) for m in ORDERS.unique()[1:]], dim=1)
+
+
+def accuracies(networks: list[nn.Module], steps: list[Step]) -> Tensor:
+    """Row k, column t is the accuracy of network t on the classes of step k. -> [T, T]."""
+    accuracy = torch.zeros(len(steps), len(steps))
+    for k, (images, labels) in enumerate(steps):
         for t in range(k, len(steps)):
-            batches = data.batches(data.test, images.split(32))
-            right = sum(int((networks[t](x).argmax(dim=1) == y).sum()) for x, y in batches)
-            accuracy[k, t] = right / len(images)
-    fm = forgetting.forgetting_measure(accuracy)  # Eq. 11
-    delta = "" if base_fm is None else f"{forgetting.delta_fm(base_fm, fm):+8.3f}"
-    print(f"{name:14}{accuracy.diagonal().mean():12.3f}{fm:8.3f}{delta}")
-    return fm
+            accuracy[k, t] = (networks[t](images).argmax(dim=1) == labels).float().mean()
+    return accuracy
 
 
-def bar(value: float, longest: float) -> str:
-    return f"{value:.5f} " + "█" * (round(26 * value / longest) if longest > 0 else 0)
+def forgetting_measure(accuracy: Tensor) -> float:
+    """Eq. 11: how far each old step's accuracy falls, from its best to its last, on average."""
+    falls = [accuracy[k, k:-1].max() - accuracy[k, -1] for k in range(len(accuracy) - 1)]
+    return float(sum(falls) / len(falls))
+
+
+def print_figure_2(forget: Tensor, preserve: Tensor) -> None:
+    def bar(value: Tensor) -> str:
+        length = (26 * value / max(forget.max(), preserve.max())).nan_to_num()
+        return f"{value:.5f} " + "█" * int(length.round())
+
+    print(f"\nFigure 2: the mean strength of an interaction\norder  {'forgotten':36}preserved")
+    for m, (lost, kept) in enumerate(zip(forget, preserve, strict=True), 1):
+        print(f"{m:5}  {bar(lost):36}{bar(kept)}")
+    print("The paper finds 6 times as much forgotten as preserved, and most at low orders.")
+    ratio, worst = forget.sum() / preserve.sum(), int(forget.argmax()) + 1
+    print(f"This run finds {ratio:.1f} times as much, and most at order {worst}.")
+
+
+def print_table_1(accuracy: dict[str, Tensor]) -> None:
+    fm = {name: forgetting_measure(matrix) for name, matrix in accuracy.items()}
+    print("\nTable 1: accuracy on the old steps' classes")
+    print("model       when learned  at the end     FM     ΔFM")
+    for name, matrix in accuracy.items():
+        learned, last = matrix.diagonal()[:-1].mean(), matrix[:-1, -1].mean()
+        change = fm[name] - fm["baseline"]
+        print(f"{name:12}{learned:12.3f}{last:12.3f}{fm[name]:7.3f}{change:+8.3f}")
+    print("The paper finds that ΔFM is larger for the high-order model than for the low-order one.")
+    found = "it is" if fm["high-order"] > fm["low-order"] else "it is not"
+    print(f"In this run {found}, but one seed cannot tell that from noise.")
+    if all(matrix[:-1, -1].mean() < 0.1 for matrix in accuracy.values()):
+        print("Every model ends near 0, so here ΔFM measures learning, and not forgetting.")
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)  # type: ignore[union-attr]
+    at_hand = "cifar100" if cifar.on_disk() else "shapes"
     try:
-        main(Folder(Path(sys.argv[1])) if sys.argv[1:] else Shapes())
+        main(open_source(Options(data=sys.argv[1] if sys.argv[1:] else at_hand)))
     except (InputError, OSError) as error:
-        sys.exit(f"{error}\nusage: python -m cilref.walkthrough [FOLDER]")
+        sys.exit(f"{error}\nusage: python -m cilref.walkthrough [DATA]")

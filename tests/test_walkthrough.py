@@ -1,55 +1,81 @@
-"""The one-page program prints the numbers of the real command."""
+"""The one-page program stands alone, and its plain loops give the package's numbers."""
 
+import ast
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from conftest import ROOT, blocks, write_folders
+import torch
+from conftest import write_folders
+from torch import nn
+from torch.testing import assert_close
 
-from cilref import walkthrough
-from cilref.data.folders import Folder
-
-
-def check(printed):
-    """Against the Table 1 that is saved under runs/, to the digits that are printed."""
-    table, accuracies, _, bars, _ = blocks("table-1")
-    found = re.findall(r"^ +\d+  (\S+) █* +(\S+)", printed, re.M)
-    expected = np.multiply([*bars["series"].values()], bars["whole"]).T  # saved as shares
-    assert len(found) == 12
-    for pair, numbers in zip(found, expected, strict=True):
-        assert [*map(float, pair)] == pytest.approx(numbers, abs=2e-5)
-    rows = re.findall(r"^(?:baseline|\w+-order) +(\S+) +(\S+) *(\S*)", printed, re.M)
-    assert [row[:2] for row in rows] == [(f"{r[1]:.3f}", f"{r[4]:.3f}") for r in accuracies["rows"]]
-    assert [row[2] for row in rows[1:]] == [f"{row[-1]:+.3f}" for row in table["rows"][:2]]
-    assert f"cannot pass {table['rows'][2][-1]:.3f}" in printed
+import cilref
+from cilref import forgetting, walkthrough
+from cilref.config import Options
+from cilref.data.choosing import open_source
+from cilref.networks import linear, resnet
 
 
-def test_its_numbers_are_those_of_reproduce(cli, capsys, monkeypatch):
-    write_folders(Path("d"), [f"class {i}" for i in range(7)], each=12)
-    for name, value in {"CLASSES": 6, "IMAGES_PER_CLASS": 10, "EPOCHS": 3, "PROBES": 3}.items():
-        monkeypatch.setattr(walkthrough, name, value)
-    walkthrough.main(Folder(Path("d")))
+def network(classes):
+    backbone, features = resnet("resnet8w8")
+    return nn.Sequential(backbone, linear(features, classes)).double().eval().requires_grad_(False)
+
+
+def test_its_interactions_are_those_of_the_fast_path():
+    model, (image, baseline) = network(3), torch.randn(2, 3, 32, 32).double()
+    fast = cilref.extract_interactions(model, image, 2, walkthrough.PATCHES, baseline)
+    assert_close(walkthrough.interactions(model, image, 2, baseline), fast)
+
+
+def test_its_eq4_and_eq5_are_those_of_a_tracked_run():
+    """A tracker's probes are all the test images here, and its baseline is given."""
+    images, labels = torch.randn(6, 3, 32, 32), torch.arange(6)
+    baseline = torch.randn(3, 32, 32)
+    steps = list(zip(images.split(2), labels.split(2), strict=True))
+    networks = [
+        nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(192, 9), nn.ReLU(), nn.Linear(9, c))
+        for c in (2, 4, 6)
+    ]
+    with cilref.Tracker("run", probes=2, patches=walkthrough.PATCHES, baseline=baseline) as tracker:
+        for t, model in enumerate(networks, 1):
+            results = tracker.add(model, (images[: 2 * t], labels[: 2 * t]))
+    with torch.no_grad():
+        forget, preserve = walkthrough.forgetting_by_order(networks, steps, baseline)
+        accuracy = walkthrough.accuracies(networks, steps)
+    assert forget.tolist() == pytest.approx(results.forget, abs=1e-3)
+    assert preserve.tolist() == pytest.approx(results.preserve, abs=1e-3)
+    assert accuracy.tolist() == [[value or 0 for value in row] for row in results.accuracy]
+
+
+def test_its_eq11_is_the_packages():
+    accuracy = torch.rand(4, 4)
+    expected = float(forgetting.forgetting_measure(accuracy))
+    assert walkthrough.forgetting_measure(accuracy) == pytest.approx(expected)
+
+
+def test_it_learns_forgets_and_compares_itself_with_the_paper(capsys, monkeypatch):
+    write_folders(Path("d"), each=12)
+    monkeypatch.setattr(walkthrough, "PROBES", 1)
+    walkthrough.main(open_source(Options(data="d")))
     printed = capsys.readouterr().out
-    flags = "--data d --classes 6 --split b0-3 --per-class 10 --epochs 3 --probes 3 --device cpu"
-    cli("reproduce", "--table", 1, *flags.split())
-    check(printed)
+    rows = re.findall(r"^(baseline|\w+-order) +(\S+) +(\S+) +(\S+)", printed, re.M)
+    fm = {name: float(fm) for name, _, _, fm in rows}
+    assert len(set(fm)) == 3 and float(rows[0][1]) > 0.9 and fm["baseline"] > 0.5
+    assert ("In this run it is," in printed) == (fm["high-order"] > fm["low-order"])
+    forget = [float(value) for value in re.findall(r"^ +\d+  (\S+)", printed, re.M)]
+    assert f"most at order {forget.index(max(forget)) + 1}." in printed
 
 
-def program(*words):
-    command = [sys.executable, "-m", "cilref.walkthrough", *words]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+def test_it_imports_none_of_the_machinery():
+    nodes = ast.walk(ast.parse(Path(walkthrough.__file__).read_text("utf-8")))
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert not [name for name in imported if re.search("training|learners|enumeration|runs", name)]
 
 
-@pytest.mark.slow
-def test_as_it_is_shipped(cli):
-    flags = re.search(r"`run.py (.*)`", walkthrough.__doc__)[1].split()
-    cli(*flags, "--data", "shapes", "--device", "cpu")
-    check(program().stdout)
-
-
-def test_a_folder_that_is_not_there_is_named():
-    done = program("nowhere")
-    assert done.returncode == 1 and "nowhere" in done.stderr and "Traceback" not in done.stderr
+def test_data_that_is_not_there_is_named(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["walkthrough", "nowhere"])
+    with pytest.raises(SystemExit, match="nowhere"):
+        runpy.run_path(walkthrough.__file__, run_name="__main__")
