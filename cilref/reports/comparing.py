@@ -1,146 +1,226 @@
-"""Eq. 6, ΔFM and the strengths of some runs against the first, pooled and paired by seed."""
+"""The tables and charts of pooled runs, and `compare`, which gives them for any runs.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+A section takes some models' pools. Where it sets one against the others, the first is the baseline.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from cilref.config import InputError
-from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, mean_over_steps, shares
-from cilref.reports.report import ACCURACIES, Report
-from cilref.reports.spread import chart, table
-from cilref.runs.naming import distinct_names
-from cilref.runs.probes import tensor
-from cilref.runs.results import VIEWS, Results, Values
-from cilref.runs.store import Run, differences
+from cilref import forgetting
+from cilref.config import defined
+from cilref.reports import pooling
+from cilref.reports.pooling import BANDS, Pool, chart, table
+from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table, run_label
+from cilref.reports.views import FORGOTTEN_SHARES, LOSSES, LOSSES_EXPLAINED
+from cilref.runs import readings
+from cilref.runs.probes import as_parts, tensor
+from cilref.runs.results import VIEWS
+from cilref.runs.store import Run
+from cilref.splits import split_name
 
-_Models = dict[str, list[Results]]  # by name, a run for each seed; the baseline is the first
+Blocks = Iterator[Table | Chart]
+Section = Callable[[Sequence[Pool]], Blocks]
 
 
 def comparison(runs: Sequence[Run]) -> Report:
-    images, scored = [run.saved().fingerprint for run in runs], [run.scored() for run in runs]
-    for i in range(1, len(runs)):
-        if reason := _incomparable(scored[0], scored[i], images[0], images[i]):
-            raise InputError(f"{runs[0].folder.name} and {runs[i].folder.name} differ in {reason}")
-    models, notes = _pooled(runs, scored)
-    (name, base), *others = models.items()
-    scored = [results for each in models.values() for results in each]
-    pairs, n = _common_pairs(scored), len(base[0].probing.patches)
+    """Every section that these runs allow, against the first run's model."""
+    pools, notes = pooling.pooled(runs)
+    scored = [results for pool in pools for results in pool.results if results]
+    base = pools[0]
+    sections: list[Section] = [accuracies]
+    if all(results.pairs for results in scored):
+        if len(pools) > 1:
+            sections += [partial(less_forgetting, view="share"), less_forgetting]
+        sections += [strengths, forgotten_and_preserved, really_lost, low_against_others]
+    printed = [block for section in sections for block in section(pools)]
 
-    def forgotten(model: list[Results], view: str) -> Tensor:
-        return torch.stack([_forgotten(results, pairs, view) for results in model])
+    sections = []
+    if len(pools) > 1 and all(r.finished and r.steps == scored[0].steps for r in scored):
+        sections.append(parts_of_delta_fm)
+    if len(pools) > 1 and all(results.learned for results in scored):
+        sections.append(more_learning)
+    if all(results.forget for results in scored):
+        sections += [partial(forgotten_and_preserved, view="share"), beyond_chance, ratios]
+    if all(results.salient is not None for results in scored):
+        sections.append(sparsity)
+    blocks = printed + [block for section in sections for block in section(pools)]
 
-    def less_forgotten(view: str) -> dict[str, Tensor]:
-        return {m: delta_forget(forgotten(base, view), forgotten(own, view)) for m, own in others}
-
-    strengths = {m: _orders([r.strength for r in own], n) for m, own in [*others, (name, base)]}
-    heading, base_fm = f"; above 0 forgets less than {name}", _each(base, ACCURACIES["FM"])
-    rows = [
-        [m, *(_each(own, read) for read in ACCURACIES.values()), _delta_fm(base, own)]
-        for m, own in models.items()
-    ]
-    blocks = [
-        *(
-            chart(title + heading, less_forgotten(view), "delta_forget", scored, unit=VIEWS[view])
-            for view, title in (("share", "Eq. 6 as shares"), ("mean", "ΔI_forget (Eq. 6)"))
-        ),
-        chart("Strength of each order", strengths, "strength", scored),
-    ]
-    scores = table(f"Accuracy, and ΔFM against {name}", ["model", *ACCURACIES, "ΔFM"], rows, "fm")
-    if (ceiling := delta_fm_ceiling(base_fm).mean()).isfinite():
-        notes.append(f"ΔFM cannot pass its ceiling, 1 − FM = {ceiling:.2f}.")
+    if len(pools) > 1 and (room := ceiling(base).mean()).isfinite():
+        notes.append(f"ΔFM cannot pass its ceiling, 1 − FM = {room:.2f}.")
         notes.append("A model that learns less has less to lose: read FM beside just learned.")
-    longest = max(results.steps_done for results in scored)
-    if not all(results.finished and results.steps_done == longest for results in scored):
-        notes.append(f"Some are unfinished: Eq. 6 is over the {len(pairs)} step pairs they share.")
-    notes += dict.fromkeys(note for results in scored for note in results.notes)
-    context = base[0].data, " and ".join(sorted({results.scale for results in scored}))
-    seeds = [results.config.seed for results in base]
-    return Report("compare", f"Compared with {name}", *context, [scores, *blocks], notes, seeds)
-
-
-def _pooled(runs: Sequence[Run], scored: list[Results]) -> tuple[_Models, list[str]]:
-    """On the seeds that every model has. With no such seed, or one model, each run stands alone."""
-    groups: list[dict[int, int]] = []  # from a seed to its run's place
-    for i, results in enumerate(scored):
-        seed = results.config.seed
-        twins = (g for g in groups if seed not in g and _is_twin(scored[min(g.values())], results))
-        if (group := next(twins, None)) is None:
-            groups.append(group := {})
-        group[seed] = i
-    seeds = sorted(set.intersection(*map(set, groups))) if len(groups) > 1 else []
-    places = (
-        [[g[seed] for seed in seeds] for g in groups] if seeds else [[i] for i in range(len(runs))]
+    return Report(
+        name="compare",
+        title=f"Compared with {base.name}" if len(pools) > 1 else base.name,
+        data=scored[0].data,
+        scale=" and ".join(sorted({results.scale for results in scored})),
+        blocks=blocks,
+        notes=notes + closing_notes(blocks, pools),
+        seeds=[results.config.seed for results in base.results if results],
+        settings=f"{len(base.config.classes)} classes, {split_name(base.config.steps)}",
+        runs=[run_label(r.folder, r.saved().config, p.probing) for p in pools for r in p.runs],
+        printed=len(printed),
     )
-    notes = [
-        "The runs are not paired, since no seed has a run of the baseline and of each other model."
+
+
+def closing_notes(blocks: Sequence[Table | Chart], pools: Sequence[Pool]) -> list[str]:
+    """What these blocks need to have explained, and then what the runs themselves noted."""
+    notes = []
+    if any(isinstance(block, Chart) and block.control for block in blocks):
+        notes.append(SEED_CONTROL)
+    if any(block.topic == "among_old" for block in blocks):
+        notes.append(LOSSES_EXPLAINED)
+    scored = [results for pool in pools for results in pool.results if results]
+    return notes + list(dict.fromkeys(note for results in scored for note in results.notes))
+
+
+def accuracies(pools: Sequence[Pool]) -> Blocks:
+    rows = []
+    for pool in pools:
+        name = pool.name if all(pool.results) else f"{pool.name} (failed)"
+        rows.append([name, *map(pool.number, ACCURACIES.values()), fm_rise(pools[0], pool)])
+    title = f"Accuracy, and ΔFM against {pools[0].name}"
+    yield table(title, ["model", *ACCURACIES, "ΔFM"], rows, "fm")
+
+
+def parts_of_delta_fm(pools: Sequence[Pool]) -> Blocks:
+    """A model can seem to forget more only because it had learned more."""
+    base, rows = pools[0], []
+    for pool in pools[1:]:
+        best, final = best_and_final(pool) - best_and_final(base)
+        within = forgetting.delta_fm(*(p.number(lambda r: r.fm_within_step) for p in (base, pool)))
+        rows.append([pool.name, fm_rise(base, pool), best, final, ceiling(base), within])
+    names = ["model", "ΔFM", "Δ best", "Δ final", "ceiling", "ΔFM within step"]
+    yield table("ΔFM = Δ best − Δ final accuracy", names, rows, "fm")
+
+
+def forgotten_and_preserved(pools: Sequence[Pool], view: str = "mean") -> Blocks:
+    """Figure 2, with the chance level and the seed control."""
+    for pool in pools:
+        forget, preserve, chance = pool.parts(view)
+        levels = {"chance": defined(chance.mean(dim=0))}
+        if (seeds := pool.seed_control) is not None:
+            each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
+            levels["control"] = defined(tensor(each).mean(dim=0))
+        if view == "share":
+            levels["whole"] = defined(pool.parts()[:2].sum(dim=0).mean(dim=0))
+        title = f"Figure 2{' as shares' if view == 'share' else ''}: what {pool.name} forgets"
+        series = {"forgotten": forget, "preserved": preserve}
+        yield chart(title, series, "forgetting", [pool], unit=VIEWS[view], **levels)
+
+
+def beyond_chance(pools: Sequence[Pool]) -> Blocks:
+    each = {pool.name: pool.parts("share") for pool in pools}
+    series = {name: preserve - chance for name, (_, preserve, chance) in each.items()}
+    yield chart("Preserved beyond chance", series, "forgetting", pools, unit=VIEWS["share"])
+
+
+def ratios(pools: Sequence[Pool]) -> Blocks:
+    rows = [[pool.name, ratio(pool), ratio(pool, "total")] for pool in pools]
+    title = f"Forgotten ÷ preserved, summed over orders 1 to {pools[0].probing.orders}"
+    yield table(title, ["model", "means per subset", "totals"], rows, "forgetting")
+
+
+def low_against_others(pools: Sequence[Pool]) -> Blocks:
+    """The paper's claim that low orders are forgotten most, by the rule of docs/rules.md."""
+    rows: list[list[object]] = []
+    for pool in pools:
+        for measure, view, bands in ("amount", "mean", ["all"]), ("share", "share", BANDS):
+            if pool.probing.max_order:
+                rows.append([pool.name, measure, None, None, None, None, "not measured"])
+                continue
+            forget = pool.parts(view)[0]
+            lead = pooling.lead_of_low_orders(forget)
+            verdict = pooling.OPEN if pooling.is_unreliable([pool], bands) else pooling.judge(lead)
+            means = [pooling.band(forget, name) for name in BANDS]
+            rows.append([pool.name, measure, *means, lead, verdict])
+    names = ["model", "forgotten", *BANDS, "low orders' lead", "verdict"]
+    yield table("Are low orders forgotten most?", names, rows, "claims", ".3f")
+
+
+def really_lost(pools: Sequence[Pool]) -> Blocks:
+    """The paper's measure beside what it leaves out, for runs that have it."""
+    known = [pool for pool in pools if pool.number(lambda r: r.fall).isfinite().any()]
+    for pool in known:
+        series = {name: pool.orders(read) for name, read in FORGOTTEN_SHARES.items()}
+        title = f"The share that {pool.name} forgets, with and without new classes competing"
+        yield chart(title, series, "among_old", [pool], unit=VIEWS["share"])
+    if known:
+        rows = [[pool.name, *map(pool.number, LOSSES.values())] for pool in pools]
+        yield table("What was lost, and what was outvoted", ["model", *LOSSES], rows, "among_old")
+
+
+def less_forgetting(pools: Sequence[Pool], view: str = "mean") -> Blocks:
+    """Figures 3, 4 and 6. Models start from different strengths, which the shares allow for."""
+    base, *others = pools
+    series = {pool.name: less_forgotten(base, pool, view) for pool in others}
+    quantity = "Eq. 6 as shares" if view == "share" else "ΔI_forget (Eq. 6)"
+    title = f"{quantity}; above 0 forgets less than {base.name}"
+    yield chart(title, series, "delta_forget", pools, unit=VIEWS[view])
+
+
+def more_learning(pools: Sequence[Pool]) -> Blocks:
+    """Figure 7."""
+    base, *others = pools
+    series = {pool.name: more_learned(base, pool) for pool in others}
+    title = f"ΔI_learn (Eq. 22); above 0 learns more than {base.name}"
+    yield chart(title, series, "delta_learn", pools)
+
+
+def strengths(pools: Sequence[Pool]) -> Blocks:
+    """Figure 5."""
+    if pools[0].probing.probes:
+        series = {pool.name: pool.strength for pool in pools}
+        yield chart("Strength of each order", series, "strength", pools)
+
+
+def sparsity(pools: Sequence[Pool]) -> Blocks:
+    """Figure 8."""
+    curves = {
+        pool.name: torch.stack([readings.sparsity(s, r.probe_counts)[0] for s, r in pool.probes])
+        for pool in pools
+        if pool.probes
+    }
+    if curves:
+        yield chart("|I(S)| by rank", curves, "sparsity", [], unit="mean over probes", axis="rank")
+    count = 2 ** len(pools[0].probing.patches) - 1
+    rows = [
+        [p.name, p.number(lambda r: r.salient), count, p.number(lambda r: r.matching_error)]
+        for p in pools
     ]
-    if len(seeds) == 1:
-        notes = ["One seed, so with no intervals. Runs of more seeds are pooled."]
-    elif seeds:
-        listed = ", ".join(map(str, seeds))
-        notes = [f"The mean of seeds {listed} ± its 95% interval, paired by seed for differences."]
-    if left := [run.folder.name for i, run in enumerate(runs) if not any(i in p for p in places)]:
-        notes.append(f"Left out, since some model lacks their seed: {', '.join(left)}.")
-    names = distinct_names([(runs[p[0]].saved(), runs[p[0]].folder) for p in places])
-    return {name: [scored[i] for i in p] for name, p in zip(names, places, strict=True)}, notes
+    names = ["model", "salient", "of", "matching error"]
+    yield table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
 
 
-def _is_twin(a: Results, b: Results) -> bool:
-    """Of two comparable runs. Networks trained elsewhere go by their name if they have one."""
-    if a.config.name:
-        return (a.config.name, a.probing) == (b.config.name, b.probing)
-    other = replace(b.config, seed=a.config.seed, data=a.config.data)
-    return (a.config.in_effect(), a.probing) == (other.in_effect(), b.probing)
+def fm_rise(base: Pool, pool: Pool) -> Tensor:
+    """ΔFM, which is undefined between runs that have not learned as many steps. -> [seeds]."""
+    rise = forgetting.delta_fm(base.number(lambda r: r.fm), pool.number(lambda r: r.fm))
+    steps = [each.number(lambda r: r.steps_done) for each in (base, pool)]
+    return rise.where(steps[0] == steps[1], torch.nan)
 
 
-def _forgotten(results: Results, pairs: list[tuple[int, int]], view: str) -> Tensor:
-    """Eq. 5 over some of the step pairs. -> [n]."""
-    own, n = results.later_pairs, len(results.probing.patches)
-    parts = {pair: _orders([own[pair].forget, own[pair].preserve], n) for pair in pairs}
-    forget, preserve = mean_over_steps(parts) if parts else _orders([None, None], n)
-    return shares(forget, preserve)[0] if view == "share" else forget
+def ceiling(base: Pool) -> Tensor:
+    return forgetting.delta_fm_ceiling(base.number(lambda r: r.fm))
 
 
-def _delta_fm(base: list[Results], model: list[Results]) -> Tensor:
-    comparable = [a.steps_done == b.steps_done for a, b in zip(base, model, strict=True)]
-    rise = delta_fm(*(_each(runs, ACCURACIES["FM"]) for runs in (base, model)))
-    return rise.where(torch.tensor(comparable), torch.nan)
+def best_and_final(pool: Pool) -> Tensor:
+    """The two terms of FM. -> [2, seeds]."""
+    matrices = [tensor(r.accuracy if r else [[None]]) for r in pool.results]
+    return torch.stack([forgetting.best_and_final(matrix) for matrix in matrices], dim=1)
 
 
-def _each(runs: list[Results], read: Callable[[Results], float | None]) -> Tensor:
-    return tensor([read(results) for results in runs])
+def ratio(pool: Pool, view: str = "mean") -> Tensor:
+    forget, preserve, _ = pool.parts(view)
+    return forget.sum(dim=1) / preserve.sum(dim=1)
 
 
-def _orders(rows: list[Values | None], n: int) -> Tensor:
-    return tensor([row or [None] * n for row in rows])
+def less_forgotten(base: Pool, pool: Pool, view: str = "mean") -> Tensor:
+    """Eq. 6. -> [seeds, orders]."""
+    return forgetting.delta_forget(base.parts(view)[0], pool.parts(view)[0])
 
 
-def _incomparable(a: Results, b: Results, fingerprint: str, other: str) -> str:
-    """The first thing that keeps two runs from being measured on the same terms."""
-    first, second = a.config, b.config
-
-    def differ(one: Sequence[object], another: Sequence[object]) -> bool:
-        """A tracked run lists only its steps so far, and its fingerprint grows with them."""
-        shared = min(len(one), len(another)) if first.tracked else None
-        return one[:shared] != another[:shared]
-
-    if first.data != second.data and fingerprint != other:
-        return f"data: {first.data} against {second.data}"
-    if differ(first.steps, second.steps):
-        return "split: " + " against ".join("+".join(map(str, c.steps)) for c in (first, second))
-    if differ(first.labels or first.classes, second.labels or second.classes):
-        return "class order"
-    if differ(fingerprint, other):
-        if first.tracked:
-            return "data: other images, other preprocessing or another baseline"
-        return f"data: other images, or another size ({first.size} and {second.size} pixels)"
-    probing = differences(replace(a.probing, precision=b.probing.precision), b.probing)
-    return probing and f"how they are probed: {probing}"
-
-
-def _common_pairs(scored: list[Results]) -> list[tuple[int, int]]:
-    """The step pairs that all of them have measured on as many probes."""
-    done = [{(key, p.probes) for key, p in results.later_pairs.items()} for results in scored]
-    return sorted(pair for pair, _ in set.intersection(*done))
+def more_learned(base: Pool, pool: Pool) -> Tensor:
+    """Eq. 22. -> [seeds, orders]."""
+    return forgetting.delta_learn(*(each.orders(lambda r: r.learned) for each in (base, pool)))

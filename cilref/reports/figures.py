@@ -10,8 +10,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from cilref.files import replacing
-from cilref.reports.report import Chart, Report, Table
-from cilref.reports.terminal import series_colour, table_texts
+from cilref.reports.report import UNRELIABLE, Chart, Report, Table
+from cilref.reports.terminal import series_colour
 from cilref.runs.results import Values
 
 STYLE: Any = {
@@ -28,6 +28,16 @@ _BELOW: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.24)}
 _QUANTITIES = {"delta_forget": "ΔI_forget, ", "delta_learn": "ΔI_learn, ", "strength": "|I(S)|, "}
 
 
+def save_all(report: Report, folder: Path, picture: Any = None) -> None:
+    """The PNG, and a PDF for each chart, numbered by its place in the report."""
+    save(report, folder / f"{report.stem}.png", picture)
+    for stale in (pieces := folder / report.stem).glob("[0-9]*-chart.pdf"):
+        stale.unlink()
+    for number, block in enumerate(report.blocks, 1):
+        if isinstance(block, Chart):
+            save_alone(block, pieces / f"{number}-chart.pdf")
+
+
 def save(report: Report, path: Path, picture: Any = None) -> None:
     """A panel for each block. `picture` is an image and its patches, and comes first."""
     panels: list[Any] = report.blocks if picture is None else [picture, *report.blocks]
@@ -39,7 +49,9 @@ def save(report: Report, path: Path, picture: Any = None) -> None:
         size = 7.5 * columns, sum(heights) + 0.6 + 0.16 * len(notes)
         figure = Figure(figsize=size, layout="constrained")
         figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=8)
-        figure.suptitle(f"{report.title}\n{report.context}", fontweight="bold")
+        figure.suptitle(
+            f"{report.title}\n{textwrap.shorten(report.context, 160)}", fontweight="bold"
+        )
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         for i, panel in enumerate(panels):
             axes = figure.add_subplot(grid[divmod(i, columns)])
@@ -81,9 +93,10 @@ def _chart(axes: Any, chart: Chart) -> dict[str, Any]:
         axes.yaxis.set_minor_formatter("")
     else:
         axes.axhline(0, color="black", linewidth=0.6)
-    mark = " (~ rounding passes a tenth of the strength)" if chart.rounded else ""
+    marks = f"~ {UNRELIABLE}" if chart.rounded else "", chart.left_out
+    label = "\n".join([chart.axis, *filter(None, marks)])
     quantity = _QUANTITIES.get(chart.topic, "") + chart.unit
-    axes.set(title=chart.title, xlabel=chart.axis + mark, ylabel=quantity)
+    axes.set(title=chart.title, xlabel=label, ylabel=quantity)
     return drawn
 
 
@@ -144,7 +157,7 @@ def _table(axes: Any, table: Table, height: float) -> None:
     """`height` is its share of the panel's."""
     axes.set_title(table.title)
     axes.axis("off")
-    cells = [table.columns, *table_texts(table)]
+    cells = [table.columns, *table.texts()]
     drawn = axes.table(cells, cellLoc="center", edges="horizontal", bbox=(0, 1 - height, 1, height))
     letters = sum(2 + max(map(len, column)) for column in zip(*cells, strict=True))
     drawn.auto_set_font_size(False)

@@ -1,39 +1,57 @@
-"""A table as a LaTeX tabular. It needs only the booktabs package."""
+"""A report's tables in LaTeX. They are ASCII, and need only the booktabs package."""
 
 import re
+import unicodedata
+from pathlib import Path
 
-from cilref.reports.report import Table
-from cilref.reports.terminal import table_texts
+from cilref.files import replacing
+from cilref.reports.report import Report, Table
 
-_MATHS = {
-    **{"Δ": r"\Delta", "Σ": r"\Sigma", "η": r"\eta", "∅": r"\emptyset", "⊆": r"\subseteq"},
-    **{"±": r"\pm", "÷": r"\div", "×": r"\times", "→": r"\to", "−": "-", "²": "^2"},
-    **{sign: sign for sign in "<>|"},
-}
-_ESCAPES = {
-    **{sign: f"${command}$" for sign, command in _MATHS.items()},
+_GREEK = (
+    "αalpha βbeta γgamma δdelta εvarepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi "
+    "ρrho ςvarsigma σsigma τtau υupsilon φvarphi χchi ψpsi ωomega ΓGamma ΔDelta ΘTheta ΛLambda ΞXi "
+    "ΠPi ΣSigma ΥUpsilon ΦPhi ΨPsi ΩOmega"
+)  # fmt: skip
+_SIGNS = "±pm ÷div ×times →to ←gets ∅emptyset ⊆subseteq ≥geq ≤leq ≈approx ≠neq ∞infty ✓surd ✗times"
+_LETTERS = (
+    "ßss øo ØO æae ÆAE œoe ŒOE łl ŁL ıi …dots \\textbackslash ~textasciitilde ^textasciicircum"
+)
+_ESCAPES = {  # in those three lists, a character is followed by the name of its command
+    **{word[0]: f"$\\{word[1:]}$" for word in f"{_GREEK} {_SIGNS}".split()},
+    **{word[0]: f"\\{word[1:]}{{}}" for word in _LETTERS.split()},
+    **{sign: f"${sign}$" for sign in "<>|"},
     **{sign: "\\" + sign for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[*`"},  # or \\ takes it for its own, and !` is ¡
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"–": "--", "…": r"\dots{}"},
+    **{"−": "$-$", "²": "$^2$", "–": "--", "—": "---", "’": "'"},
 }
+_MARKS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+_ACCENTS = dict(zip(_MARKS, "`'^~=u.\"rHvc", strict=True))
+
+
+def save(report: Report, folder: Path) -> None:
+    """A file for each table, numbered by its place in the report."""
+    for stale in (pieces := folder / report.stem).glob("[0-9]*-table.tex"):
+        stale.unlink()
+    for number, block in enumerate(report.blocks, 1):
+        if isinstance(block, Table):
+            with replacing(pieces / f"{number}-table.tex") as stream:
+                stream.write(f"% {report.context}\n{tabular(block)}".encode())
 
 
 def tabular(table: Table) -> str:
-    is_text = [any(isinstance(value, str) for value in c) for c in zip(*table.rows, strict=True)]
-
-    def line(cells: list[str], numbers: bool) -> str:
-        signed = (re.sub(r"^-(?=\d)", "−", cell) if numbers else cell for cell in cells)
+    def line(cells: list[str]) -> str:
+        signed = (re.sub(r"^-(?=\d)", "−", cell) for cell in cells)
         return " & ".join(map(_escaped, signed)) + r" \\"
 
+    alignment = "".join("l" if table.is_text(j) else "r" for j in range(len(table.columns)))
     return "\n".join(
         [
-            f"% {' '.join(table.title.split())}",
-            rf"\begin{{tabular}}{{{''.join('l' if text else 'r' for text in is_text)}}}",
+            f"% {table.title}",
+            rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
-            line(table.columns, numbers=False),
+            line(table.columns),
             r"\midrule",
-            *(line(row, numbers=True) for row in table_texts(table)),
+            *map(line, table.texts()),
             r"\bottomrule",
             "\\end{tabular}\n",
         ]
@@ -41,4 +59,14 @@ def tabular(table: Table) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(_ESCAPES.get(sign, sign if sign.isprintable() else " ") for sign in text)
+    return "".join(map(_character, unicodedata.normalize("NFC", text)))
+
+
+def _character(sign: str) -> str:
+    if sign in _ESCAPES or sign.isascii():
+        return _ESCAPES.get(sign, sign)
+    letter, *marks = unicodedata.normalize("NFD", sign)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    # XeLaTeX and LuaLaTeX set the character. pdfLaTeX has no font for it, and shows its number.
+    return rf"\ifdefined\Umathcode\symbol{{{ord(sign)}}}\else[U+{ord(sign):04X}]\fi{{}}"

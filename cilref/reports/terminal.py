@@ -3,58 +3,55 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, floor, log10
-from typing import Any
 
-from rich import box
-from rich.cells import set_cell_size
-from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.box import SIMPLE_HEAD
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from cilref.reports.report import Chart, Report, Table
+from cilref.reports.report import UNRELIABLE, Chart, Report, Table, cell_text
 from cilref.runs.results import Results
 
 # Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.
 _COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226", "#888888")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _NARROWEST = 19  # cells for one series
-_UNDEFINED = "Undefined: it needs two steps, probes, a normaliser above 0, and no failed run."
+_UNDEFINED = "This is undefined. It needs two steps, probes, a normaliser above 0, and no failure."
 
 
 def draw_report(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(f"{report.title} ({report.context})", "bold")]
-    for block in report.blocks:
-        title = Text.assemble((block.title, "bold"), (f" ({report.context})", "dim"))
-        parts += [Text(), title, draw_block(block)]
-    return Group(*parts, Text(), *map(Text, report.notes))
+    for block in report.blocks[: report.printed]:
+        parts += [Text(), Text(block.title, "bold"), draw_block(block)]
+    return Group(*parts, *map(Text, ["", *report.notes] if report.notes else []))
 
 
 def draw_block(block: Table | Chart) -> RenderableType:
-    return Bars(block) if isinstance(block, Chart) else _draw_table(block)
+    return Bars(block) if isinstance(block, Chart) else _Grid(block)
 
 
-def _draw_table(table: Table) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for i, name in enumerate(table.columns):
-        words = any(isinstance(row[i], str) for row in table.rows)
-        drawn.add_column(Text(name), justify="left" if words else "right", overflow="fold")
-    for row in table_texts(table):
-        drawn.add_row(*map(Text, row))
-    return drawn
+@dataclass
+class _Grid:
+    """A table. Where it would not fit, each interval goes under its value."""
 
+    table: Table
 
-def table_texts(table: Table) -> list[list[str]]:
-    def text(value: Any, error: float | None) -> str:
-        spread = "" if error is None else f" ±{cell_text(error, table.style)}"
-        return cell_text(value, table.style) + spread
-
-    return [[text(*pair) for pair in row] for row in table.cells()]
-
-
-def cell_text(value: Any, style: str = ".2f") -> str:
-    if value is None:
-        return "–"
-    return format(value, style) if isinstance(value, float) else str(value)
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RichTable]:
+        table, rows = self.table, self.table.texts()
+        width = sum(2 + max(map(cell_len, column)) for column in zip(*rows, strict=True)) - 2
+        if width > options.max_width:
+            rows = [
+                [c if table.is_text(j) else c.replace(" ±", "\n±") for j, c in enumerate(row)]
+                for row in rows
+            ]
+        grid = RichTable(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for j, name in enumerate(table.columns):
+            side: JustifyMethod = "left" if table.is_text(j) else "right"
+            grid.add_column(Text(name), justify=side, overflow="fold")
+        for row in rows:
+            grid.add_row(*map(Text, row))
+        yield grid
 
 
 @dataclass
@@ -112,14 +109,15 @@ class Bars:
 def _stacked(chart: Chart, width: int) -> Iterator[Text]:
     """Each order's strength as one bar of full length, so that the weakest read as well."""
     shares, errors = chart.series["preserved"], chart.errors.get("preserved")
-    head = "order strength " + "kept".rjust(8 if errors else 4) + " chance "
+    head = "order   |I_k| " + "share".rjust(9 if errors else 5) + " chance "
     room = min(max(width - len(head), 4), 60)
-    yield Text.assemble((head, "dim"), ("█ kept ", _COLOURS[1]), ("░ forgotten", _COLOURS[0]))
+    key = ("█preserved ", _COLOURS[1]), ("░forgotten", _COLOURS[0])
+    yield Text.assemble((head, "dim"), *key, no_wrap=True)
     for i, whole in enumerate(chart.whole or ()):
         lists = shares, errors, chart.chance, chart.control
         kept, error, chance, control = (values[i] if values else None for values in lists)
         spread = "" if not errors else f"±{100 * (error or 0):.0f}".rjust(4)
-        numbers = f" {_number(whole):>8} {cell_text(kept, '.0%'):>4}{spread}"
+        numbers = f" {_number(whole):>7} {cell_text(kept, '.0%'):>5}{spread}"
         numbers += f" {cell_text(chance, '.0%'):>6} "
         cells = [] if kept is None else [("░", _COLOURS[0])] * room
         cells[: round((kept or 0) * room)] = [("█", _COLOURS[1])] * round((kept or 0) * room)
@@ -135,7 +133,8 @@ def _keys(chart: Chart) -> Iterator[Text]:
         "◆ seed control": chart.control,
         "○ chance": chart.chance,
         "± 95% interval": chart.errors,
-        "~ rounding passes a tenth": chart.rounded,
+        f"~ {UNRELIABLE}": chart.rounded,
+        chart.left_out: chart.unmeasured,
     }
     if keys := [key for key, shown in marks.items() if shown]:
         yield Text("; ".join(keys), "dim")
@@ -200,7 +199,7 @@ def _number(value: float | None) -> str:
         return "–"
     if abs(value) >= 10:
         return f"{value:.1f}" if abs(value) < 1e4 else f"{value:.0e}"
-    return f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:.5f}"
+    return f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:z.5f}"
 
 
 def _fit(name: str, width: int) -> str:

@@ -1,16 +1,40 @@
 """The tables and charts of one run, for the command line and the terminal UI."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 from cilref.config import InputError
-from cilref.reports.report import ACCURACIES, Chart, Report, Table, past_rounding_floor
+from cilref.reports.report import ACCURACIES, Chart, Report, Table
 from cilref.runs.naming import model_name, title
-from cilref.runs.results import VIEWS, Parts, Results
+from cilref.runs.results import VIEWS, Pair, Parts, Results, Values
 from cilref.runs.store import Run
 from cilref.splits import step_classes
 
 Controls = dict[tuple[int, int] | None, Parts]  # by step pair; None is all of them
+ROUNDING_LIMIT = 0.1  # of an order's strength
+NEAR_ZERO = 0.1  # an accuracy on old classes that counts as a collapse
+
+FORGOTTEN_SHARES: dict[str, Callable[[Results | Pair], Values | None]] = {
+    "all classes (Eq. 5)": lambda r: r.forget_share,
+    "old classes only": lambda r: _shares(r.forget_among_old, r.preserve_among_old),
+}
+LOSSES: dict[str, Callable[[Results | Pair], float | None]] = {
+    "forgotten share": lambda r: _share_of_sums(r.forget, r.preserve),
+    "among old classes": lambda r: _share_of_sums(r.forget_among_old, r.preserve_among_old),
+    "fall in log-odds": lambda r: r.fall,
+    "fall of I(∅)": lambda r: r.fall_of_empty,
+}
+LOSSES_EXPLAINED = (
+    "The paper's measure lets new classes compete, so it also counts what was only outvoted. Among "
+    "the old classes alone, it counts what was lost. I(∅) is the output with every patch masked, "
+    "and Eq. 5 leaves its fall out."
+)
+_VIEW_TITLES = {
+    "share": "Figure 2 as shares",
+    "mean": "Figure 2: mean per subset",
+    "total": "Figure 2 as totals",
+}
 
 
 def forgetting_chart(
@@ -19,17 +43,40 @@ def forgetting_chart(
     """Of one pair of steps, or of all."""
     parts = results.later_pairs[pair] if pair else results
     forget, preserve, chance = parts.view(view)
-    heading = f"Eq. 4: step {pair[0]} → {pair[1]}" if pair else "Eq. 5: all step pairs"
     return Chart(
-        heading,
+        f"{_VIEW_TITLES[view]}, {_steps(pair)}",
         {"forgotten": forget, "preserved": preserve},
         "forgetting",
         VIEWS[view],
         control=controls.get(pair, Parts()).view(view)[0],
         chance=chance,
-        rounded=past_rounding_floor([results]),
         whole=parts.whole if view == "share" else None,
+        **order_marks([results]),
     )
+
+
+def among_old_chart(results: Results, pair: tuple[int, int] | None = None) -> Chart | None:
+    """The forgotten share of each order, with and without the new classes competing."""
+    parts = results.later_pairs[pair] if pair else results
+    series = {name: read(parts) for name, read in FORGOTTEN_SHARES.items()}
+    heading, marks = f"Share forgotten, {_steps(pair)}", order_marks([results])
+    chart = Chart(heading, series, "among_old", VIEWS["share"], **marks)
+    return chart if parts.forget_among_old else None
+
+
+def strength_chart(results: Results) -> Chart:
+    heading, series = "Figure 5: strength of each order", {"strength": results.strength}
+    return Chart(heading, series, "strength", **order_marks([results]))
+
+
+def order_marks(runs: Sequence[Results]) -> dict[str, Any]:
+    """A chart's `rounded` and `unmeasured` orders: those that are so in any of these runs."""
+    errors = [(m, error or 0) for r in runs for m, error in enumerate(r.rounding or [], 1)]
+    left_out = [range(r.probing.orders + 1, len(r.probing.patches) + 1) for r in runs]
+    return {
+        "rounded": sorted({m for m, error in errors if error > ROUNDING_LIMIT}),
+        "unmeasured": list(max(left_out, key=len, default=[])),
+    }
 
 
 def with_chance(run: Run, results: Results) -> Results:
@@ -58,47 +105,34 @@ def seed_controls(run: Run, results: Results) -> Controls:
 
 def _other_seed(run: Run, results: Results) -> Run | None:
     """The first finished one that is measured in the same way."""
-    own, seed = run.saved(), results.config.seed
+    identity = run.saved().identity("seed")
     for file in sorted(run.folder.absolute().parent.glob("*/config.json")):
         with suppress(InputError, OSError):  # not a run's
             saved = (other := Run(file.parent)).saved()
-            alike = own.is_same_run(replace(saved, config=replace(saved.config, seed=seed)))
-            found = other.scored() if alike and saved.config.seed != seed else None
-            if found and found.finished and found.probing == results.probing:
+            alike = saved.identity("seed") == identity and saved.config.seed != results.config.seed
+            if alike and (found := other.scored()).finished and found.probing == results.probing:
                 return other
     return None
-
-
-def seed_note(results: Results, controls: Controls) -> list[str]:
-    """One line, for the terminal UI's sake."""
-    if controls:
-        return ["One seed. ◆ is Eq. 4 between two seeds: a reference, not to be subtracted."]
-    if not results.later_pairs or not results.config.trained_here:
-        return []
-    return ["One seed. A run of another --seed, in a folder beside it, adds a seed control."]
-
-
-def _accuracy_table(results: Results) -> Table:
-    rows = [[f"step {k}", *row] for k, row in enumerate(results.accuracy, 1)]
-    names = [f"f{t}" for t in range(1, len(rows) + 1)]
-    heading = "Accuracy on each step's classes, under each network"
-    return Table(heading, ["classes", *names], rows, "fm")
 
 
 def run_report(run: Run) -> Report:
     results = with_chance(run, run.scored())
     config, controls = results.config, seed_controls(run, results)
-    scores = [model_name(config), *(read(results) for read in ACCURACIES.values())]
-    blocks: list[Table | Chart] = [Table("Accuracy and FM", ["model", *ACCURACIES], [scores], "fm")]
+    blocks: list[Table | Chart] = []
     if len(config.steps) <= 12:  # or else it is too wide for a terminal
-        blocks.insert(0, _accuracy_table(results))
+        rows = [[f"step {k}", *row] for k, row in enumerate(results.accuracy, 1)]
+        names = ["classes", *(f"f{t}" for t in range(1, len(rows) + 1))]
+        blocks.append(Table("Accuracy on each step's classes, by network", names, rows, "fm"))
+    scores = [model_name(config), *(read(results) for read in ACCURACIES.values())]
+    blocks.append(Table("Accuracy and FM", ["model", *ACCURACIES], [scores], "fm"))
     if results.pairs:
         blocks.append(forgetting_chart(results, controls))
     notes = []
     for t, names in enumerate(classes_by_step(results), 1):
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         notes.append(f"Step {t}: {', '.join(names[:10])}{more}")
-    notes += filter(None, [outcome(results), *results.notes, *seed_note(results, controls)])
+    notes += filter(None, [outcome(results), among_old_sentence(results), fall_sentence(results)])
+    notes += [*results.notes, *seed_note(results, controls)]
     return Report("run", title(config), results.data, results.scale, blocks, notes)
 
 
@@ -107,12 +141,60 @@ def outcome(results: Results) -> str:
     if results.steps_done < 2:
         return ""
     first, last = (results.accuracy[0][t] or 0 for t in (0, results.steps_done - 1))
-    said = f"Accuracy on step 1's classes went from {first:.2f} to {last:.2f}."
+    said = f"Accuracy on step 1's classes went from {first:.2f} to {last:.2f}"
+    old = [row[results.steps_done - 1] or 0 for row in results.accuracy[: results.steps_done - 1]]
+    collapsed = results.learner == "finetune" and max(old) < NEAR_ZERO <= first
+    said += ": the expected collapse." if collapsed else "."
     kept, chance = (values and values[0] for values in results.view("share")[1:])
     if kept and chance:
-        said += f" Order 1 kept {kept:.0%} of its strength, where chance keeps {chance:.0%}."
+        said += f" Order 1 preserved {kept:.0%} of its strength, where chance gives {chance:.0%}."
     return said
+
+
+def among_old_sentence(results: Results, pair: tuple[int, int] | None = None) -> str:
+    parts = results.later_pairs[pair] if pair else results
+    overall, among_old = LOSSES["forgotten share"](parts), LOSSES["among old classes"](parts)
+    if overall is None or among_old is None:
+        return ""
+    return (
+        f"{overall:.0%} of the measured strength is forgotten, and {among_old:.0%} when the new "
+        "classes may not compete with the old."
+    )
+
+
+def fall_sentence(results: Results, pair: tuple[int, int] | None = None) -> str:
+    parts = results.later_pairs[pair] if pair else results
+    if parts.fall is None or parts.fall_of_empty is None:
+        return ""
+    whole, empty = (
+        f"{'rose' if fall < 0 else 'fell'} by {abs(fall):.2f}"
+        for fall in (parts.fall, parts.fall_of_empty)
+    )
+    return f"The log-odds {whole}. I(∅), which Eq. 5 leaves out, {empty}."
+
+
+def seed_note(results: Results, controls: Controls) -> list[str]:
+    """One line, for the terminal UI's sake."""
+    if controls:
+        return ["One seed. ◆ shows what an independently trained network shares."]
+    if not results.later_pairs or not results.config.trained_here:
+        return []
+    return ["One seed. A run of another --seed, in a folder beside it, adds a seed control."]
 
 
 def classes_by_step(results: Results) -> list[list[str]]:
     return [results.classes[new.start : new.stop] for new in step_classes(results.steps)]
+
+
+def _steps(pair: tuple[int, int] | None) -> str:
+    return f"step {pair[0]} → {pair[1]}" if pair else "all steps"
+
+
+def _shares(forget: Values | None, preserve: Values | None) -> Values | None:
+    pairs = zip(forget or (), preserve or (), strict=True)
+    return [_share_of_sums([lost], [kept]) for lost, kept in pairs] or None
+
+
+def _share_of_sums(forget: Values | None, preserve: Values | None) -> float | None:
+    lost, kept = (sum(filter(None, values or ())) for values in (forget, preserve))
+    return lost / (lost + kept) if lost + kept else None

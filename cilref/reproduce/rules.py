@@ -9,20 +9,41 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 
-import torch
 from torch import Tensor
 
-from cilref.config import PENALTIES
-from cilref.reports.report import ROUNDING_LIMIT
-from cilref.reproduce.pooling import Cell, Column
-from cilref.reproduce.summaries import fm_rise, less_forgotten, more_learned, ratio
+from cilref.config import PENALTIES, defined
+from cilref.reports.comparing import fm_rise, less_forgotten, more_learned, ratio
+from cilref.reports.pooling import (
+    BANDS,
+    FAILS,
+    HOLDS,
+    OPEN,
+    Pool,
+    band,
+    is_unreliable,
+    judge,
+    lead_of_low_orders,
+)
+from cilref.reports.report import cell_text
 from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
-from cilref.runs.results import RULINGS
+from cilref.runs.probes import as_parts, tensor
+from cilref.runs.results import RULINGS, Parts, Results
 
-HOLDS, FAILS, OPEN, DEPENDS = "holds", "does not hold", "inconclusive", "depends on the reading"
-BANDS = ("low", "middle", "high")
+Column = dict[Model, Pool]  # the models of one backbone and split
+DEPENDS = "depends on the reading"
 _AS_AMOUNT_OR_SHARE = RULINGS | {"measure": ("amount", "share")}
+_VERBS = {HOLDS: "holds", OPEN: "is inconclusive", FAILS: "does not hold"}
+_QUESTIONS = {  # what each ruling decides
+    "normaliser": "which images the normaliser is taken over",
+    "probes": "whether misclassified images count",
+    "interactions": "whether only salient interactions count",
+    "measure": "whether forgetting is an amount or a share of each order's strength",
+    "cross-entropy": "which classes the baseline's loss covers",
+    "other cells": "whether the rest of the image is masked",
+    "accuracy": "whether the classes of other steps compete in the accuracy",
+    "batchnorm": "whether masked images update BatchNorm's statistics",
+}
 
 
 @dataclass
@@ -33,17 +54,22 @@ class Part:
     values: Tensor  # [seeds]
     least: float = 0
     most: float = math.inf
-    rounded: bool = False  # it reads orders that are past the rounding floor
+    rounded: bool = False  # it reads orders that rounding makes unreliable
     about: str = ""  # the learner, or the half of the claim, which gets its own verdict too
     reading: dict[str, str] = field(default_factory=dict)
 
     def verdict(self) -> str:
-        mean, half = map(float, interval(self.values))
-        if self.rounded or math.isnan(half):
-            return OPEN
-        if self.least < mean - half and mean + half < self.most:
-            return HOLDS
-        return FAILS if mean + half <= self.least or self.most <= mean - half else OPEN
+        return OPEN if self.rounded else judge(self.values, self.least, self.most)
+
+    @property
+    def rest(self) -> "Part":
+        """What a fall leaves."""
+        return replace(self, values=1 - self.values)
+
+    def __format__(self, style: str) -> str:
+        """Its mean and its interval, for a sentence."""
+        mean, half = map(defined, interval(self.values))
+        return cell_text(mean, style) + (f" ±{half:{style}}" if half is not None else "")
 
 
 def by_reading(parts: Sequence[Part]) -> list[tuple[dict[str, str], str]]:
@@ -71,141 +97,202 @@ def deciding(parts: Sequence[Part]) -> list[str]:
     return sorted(dict.fromkeys(rulings), key=rulings.count, reverse=True)
 
 
+def by_subject(parts: Sequence[Part]) -> dict[str, list[Part]]:
+    subjects: dict[str, list[Part]] = {}
+    for part in parts:
+        subjects.setdefault(part.about, []).append(part)
+    return subjects
+
+
 def differences(one: dict[str, str], other: dict[str, str]) -> list[str]:
     return [ruling for ruling in one if one[ruling] != other[ruling]]
 
 
 def sparse(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
-    cell = column[BASELINE]
-    share = cell.number(lambda r: r.salient) / (2 ** len(cell.probing.patches) - 1)
-    error, rounded = cell.number(lambda r: r.matching_error), _rounded([cell], reading)
+    pool = column[BASELINE]
+    share = pool.number(lambda r: r.salient) / (2 ** len(pool.probing.patches) - 1)
+    error, rounded = pool.number(lambda r: r.matching_error), _rounded([pool], reading)
     yield Part("share that is salient", share, -math.inf, 0.1, rounded)
     yield Part("their matching error", error, -math.inf, 0.1, rounded)
 
 
 def more_is_forgotten(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
-    for cell in _baselines(column):
-        part = Part("forgotten ÷ preserved", ratio(cell), rounded=_rounded([cell], reading))
-        part.reading = {"cross-entropy": cell.config.cross_entropy}
+    for pool in _baselines(column):
+        part = Part("forgotten ÷ preserved", ratio(pool), rounded=_rounded([pool], reading))
+        part.reading = {"cross-entropy": pool.config.cross_entropy}
         yield replace(part, least=1, about="more")
         yield replace(part, least=4, most=9, about="about 6")
 
 
 def low_orders_most(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
-    for cell in _baselines(column):
-        lead, ruling = _lead(cell.parts()[0]), {"cross-entropy": cell.config.cross_entropy}
-        yield Part("low − others", lead, rounded=_rounded([cell], reading), reading=ruling)
+    for pool in _baselines(column):
+        lead, ruling = (
+            lead_of_low_orders(pool.parts()[0]),
+            {"cross-entropy": pool.config.cross_entropy},
+        )
+        yield Part("low orders' lead", lead, rounded=_rounded([pool], reading), reading=ruling)
 
 
 def learners_forget_less(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
     for model in (model for model in column if model != BASELINE):
-        less = less_forgotten(column, model)
+        less = less_forgotten(column[BASELINE], column[model])
         rounded = _rounded([column[BASELINE], column[model]], reading)
         yield Part("ΔI_forget", less.nanmean(dim=1), rounded=rounded, about=model.learner)
-        yield Part("low − others", _lead(less), rounded=rounded, about=model.learner)
+        yield Part(
+            "low orders' lead", lead_of_low_orders(less), rounded=rounded, about=model.learner
+        )
 
 
 def memo_at_high_orders(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
-    memo = Model("memo")
-    rounded = _rounded([column[BASELINE], column[memo]], reading, "high")
-    yield Part("−ΔI_forget, high", _band(-less_forgotten(column, memo), "high"), rounded=rounded)
-    yield Part("ΔI_learn, high", _band(more_learned(column, memo), "high"), rounded=rounded)
+    pools = column[BASELINE], column[Model("memo")]
+    rounded = is_unreliable(pools, ["high"])
+    yield Part("−ΔI_forget, high", band(-less_forgotten(*pools), "high"), rounded=rounded)
+    yield Part("ΔI_learn, high", band(more_learned(*pools), "high"), rounded=rounded)
 
 
 def penalty_suppresses(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
     plain = column[BASELINE]
-    for kept, band in product(PENALTIES, ("low", "high")):
-        cell = column[Model(penalty=PENALTIES[kept])]
-        fall = 1 - _band(cell.strength, band) / _band(plain.strength, band)
-        part = Part(f"{kept}-order model", fall, rounded=_rounded([cell, plain], reading, band))
-        if band == kept:
+    for kept, orders in product(PENALTIES, ("low", "high")):
+        pool = column[Model(penalty=PENALTIES[kept])]
+        fall = 1 - band(pool.strength, orders) / band(plain.strength, orders)
+        part = Part(f"{kept}-order model", fall, rounded=is_unreliable([pool, plain], [orders]))
+        if orders == kept:
             yield replace(part, least=-math.inf, most=0.1, about="the other band is spared")
         else:
             yield replace(part, about="the targeted band falls")
 
 
 def high_order_is_less_stable(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
-    for model, cell in column.items():
+    for model, pool in column.items():
         if model.penalty == PENALTIES["high"]:
-            high = fm_rise(column, model)
-            low = fm_rise(column, model._replace(penalty=PENALTIES["low"]))
-            ruling = {"batchnorm": cell.config.batchnorm}
-            yield Part("ΔFM_high − ΔFM_low", high - low, about=model.learner, reading=ruling)
+            plain, low = column[Model(model.learner)], model._replace(penalty=PENALTIES["low"])
+            excess = fm_rise(plain, pool) - fm_rise(plain, column[low])
+            ruling = {"batchnorm": pool.config.batchnorm}
+            yield Part("ΔFM_high − ΔFM_low", excess, about=model.learner, reading=ruling)
 
 
 @dataclass(frozen=True)
 class Claim:
     statement: str
+    found: str  # a sentence, with a place for each part of one reading
     statistics: Callable[[Column, Mapping[str, str]], Iterator[Part]]
     rulings: Mapping[str, Sequence[str]]  # those that need no other run
+    by_learner: bool = False
 
     def parts(self, column: Column) -> list[Part]:
         """Under every reading, less those that have nothing to measure."""
-        failed, parts = any(None in cell.results for cell in column.values()), []
+        failed, parts = any(None in pool.results for pool in column.values()), []
         for choices in product(*self.rulings.values()):
             reading = dict(zip(self.rulings, choices, strict=True))
-            cells = {model: cell.under(reading) for model, cell in column.items()}
-            for part in self.statistics(cells, reading):
+            pools = {model: under(pool, reading) for model, pool in column.items()}
+            for part in self.statistics(pools, reading):
                 empty = part.values.isnan().any() or not part.values.any()
                 if failed or not (empty and _narrows(reading)):
                     parts.append(replace(part, reading=reading | part.reading))
         return parts
 
+    def finding(self, parts: Sequence[Part]) -> str:
+        """What our reading gives, and then whether the other readings agree."""
+        ours = [part for part in parts if part.reading == parts[0].reading]
+        said = self.found.format(*ours)
+        if self.by_learner and len(learners := by_subject(ours)) > 1:
+            names = {k: [n for n, own in learners.items() if verdict(own) == k] for k in _VERBS}
+            said = f"{len(names[HOLDS])} of the {len(learners)} learners bear it out: it "
+            said += "; it ".join(f"{_VERBS[k]} for {', '.join(n)}" for k, n in names.items() if n)
+            said += "."
+        each = [found for _, found in by_reading(parts)]
+        others = [f"{_VERBS[k]} under {each.count(k)}" for k in _VERBS if k in {*each} - {each[0]}]
+        if not others:
+            return f"{said} No other reading changes this." if len(each) > 1 else said
+        said += f" Of the {len(each)} readings, the claim {' and '.join(others)}"
+        rulings = deciding(parts)
+        return f"{said}, depending most on {_QUESTIONS[rulings[0]]}." if rulings else f"{said}."
+
 
 CLAIMS = {
-    1: Claim("Interactions are sparse, and the salient ones match the output", sparse, {}),
-    2: Claim("More is forgotten than preserved, by about 6 times", more_is_forgotten, RULINGS),
-    3: Claim("Low orders are forgotten most", low_orders_most, _AS_AMOUNT_OR_SHARE),
+    1: Claim(
+        "Interactions are sparse, and the salient ones match the output",
+        "{0:.1%} of the interactions are salient, and their matching error is {1:.1%}, where we "
+        "required both to be under 10%.",
+        sparse,
+        {},
+    ),
+    2: Claim(
+        "More is forgotten than preserved, by about 6 times",
+        "{0:.1f} times as much is forgotten as is preserved, where we required 4 to 9.",
+        more_is_forgotten,
+        RULINGS,
+    ),
+    3: Claim(
+        "Low orders are forgotten most",
+        "Low orders lose {0:.3f} more per subset than middle or high orders do.",
+        low_orders_most,
+        _AS_AMOUNT_OR_SHARE,
+    ),
     4: Claim(
         "Each learner forgets less than the baseline, most at low orders",
+        "{0.about} forgets {0:.4f} less per subset, and gains {1:.4f} more at low orders than at "
+        "the others.",
         learners_forget_less,
         _AS_AMOUNT_OR_SHARE,
+        by_learner=True,
     ),
     5: Claim(
         "MEMO forgets and learns more high-order interactions",
+        "At high orders, MEMO forgets {0:.4f} more per subset than the baseline, and learns "
+        "{1:.4f} more.",
         memo_at_high_orders,
         _AS_AMOUNT_OR_SHARE,
     ),
     6: Claim(
         "The penalty suppresses the orders that it targets, and spares the others",
+        "Penalised high orders keep {1.rest:.0%} of their strength, while the low ones keep "
+        "{0.rest:.0%}; penalised low orders keep {2.rest:.0%}, while the high ones keep "
+        "{3.rest:.0%}.",
         penalty_suppresses,
         {"other cells": ("visible", "masked")},
     ),
     7: Claim(
-        "ΔFM_high exceeds ΔFM_low",
+        "A model held to high orders forgets more than one held to low orders",
+        "ΔFM_high − ΔFM_low is {0:.3f} for {0.about}, where the paper has it above 0.",
         high_order_is_less_stable,
         {"accuracy": ("all seen", "within step")},
+        by_learner=True,
     ),
 }
+
+
+def under(pool: Pool, reading: Mapping[str, str]) -> Pool:
+    """The same runs, with their values under these choices of rulings."""
+    return replace(pool, results=[r and _read_as(r, reading) for r in pool.results])
+
+
+def _read_as(results: Results, reading: Mapping[str, str]) -> Results:
+    if reading.get("other cells", results.probing.other_cells) != results.probing.other_cells:
+        results = replace(results, strength=results.other_strength, rounding=results.other_rounding)
+    if reading.get("accuracy") == "within step":
+        results = replace(results, fm=results.fm_within_step)
+    if not RULINGS.keys() <= reading.keys():
+        return results
+    found = [each for each in results.readings if each.choices.items() <= reading.items()]
+    if not (found and (own := found[0]).forget):
+        return replace(results, **vars(Parts()), learned=None)
+    parts = as_parts(tensor([own.forget, own.preserve, own.chance]))
+    results = replace(results, **vars(parts), learned=own.learned)
+    if reading.get("measure") == "share":
+        results = replace(results, forget=parts.forget_share, learned=own.learned_share)
+    return results
 
 
 def _narrows(reading: Mapping[str, str]) -> bool:
     return reading.get("probes") == "correct" or reading.get("interactions") == "salient"
 
 
-def _baselines(column: Column) -> list[Cell]:
+def _baselines(column: Column) -> list[Pool]:
     """Under each cross-entropy ruling that was run."""
     return [column[model] for model in (BASELINE, Model(other_ruling=True)) if model in column]
 
 
-def _band(values: Tensor, band: str) -> Tensor:
-    """The mean over orders up to 0.3n (low), from 0.7n (high) or between. [seeds, n] -> [seeds]."""
-    tenths, n = 10 * torch.arange(1, values.shape[1] + 1), values.shape[1]
-    low, high = tenths <= 3 * n, tenths >= 7 * n
-    orders = {"low": low, "middle": ~(low | high), "high": high, "all": tenths > 0}[band]
-    return values[:, orders].nanmean(dim=1)
-
-
-def _lead(values: Tensor) -> Tensor:
-    """The low band minus the larger of the other two."""
-    return _band(values, "low") - torch.fmax(_band(values, "middle"), _band(values, "high"))
-
-
-def _rounded(cells: list[Cell], reading: Mapping[str, str], only: str = "") -> bool:
-    """Does float32's error pass a tenth of the strength that is read, on average over the seeds?"""
-    bands = [only] if only else BANDS if reading.get("measure") == "share" else ["all"]
-    for cell, band in product(cells, bands):
-        strength, share = cell.strength, cell.orders(lambda results: results.rounding)
-        if (_band(share * strength, band) / _band(strength, band)).mean() > ROUNDING_LIMIT:
-            return True
-    return False
+def _rounded(pools: Sequence[Pool], reading: Mapping[str, str]) -> bool:
+    """An amount reads all orders together, and a share reads each band."""
+    return is_unreliable(pools, BANDS if reading.get("measure") == "share" else ["all"])

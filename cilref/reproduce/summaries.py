@@ -1,235 +1,265 @@
-"""From the finished runs of a table or figure to its report, which is a list of sections."""
+"""From the runs of a table, a figure or the claims to its report."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from cilref.config import PENALTIES, Options, defined
-from cilref.forgetting import delta_fm, delta_fm_ceiling, delta_forget, delta_learn
-from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table
-from cilref.reports.spread import chart, table
-from cilref.reports.terminal import cell_text
-from cilref.reproduce import pooling
-from cilref.reproduce.pooling import Cell, Column, Columns, finished
-from cilref.reproduce.targets import BASELINE, CIFAR_SPLITS, PUBLISHED, Model, Request
+from cilref.config import PENALTIES, Options
+from cilref.reports import comparing
+from cilref.reports.comparing import Blocks, Section
+from cilref.reports.pooling import FAILS, HOLDS, OPEN, Pool, judge, table
+from cilref.reports.report import Chart, Report, Table
+from cilref.reports.views import NEAR_ZERO
+from cilref.reproduce import rules
+from cilref.reproduce.rules import Column, Part
+from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model, Request, claim_models, heading
+from cilref.runs import readings
+from cilref.runs.naming import model_name, other_rulings
 from cilref.runs.planning import Plan
-from cilref.runs.probes import as_parts, tensor
-from cilref.runs.results import VIEWS
 
-Blocks = Iterator[Table | Chart]
-Section = Callable[[Columns], Blocks]
+Columns = dict[tuple[str, str], Column]  # by backbone and split
 
 
-def report(
-    request: Request, plans: Sequence[Plan], notes: list[str], sections: Sequence[Section] = ()
-) -> Report:
-    target, config, asked = request.target, plans[0].config, request.options
-    columns = pooling.columns(plans, asked)
-    blocks = [
-        block for section in sections or _SECTIONS[request.name] for block in section(columns)
+def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
+    """A command prints only ΔFM of a table, and only the verdicts of the claims."""
+    found, blank = columns(plans, request.options), heading(request, plans)
+    blocks: list[Table | Chart]
+    if request.is_table:
+        printed = stability(found, plans)
+        sections = comparing.accuracies, comparing.parts_of_delta_fm, comparing.strengths
+        blocks = [*printed, *(b for w, own in _by_learner(found) for b in placed(sections, own, w))]
+        said = [what_the_table_shows(found)]
+    elif request.name == "claims":
+        printed, evidence = _claims(request, plans, found)
+        blocks, said = [*printed, *evidence], [_seeds(request), _READINGS]
+        if request.options.scale != "paper":
+            said.append("A small network neither confirms nor refutes the paper at its own scale.")
+    else:
+        sections = _FIGURES[request.name]
+        blocks = [b for w, own in found.items() for b in placed(sections, [*own.values()], w)]
+        printed, said = blocks, [f"The paper's claim: {request.target.claim}", _seeds(request)]
+    pools = [pool for column in found.values() for pool in column.values()]
+    known = plans[0].notes if request.is_table else []  # the command began by printing them
+    said += [
+        *notes,
+        *(note for note in comparing.closing_notes(printed, pools) if note not in known),
     ]
-    seeds = f"the mean of {request.seeds} seeds ± its 95% interval, paired by seed for differences"
+    said += [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
+    return replace(blank, blocks=blocks, notes=said, printed=len(printed))
+
+
+def so_far(request: Request, plans: Sequence[Plan]) -> Report | None:
+    """Table 1 or 2 while it fills in. Table 2's four tables leave out the paper's rows."""
+    if not request.is_table:
+        return None
+    tables = stability(ended(request, plans), plans)
+    if len(tables) > 1:
+        tables = [replace(t, rows=[row for row in t.rows if "ours" in row[0]]) for t in tables]
+    return replace(heading(request, plans), blocks=[*tables])
+
+
+def ended(request: Request, plans: Sequence[Plan]) -> Columns:
+    """A table's columns, with the seeds whose three models have all ended."""
+
+    def trio(plan: Plan) -> tuple[object, ...]:
+        return plan.config.backbone, plan.config.steps, plan.config.learner, plan.config.seed
+
+    waiting = {trio(plan) for plan in plans if plan.run.status() not in ("finished", "failed")}
+    return columns([plan for plan in plans if trio(plan) not in waiting], request.options)
+
+
+def columns(plans: Sequence[Plan], options: Options) -> Columns:
+    """`options` are the request's, against which a run under the other ruling is told apart."""
+    found: Columns = {}
+    for plan in plans:
+        config, own, run, results = plan.config, plan.options, plan.run, None
+        other = (own.cross_entropy, own.batchnorm) != (options.cross_entropy, options.batchnorm)
+        column = found.setdefault((config.backbone, own.split or ""), {})
+        empty = Pool(model_name(config) + other_rulings(config), config, plan.probing, [], [])
+        pool = column.setdefault(Model(config.learner, config.penalty, other), empty)
+        if run.status() == "finished":
+            results = run.scored()
+        if results and plan.probing.probes:
+            results = readings.with_other_way(run, readings.completed(run, results))
+        pool.runs.append(run)
+        pool.results.append(results)
+    return found
+
+
+def placed(sections: Iterable[Section], pools: Sequence[Pool], where: Sequence[str]) -> Blocks:
+    """The sections' blocks, each with the column in its title."""
+    for section in sections:
+        for block in section(pools):
+            yield replace(block, title=f"{block.title} ({', '.join(where)})")
+
+
+def stability(found: Columns, plans: Sequence[Plan]) -> list[Table]:
+    """Tables 1 and 2: ΔFM = FM(penalised model) − FM(the same learner, unpenalised)."""
+    tables, ours = [], dict.fromkeys(plan.options.split or "" for plan in plans)
+    for learner in dict.fromkeys(plan.config.learner for plan in plans):
+        paper = {b: values for (name, b), values in PUBLISHED.items() if name == learner}
+        published = CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
+        splits = list(dict.fromkeys([*published, *ours]))
+        rows: list[list[Any]] = []
+        for backbone in dict.fromkeys(plan.config.backbone for plan in plans):
+            cells = [_delta_fm(found.get((backbone, split), {}), learner) for split in splits]
+            for metric in ("ΔFM_low", "ΔFM_high", "ceiling"):
+                rows.append([f"ours, {backbone}", metric, *(cell.get(metric) for cell in cells)])
+        for backbone, values in paper.items():
+            for kept, row in zip(PENALTIES, values, strict=True):
+                padding = [None] * (len(splits) - len(row))
+                rows.append([f"paper, {backbone}", f"ΔFM_{kept}", *row, *padding])
+        title = f"ΔFM of {learner}: how much more it forgets when held to low or high orders"
+        tables.append(table(title, ["source", "metric", *splits], rows, "fm"))
+    return tables
+
+
+def _delta_fm(column: Column, learner: str) -> dict[str, torch.Tensor]:
+    if not (plain := column.get(Model(learner))):
+        return {}
+    penalised = {kept: column[Model(learner, penalty)] for kept, penalty in PENALTIES.items()}
+    rises = {f"ΔFM_{kept}": comparing.fm_rise(plain, pool) for kept, pool in penalised.items()}
+    return rises | {"ceiling": comparing.ceiling(plain)}
+
+
+def what_the_table_shows(found: Columns) -> str:
+    """In how many columns ΔFM_high exceeds ΔFM_low, and whether that says anything."""
+    excesses, collapsed = [], 0
+    for _, (plain, low, high) in _by_learner(found):
+        excess = comparing.fm_rise(plain, high) - comparing.fm_rise(plain, low)
+        if excess.isfinite().all():
+            excesses.append(excess.round(decimals=9))  # a tie stays a tie
+            finals = [comparing.best_and_final(pool)[1].mean() for pool in (plain, low, high)]
+            collapsed += bool(max(finals) < NEAR_ZERO)
+    if not (total := len(excesses)):
+        return "No column is complete, so the table shows nothing."
+    count, verdicts = sum(bool(e.mean() > 0) for e in excesses), [judge(e) for e in excesses]
+    said = f"ΔFM_high exceeds ΔFM_low in {count} of {total} column{'s' * (total > 1)}"
+    if all(len(excess) == 1 for excess in excesses):
+        said += ", but one seed cannot tell that from chance (--seeds 3 adds intervals)."
+    else:
+        said += f"; the seeds' 95% interval confirms it in {verdicts.count(HOLDS)} and rules it "
+        said += f"out in {verdicts.count(FAILS)}."
+    if collapsed:
+        where = "" if collapsed == total else f" in {collapsed} of them"
+        said += f" Old classes end near 0{where}, so FM is just the accuracy that was learned, "
+        said += f"and ΔFM{where and ' there'} measures learning, not forgetting."
+    return said
+
+
+def _by_learner(found: Columns) -> Iterable[tuple[tuple[str, str], list[Pool]]]:
+    """A table's columns, each as a learner's plain, low-order and high-order models."""
+    for where, column in found.items():
+        for learner in dict.fromkeys(model.learner for model in column):
+            yield where, [column[Model(learner, p)] for p in (None, *PENALTIES.values())]
+
+
+def _seeds(request: Request) -> str:
     if request.seeds == 1:
-        seeds = "one seed, so with no interval and no seed control: --seeds 3 gives both"
-    rulings = Options(
-        cross_entropy=asked.cross_entropy, batchnorm=asked.batchnorm, other_cells=asked.other_cells
-    ).flags()
-    first = [f"The paper's claim: {target.claim}"] if target.claim else []
-    first.append(f"Ours: {len(config.classes)} classes of {config.data}, {seeds}.")
-    if rulings:
-        first.append(f"Rulings other than the defaults: {' '.join(rulings)}.")
-    if any(isinstance(block, Chart) and block.control for block in blocks):
-        first.append(SEED_CONTROL)
-    results = [r for column in columns.values() for cell in column.values() for r in cell.results]
-    of_runs = dict.fromkeys(note for each in results if each for note in each.notes)
-    failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
-    notes = [*first, *notes, *of_runs, *failures]
-    title = f"{request.name.capitalize()}: {target.title}"
-    numbers = sorted({plan.config.seed for plan in plans})
-    return Report(request.file_name, title, config.data, asked.scale, blocks, notes, numbers)
+        return "This is one seed, so with no interval and no seed control: --seeds 3 gives both."
+    return (
+        f"Values are the mean of {request.seeds} seeds ± its 95% interval. A difference is between "
+        "runs of the same seed."
+    )
+
+
+def _claims(request: Request, plans: Sequence[Plan], found: Columns) -> tuple[list[Any], list[Any]]:
+    """The verdicts of each column, and the tables and charts behind them."""
+    names = {plan.options.learner: plan.config.learner for plan in plans}  # FILE.py has no path
+    judged, evidence = [], list[Any]()
+    for where, column in found.items():
+        parts, place = {}, ", ".join(where)
+        for number, models in claim_models(request).items():
+            named = (model._replace(learner=names[model.learner]) for model in models)
+            own = {model: column[model] for model in named if model in column}
+            parts[number] = rules.CLAIMS[number].parts(own)
+            title = f"Claim {number}, one ruling at a time ({place})"
+            evidence.append(estimates(title, parts[number]))
+            evidence += placed(_EVIDENCE[number], [*own.values()], where)
+        evidence += placed([comparing.accuracies], [*column.values()], where)
+        judged.append(verdicts(f"Verdicts, under our reading of the paper ({place})", parts))
+    return judged, evidence
+
+
+def verdicts(title: str, claims: Mapping[int, list[Part]]) -> Table:
+    rows = []
+    for number, parts in claims.items():
+        claim, (_, ours) = rules.CLAIMS[number], rules.by_reading(parts)[0]
+        rows.append([f"{number}. {claim.statement}", ours, claim.finding(parts)])
+    return Table(title, ["the paper says", "verdict", "we found"], rows, "claims")
+
+
+def estimates(title: str, parts: list[Part]) -> Table:
+    """Under our reading, and under each that differs from it in one ruling."""
+    names, rows = list(dict.fromkeys(part.name for part in parts)), list[list[Any]]()
+    for about, own in rules.by_subject(parts).items():
+        for reading, verdict in rules.by_reading(own):
+            if len(changed := rules.differences(reading, own[0].reading)) > 1:
+                continue
+            found = {part.name: part for part in own if part.reading == reading}
+            values = [found[name].values if name in found else None for name in names]
+            if verdict == OPEN and any(part.rounded for part in found.values()):
+                verdict += " (rounding)"
+            label = f"{changed[0]}: {reading[changed[0]]}" if changed else "ours"
+            rows.append([about, label, _claimed(own[0]), *values, verdict])
+    skip = 0 if any(part.about for part in parts) else 1
+    headings = ["about", "reading", "claimed", *names, "verdict"][skip:]
+    return table(title, headings, [row[skip:] for row in rows], "claims", ".3g")
+
+
+def _claimed(part: Part) -> str:
+    if math.isinf(part.most):
+        return f"> {part.least:g}"
+    return f"< {part.most:g}" if math.isinf(part.least) else f"{part.least:g} to {part.most:g}"
+
+
+def strengths_both_ways(pools: Sequence[Pool]) -> Blocks:
+    for others in ("visible", "masked"):
+        for chart in comparing.strengths([rules.under(p, {"other cells": others}) for p in pools]):
+            yield replace(chart, title=f"{chart.title}, other cells {others}")
+
+
+def _parts_by_learner(pools: Sequence[Pool]) -> Blocks:
+    for learner in dict.fromkeys(pool.config.learner for pool in pools):
+        yield from comparing.parts_of_delta_fm([p for p in pools if p.config.learner == learner])
+
+
+_READINGS = (
+    "A reading is one way to settle what the paper leaves open. A claim holds if the 95% interval "
+    "of each of its parts lies inside the claimed range. docs/rules.md has the rules."
+)
+_SHARES = partial(comparing.forgotten_and_preserved, view="share")
+_EQ_6: list[Section] = [comparing.less_forgetting, partial(comparing.less_forgetting, view="share")]
+_FIGURES: dict[str, Sequence[Section]] = {
+    "figure 2": [
+        comparing.forgotten_and_preserved,
+        _SHARES,
+        comparing.beyond_chance,
+        comparing.ratios,
+        comparing.low_against_others,
+        comparing.really_lost,
+        comparing.accuracies,
+    ],
+    **{f"figure {number}": [*_EQ_6, comparing.accuracies] for number in (3, 4, 6)},
+    "figure 5": [comparing.strengths, comparing.accuracies],
+    "figure 7": [comparing.more_learning, comparing.accuracies],
+    "figure 8": [comparing.sparsity],
+}
+_EVIDENCE: dict[int, Sequence[Section]] = {
+    1: [comparing.sparsity],
+    2: [comparing.forgotten_and_preserved],
+    3: [_SHARES, comparing.beyond_chance],
+    4: _EQ_6,
+    5: [*_EQ_6, comparing.more_learning],
+    6: [strengths_both_ways],
+    7: [_parts_by_learner],
+}
 
 
 def in_brief(full: Report, request: Request, plans: Sequence[Plan]) -> Report:
-    """What Tables 1 and 2 print: ΔFM, and how to read it. The saved report has the rest."""
-    if not request.name.startswith("table"):
-        return full
-    cells = next(iter(pooling.columns(plans, request.options).values())).values()
-    learned = ", ".join(
-        f"{cell.name} {cell_text(defined(cell.number(lambda r: r.just_learned).mean()))}"
-        for cell in list(cells)[:3]
-    )
-    notes = [
-        "FM is how far accuracy on old classes fell. ΔFM_low is how much further it fell in a "
-        "model that was held to low orders, and ΔFM_high in one held to high orders.",
-        f"Learning less also lowers FM. Just-learned accuracy: {learned}.",
-        *(note for note in full.notes if note != SEED_CONTROL),
-    ]
-    tables = [block for block in full.blocks if block.title.startswith("ΔFM of ")]
-    return replace(full, blocks=tables, notes=notes)
-
-
-def stability(columns: Columns) -> Blocks:
-    """Tables 1 and 2: ΔFM = FM(penalised model) − FM(the same learner, unpenalised)."""
-    learners = list(dict.fromkeys(model.learner for column in columns.values() for model in column))
-    backbones, splits = zip(*(where.split(", ", 1) for where in columns), strict=True)
-    for learner in learners:
-        paper = {b: values for (name, b), values in PUBLISHED.items() if name == learner}
-        published = CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
-        names = list(dict.fromkeys([*published, *splits]))
-        rows: list[list[Any]] = []
-        for backbone in dict.fromkeys(backbones):
-            ours = [columns.get(f"{backbone}, {split}", {}) for split in names]
-            for kept, penalty in PENALTIES.items():
-                row = [fm_rise(c, Model(learner, penalty)) if c else None for c in ours]
-                rows.append([f"ours, {backbone}", f"ΔFM_{kept}", *row])
-            ceilings = [delta_fm_ceiling(c[Model(learner)].fm) if c else None for c in ours]
-            rows.append([f"ours, {backbone}", "ceiling", *ceilings])
-        for backbone, values in paper.items():
-            for kept, row_values in zip(PENALTIES, values, strict=True):
-                padding = [None] * (len(names) - len(row_values))
-                rows.append([f"paper, {backbone}", f"ΔFM_{kept}", *row_values, *padding])
-        title = f"ΔFM of {learner}; its ceiling is 1 − FM"
-        yield table(title, ["source", "metric", *names], rows, "fm")
-    yield from accuracies(columns)
-    yield from delta_fm_parts(columns)
-    where, column = next(iter(columns.items()))
-    if len(learners) == 1 and (plain := column[Model(learners[0])]).probing.probes:
-        yield from shares({where: {Model(learners[0]): plain}})
-        yield from strengths({where: column})
-
-
-def forgetting(columns: Columns, view: str = "mean") -> Blocks:
-    """Figure 2."""
-    for where, column in columns.items():
-        for cell in column.values():
-            forget, preserve, chance = cell.parts(view)
-            series, control = {"forgotten": forget, "preserved": preserve}, None
-            if (seeds := cell.seed_control) is not None:
-                each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
-                control = defined(tensor(each).mean(dim=0))
-            title = f"{'Eq. 5, as shares' if view == 'share' else 'Eq. 5'}: {cell.name}, {where}"
-            levels = {"control": control, "chance": defined(chance.mean(dim=0))}
-            if view == "share":
-                levels["whole"] = defined(cell.parts()[:2].sum(dim=0).mean(dim=0))
-            yield chart(title, series, "forgetting", finished([cell]), unit=VIEWS[view], **levels)
-
-
-def shares(columns: Columns) -> Blocks:
-    return forgetting(columns, "share")
-
-
-def beyond_chance(columns: Columns) -> Blocks:
-    for where, column in columns.items():
-        each = {cell.name: cell.parts("share") for cell in column.values()}
-        series = {name: preserve - chance for name, (_, preserve, chance) in each.items()}
-        title = f"Preserved beyond chance: {where}"
-        yield chart(title, series, "forgetting", finished(column.values()), unit=VIEWS["share"])
-
-
-def ratios(columns: Columns) -> Blocks:
-    cells = [(where, cell) for where, column in columns.items() for cell in column.values()]
-    rows = [[cell.name, where, ratio(cell), ratio(cell, "total")] for where, cell in cells]
-    names = ["model", "column", "means per subset", "totals"]
-    yield table("Forgotten ÷ preserved, summed over the orders", names, rows, "forgetting")
-
-
-def less_forgetting(columns: Columns) -> Blocks:
-    """Figures 3, 4 and 6. Models start from different strengths, which the shares allow for."""
-    for (where, column), view in product(columns.items(), ("mean", "share")):
-        series = {m.learner: less_forgotten(column, m, view) for m in column if m != BASELINE}
-        title = (
-            f"ΔI_forget (Eq. 6{', as shares' * (view == 'share')}); above 0 forgets less: {where}"
-        )
-        yield chart(title, series, "delta_forget", finished(column.values()), unit=VIEWS[view])
-
-
-def more_learning(columns: Columns) -> Blocks:
-    """Figure 7."""
-    for where, column in columns.items():
-        series = {m.learner: more_learned(column, m) for m in column if m != BASELINE}
-        title = f"ΔI_learn (Eq. 22); above 0 learns more: {where}"
-        yield chart(title, series, "delta_learn", finished(column.values()))
-
-
-def strengths(columns: Columns) -> Blocks:
-    """Figure 5."""
-    for where, column in columns.items():
-        series = {cell.name: cell.strength for cell in column.values()}
-        yield chart(
-            f"Strength of each order: {where}", series, "strength", finished(column.values())
-        )
-
-
-def sparsity(columns: Columns) -> Blocks:
-    """Figure 8."""
-    rows = []
-    for where, column in columns.items():
-        series = {}
-        for cell in column.values():
-            series[cell.name] = cell.ranked
-            salient, error = (
-                cell.number(lambda r: r.salient),
-                cell.number(lambda r: r.matching_error),
-            )
-            rows.append([cell.name, where, salient, series[cell.name].shape[1], error])
-        title = f"|I(S)| by rank: {where}"
-        yield chart(title, series, "sparsity", [], unit="mean over probes", axis="rank")
-    names = ["model", "column", "salient", "of", "matching error"]
-    yield table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
-
-
-def ratio(cell: Cell, view: str = "mean") -> Tensor:
-    forget, preserve, _ = cell.parts(view)
-    return forget.sum(dim=1) / preserve.sum(dim=1)
-
-
-def less_forgotten(column: Column, model: Model, view: str = "mean") -> Tensor:
-    """Eq. 6. -> [seeds, n]."""
-    return delta_forget(*(column[m].parts(view)[0] for m in (BASELINE, model)))
-
-
-def more_learned(column: Column, model: Model) -> Tensor:
-    """Eq. 22. -> [seeds, n]."""
-    return delta_learn(*(column[m].orders(lambda r: r.learned) for m in (BASELINE, model)))
-
-
-def fm_rise(column: Column, model: Model) -> Tensor:
-    """ΔFM against the same learner without the penalty. -> [seeds]."""
-    return delta_fm(column[Model(model.learner)].fm, column[model].fm)
-
-
-def accuracies(columns: Columns) -> Blocks:
-    for where, column in columns.items():
-        rows = []
-        for cell in column.values():
-            label = cell.name if all(cell.results) else f"{cell.name} (failed)"
-            rows.append([label, *map(cell.number, ACCURACIES.values())])
-        yield table(f"Accuracy and FM: {where}", ["model", *ACCURACIES], rows, "fm")
-
-
-def delta_fm_parts(columns: Columns) -> Blocks:
-    """A model can seem to forget more only because it had learned more."""
-    for where, column in columns.items():
-        rows = []
-        for model, cell in column.items():
-            if model.penalty:
-                plain = column[Model(model.learner)]
-                best, final = cell.best_and_final() - plain.best_and_final()
-                within = delta_fm(*(c.number(lambda r: r.fm_within_step) for c in (plain, cell)))
-                rest = delta_fm_ceiling(plain.fm), within
-                rows.append([cell.name, fm_rise(column, model), best, final, *rest])
-        names = ["model", "ΔFM", "Δ best", "Δ final", "ceiling", "ΔFM within step"]
-        yield table(f"ΔFM = Δ best − Δ final accuracy: {where}", names, rows, "fm")
-
-
-_SECTIONS: dict[str, list[Section]] = {
-    **{f"table {number}": [stability] for number in (1, 2)},
-    "figure 2": [forgetting, shares, beyond_chance, ratios, accuracies],
-    **{f"figure {number}": [less_forgetting, accuracies] for number in (3, 4, 6)},
-    "figure 5": [strengths, accuracies],
-    "figure 7": [more_learning, accuracies],
-    "figure 8": [sparsity],
-}
+    """Only until cli.py prints the report itself."""
+    return full

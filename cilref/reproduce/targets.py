@@ -1,5 +1,6 @@
 """The paper's tables and figures. Each is a list of runs, and a summary of their results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -11,6 +12,7 @@ from cilref.data.ave_files import Ave
 from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
+from cilref.reports.report import Report, run_label
 from cilref.runs import own_learner, planning
 from cilref.runs.planning import Plan
 
@@ -139,8 +141,15 @@ class Request:
         variables = len(self.options.patches or range(self.options.variables))
         if measures and self.name == "claims" and variables < 4:
             raise InputError("--claims needs 4 variables, for low, middle and high orders")
+        needs_all = measures and self.name in ("claims", "figure 8")
+        if needs_all and (self.options.max_order or variables) < variables:
+            raise InputError(f"--{self.name} reads every order, so leave out --max-order")
         if self.target.data in _NEEDS and self.options.data in (None, "cifar100", "shapes"):
             raise InputError(f"{self.name.capitalize()} needs {_NEEDS[self.target.data]}")
+
+    @property
+    def is_table(self) -> bool:
+        return self.name.startswith("table")
 
     @property
     def file_name(self) -> str:
@@ -166,17 +175,17 @@ def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
     if (target.data == "ave") != isinstance(source, Ave):
         raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
 
+    options = _sized(request, source)
     usual = SCALES[options.scale].backbones
     backbones = request.backbones or (usual if target.data == "cifar100" else usual[:1])
-    columns, notes = (request.splits, []) if request.splits else _columns(target, options, source)
+    columns, notes = (request.splits, []) if request.splits else _columns(request, options, source)
     seeds, plans = range(options.seed, options.seed + request.seeds), []
     claims = claim_models(request) if request.name == "claims" else {}
     models = [model for each in claims.values() for model in each] or _models(request)
     measured = {model for number, each in claims.items() if number != 7 for model in each}
     for seed, backbone, split, model in product(seeds, backbones, columns, dict.fromkeys(models)):
         own = replace(_trained_as(model, options), backbone=backbone, split=split, seed=seed)
-        only_accuracy = request.name.startswith("table") and options.scale == "paper"
-        if options.probes is None and (only_accuracy or (claims and model not in measured)):
+        if options.probes is None and (request.is_table or (claims and model not in measured)):
             own = replace(own, probes=0)
         plans.append(replace(planning.plan(own, source, out), both_ways=model in claims.get(6, ())))
     theirs = {name for name in request.learners if name not in LEARNERS}
@@ -184,6 +193,41 @@ def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
     if len(sources) > len(dict(sources)):
         raise InputError("two of --learner have the same file name and class name: rename one")
     return list({plan.run: plan for plan in plans}.values()), notes
+
+
+def heading(request: Request, plans: Sequence[Plan]) -> Report:
+    """The report of these runs, with nothing in it yet."""
+    asked = replace(_sized(request, plans[0].source), data=None, scale="demo", device=None)
+    flags = [*asked.flags(), *(["--seeds", str(request.seeds)] if request.seeds > 1 else [])]
+    lists = {"learner": request.learners, "split": request.splits, "backbone": request.backbones}
+    flags += [f"--{name} {' '.join(values)}" for name, values in lists.items() if values]
+    return Report(
+        name=request.file_name,
+        title=f"{request.name.capitalize()}: {request.target.title}",
+        data=plans[0].config.data,
+        scale=request.options.scale,
+        seeds=sorted({plan.config.seed for plan in plans}),
+        settings=" ".join(flags),
+        runs=[run_label(plan.run.folder, plan.config, plan.probing) for plan in plans],
+    )
+
+
+def _sized(request: Request, source: Source) -> Options:
+    """Table 1's splits need more classes than the demo takes, so there each class gets less."""
+    options, by_sizes = request.options, any(split[:1].isdigit() for split in request.splits)
+    if request.name != "table 1" or options.scale != "demo" or by_sizes:
+        return options
+    available = len(chosen_classes(replace(options, scale="paper"), source))
+    classes = options.classes or min(available, 100)
+    if classes <= (SCALES["demo"].classes or 0):
+        return options
+    return replace(
+        options,
+        classes=classes,
+        per_class=options.per_class or max(5000 // classes, 50),
+        test_per_class=options.test_per_class or 20,
+        epochs=options.epochs or 5,
+    )
 
 
 def _models(request: Request) -> list[Model]:
@@ -229,11 +273,12 @@ def _trained_as(model: Model, options: Options) -> Options:
     return options
 
 
-def _columns(target: _Target, options: Options, source: Source) -> tuple[list[str], list[str]]:
+def _columns(request: Request, options: Options, source: Source) -> tuple[list[str], list[str]]:
     """The target's splits that the scale has time for, and the data has classes for."""
     classes, notes, kept = len(chosen_classes(options, source)), [], []
-    wanted = target.splits[:1] if options.scale == "demo" else target.splits
-    if cut := [split for split in target.splits if split not in wanted]:
+    wanted = request.target.splits
+    if options.scale == "demo" and request.name != "table 1" and (cut := wanted[1:]):
+        wanted = wanted[:1]
         notes.append(f"To save time, the demo leaves out {', '.join(cut)}: add any with --split.")
     for split in wanted:
         try:

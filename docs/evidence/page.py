@@ -1,134 +1,162 @@
 """Rebuild the recorded tables and charts of the docs and the README. It needs no data.
 
     python docs/evidence/page.py [RUN…]
+    python docs/evidence/page.py --missing
 
 Each RUN folder is first recorded here, as its config.json and results.json without local paths.
+--missing only prints the commands for the runs of Table 1 that are not recorded yet.
 """
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
 from cilref.config import Config, Options  # noqa: E402
-from cilref.reports import spread  # noqa: E402
+from cilref.reports import comparing, pooling  # noqa: E402
 from cilref.reports.report import ACCURACIES, Report, Table  # noqa: E402
-from cilref.reports.terminal import table_texts  # noqa: E402
-from cilref.reproduce import rules, summaries, targets, verdicts  # noqa: E402
-from cilref.reproduce.pooling import Cell, Column  # noqa: E402
+from cilref.reproduce import rules, summaries, targets  # noqa: E402
+from cilref.reproduce.rules import CLAIMS, Column  # noqa: E402
 from cilref.runs import readings  # noqa: E402
-from cilref.runs.naming import folder_name  # noqa: E402
+from cilref.runs.naming import folder_name, model_name, other_rulings  # noqa: E402
+from cilref.runs.planning import Plan  # noqa: E402
 from cilref.runs.store import Run, find_runs  # noqa: E402
 
 PAGES = HERE.parent / "results.md", HERE.parent / "learners.md", HERE.parents[1] / "README.md"
-SETS = {"long": (1, 2, 3, 6, 7), "learners": (4, 5), "recipe": ()}  # the verdicts that each gives
-COUNTS = "Readings for/open/against"
+TABLE_1 = targets.Request("table 1", Options(scale="small"), seeds=3)
 
 
 def record(run: Run) -> None:
     saved, results = run.saved(), readings.completed(run, run.scored())
-    if not (results.finished and results.readings):
-        sys.exit(f"{run.folder} is not finished and measured")
     config = replace(saved.config, data="cifar100")
-    options = replace(saved.options, data="cifar100")
     copy = Run(HERE / set_of(config) / folder_name(config))
-    copy.save(replace(saved, config=config, options=options))
+    in_table_1 = copy in [plan.run for plan in table_1_plans()]
+    if not (run.status() == "finished" and (in_table_1 or results.readings)):
+        sys.exit(f"{run.folder} is not finished, or is neither measured nor one of Table 1's runs")
+    copy.save(replace(saved, config=config, options=replace(saved.options, data="cifar100")))
     copy.publish(replace(readings.with_other_way(run, results), data="cifar100"))
     file = copy.folder / "results.json"
     short = json.loads(file.read_bytes(), parse_float=lambda text: float(f"{float(text):.6g}"))
     file.write_text(json.dumps(short, separators=(",", ":")) + "\n")
+    if in_table_1 and copy.status() != "finished":
+        copy.log("finished")
 
 
 def set_of(config: Config) -> str:
+    if len(config.classes) == 100:
+        return "table1"
     return "recipe" if config.epochs is None else "long" if config.epochs == 40 else "learners"
 
 
+@cache
+def table_1_plans() -> list[Plan]:
+    return targets.runs_of(TABLE_1, HERE / "table1")[0]
+
+
+def missing() -> Iterator[str]:
+    """Seed by seed and column by column, since a cell needs all three models of a seed."""
+    for plan in table_1_plans():
+        if plan.run.status() != "finished":
+            yield shlex.join(
+                ["python", "run.py", "train", *replace(plan.options, data=None).flags()]
+            )
+
+
+def table_1() -> Table:
+    """Its title is the sentence that goes under it."""
+    found = summaries.ended(TABLE_1, plans := table_1_plans())
+    (table,) = summaries.stability(found, plans)
+    counts = {split: len(column[targets.BASELINE].runs) for (_, split), column in found.items()}
+    rows = table.texts()
+    rows.insert(3, [rows[0][0], "seeds", *(str(counts.get(s, 0)) for s in table.columns[2:])])
+    return Table(summaries.what_the_table_shows(found), table.columns, rows)
+
+
+@cache
 def column(name: str) -> Column:
-    found: Column = {}
-    for run in sorted(find_runs(HERE / name), key=lambda run: run.saved().config.seed):
-        config, probing = (saved := run.saved()).config, saved.probing
-        ruling = "cross-entropy all" if config.cross_entropy == "all" else ""
-        model = targets.Model(config.learner, config.penalty, bool(ruling))
-        found.setdefault(model, Cell(config, probing, ruling=ruling)).add(run)
+    """The baseline comes first."""
+    found = {}
+    for pool in pooling.pooled(find_runs(HERE / name))[0]:
+        config = pool.config
+        model = targets.Model(config.learner, config.penalty, bool(other_rulings(config)))
+        found[model] = replace(pool, name=model_name(config) + other_rulings(config))
     return dict(sorted(found.items(), key=lambda item: (item[0] != targets.BASELINE, item[1].name)))
 
 
-def paired(found: Column, claim: int) -> Column:
-    """The claim's models on the seeds that they all have."""
-    request = targets.Request(
-        "claims", Options(), learners=("finetune",) * (claim == 7), claims=(claim,)
-    )
-    models = [m for m in targets.claim_models(request)[claim] if not (m.penalty and m.other_ruling)]
-    seeds = set.intersection(*({r.config.seed for r in found[m].results} for m in models))
-    kept = {m: [r for r in found[m].results if r.config.seed in seeds] for m in models}
-    return {m: replace(found[m], results=kept[m], runs=[]) for m in models}
+def models_of(claim: int) -> Column:
+    """Those that the claim reads, as far as they are recorded."""
+    found = column("learners" if claim in (4, 5) else "long")
+    request = targets.Request("claims", Options(), claims=(claim,))
+    return {model: found[model] for model in targets.claim_models(request)[claim] if model in found}
 
 
 def tables() -> Iterator[tuple[str, Table]]:
     """By the name of their place in the pages."""
-    columns, rows = {name: column(name) for name in SETS}, []
-    for claim, stated in rules.CLAIMS.items():
-        own = paired(next(columns[name] for name in SETS if claim in SETS[name]), claim)
-        parts, cell = stated.parts(own), own[targets.BASELINE]
-        basis = f"{cell.config.epochs} epochs, {len(cell.results)} seeds"
-        whole, *halves = verdicts.verdicts("", {claim: parts}).rows
-        rows.append([*whole, basis])
-        if claim == 4:
-            yield "claim 4", each_learner(parts, halves)
-            continue
-        rows += [["", *half[1:], ""] for half in halves]
-        distinct = [part for part in parts if part.about != "about 6"]  # it has the same numbers
-        table = verdicts.estimates("", distinct)
-        if claim == 5:  # our reading, and shares: the other rulings alone change no verdict
-            table = replace(table, rows=table.rows[:2])
-        yield f"claim {claim}", table
-    names = ["Claim", "The paper says", "Verdict", "Decided by", COUNTS]
-    yield "verdicts", Table("", [*names, "Runs"], rows)
-    yield "headlines", Table("", names[1:], [row[1:5] for row in rows])
-
-    yield from recipe(columns["recipe"])
+    parts = {claim: CLAIMS[claim].parts(models_of(claim)) for claim in CLAIMS}
+    rows = summaries.verdicts("", parts).rows
+    rows[0][1:] = sparsity(parts[1])
+    headlines = Table("", ["The paper says", "Verdict", "What we found"], rows)
+    yield "headlines", headlines
+    yield "table 1", table_1()
+    for claim in (1, 2, 3, 5, 6, 7):
+        distinct = [part for part in parts[claim] if part.about != "about 6"]  # the same numbers
+        yield f"claim {claim}", summaries.estimates("", distinct)
+    yield "claim 4", each_learner(parts[4])
+    yield from recipe()
 
     for name in ("long", "learners"):
-        cells = columns[name].values()
-        scores = [[cell.name, *map(cell.number, ACCURACIES.values())] for cell in cells]
-        yield f"{name} accuracy", spread.table("", ["Model", *ACCURACIES], scores, "")
+        scores = [[p.name, *map(p.number, ACCURACIES.values())] for p in column(name).values()]
+        yield f"{name} accuracy", pooling.table("", ["Model", *ACCURACIES], scores, "")
     shares = []
-    for cell in paired(columns["long"], 2).values():
-        _, kept, chance = 100 * cell.parts("share")
-        shares += [
-            [cell.name, "preserved", *kept.T[:6]],
-            ["", "beyond chance", *(kept - chance).T[:6]],
-        ]
+    for pool in models_of(2).values():
+        _, kept, chance = 100 * pool.parts("share")
+        shares.append([pool.name, "preserved", *kept.T[:6]])
+        shares.append(["", "beyond chance", *(kept - chance).T[:6]])
     names = ["Model", "% of the strength", "Order 1", *"23456"]
-    yield "chance", replace(spread.table("", names, shares, ""), style=".1f")
+    yield "chance", pooling.table("", names, shares, "", ".1f")
 
 
-def each_learner(parts: list[rules.Part], judged: list[list[str]]) -> Table:
-    """Claim 4 under our reading, as an amount and as a share, and its verdict over all readings."""
+def sparsity(small: list[rules.Part]) -> list[str]:
+    """Claim 1's verdict and finding, which follow the larger network. It has only one seed."""
+    large = CLAIMS[1].parts(column("recipe"))
+    within = all(part.values.mean() < part.most for part in large)
+    said = (
+        f"On a fully trained ResNet-32, {CLAIMS[1].finding(large)} On the small ResNet-8 the two "
+        f"are {small[0]:.1%} and {small[1]:.1%}, so there the claim {rules.verdict(small)}."
+    )
+    return [f"{'borne' if within else 'not borne'} out by our largest network (one seed)", said]
+
+
+def each_learner(parts: list[rules.Part]) -> Table:
+    """Claim 4 under our reading, as an amount and as a share, and over all the readings."""
     rows, ours = [], parts[0].reading
-    for learner, row in zip(dict.fromkeys(part.about for part in parts), judged, strict=True):
-        own = [part for part in parts if part.about == learner]
+    for learner, own in rules.by_subject(parts).items():
         amounts = [1000 * part.values for part in own if part.reading == ours]
         shares = [100 * part.values for part in own if part.reading == ours | {"measure": "share"}]
-        rows.append([learner, *amounts, *shares, *row[2:]])
-    names = ["ΔI_forget × 1000", "low − others", "As a share, %", "low − others, %"]
-    table = spread.table("", ["Learner", *names, "Verdict", "Decided by", COUNTS], rows, "")
-    return replace(table, style=".1f")
+        each = [verdict for _, verdict in rules.by_reading(own)]
+        agree = f"{each.count(each[0])} of {len(each)}"
+        rows.append([learner, *amounts, *shares, each[0], agree])
+    names = ["ΔI_forget × 1000", "Low orders' lead", "As a share, %", "Low orders' lead, %"]
+    headings = ["Learner", *names, "Verdict", "Readings that agree"]
+    return pooling.table("", headings, rows, "", ".1f")
 
 
-def recipe(found: Column) -> Iterator[tuple[str, Table]]:
+def recipe() -> Iterator[tuple[str, Table]]:
     """The one run of PyCIL's whole recipe: its accuracy, and each part over all readings."""
+    found = column("recipe")
     (first, kept), (_, second) = found[targets.BASELINE].results[0].accuracy
     names = ["Accuracy", "First step", "Second step", "First step, after the second"]
     yield "recipe accuracy", Table("", names, [["cilref", first, second, kept]], style=".3f")
     rows = []
     for claim in (1, 2, 3):
-        parts = rules.CLAIMS[claim].parts(found)
+        parts = CLAIMS[claim].parts(found)
         for name in dict.fromkeys(part.name for part in parts):
             values = [float(part.values[0]) for part in parts if part.name == name]
             rows.append([str(claim), name, values[0], min(values), max(values)])
@@ -140,9 +168,10 @@ def rebuilt(page: Path, found: dict[str, Table]) -> str:
 
     def fill(mark: re.Match[str]) -> str:
         table = found[mark[1]]
-        rows = [table.columns, ["---"] * len(table.columns), *table_texts(table)]
+        rows = [table.columns, ["---"] * len(table.columns), *table.texts()]
         lines = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-        return f"<!-- recorded: {mark[1]} -->\n{lines}<!-- end -->"
+        below = f"\n{table.title}\n" if table.title else ""
+        return f"<!-- recorded: {mark[1]} -->\n{lines}{below}<!-- end -->"
 
     return re.sub(
         r"<!-- recorded: (.*?) -->.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.S
@@ -152,18 +181,22 @@ def rebuilt(page: Path, found: dict[str, Table]) -> str:
 def draw() -> None:
     from cilref.reports import figures
 
-    long, learners = column("long"), column("learners")
+    pools = {claim: [*models_of(claim).values()] for claim in (2, 4, 6)}
     sections = {
-        "forgetting": summaries.shares({"40 epochs": paired(long, 2)}),
-        "learners": summaries.less_forgetting({"30 epochs": paired(learners, 4)}),
-        "penalty": verdicts.strengths_both_ways({"40 epochs": paired(long, 6)}),
+        "forgetting": comparing.forgotten_and_preserved(pools[2], "share"),
+        "learners": [b for v in ("mean", "share") for b in comparing.less_forgetting(pools[4], v)],
+        "penalty": summaries.strengths_both_ways(pools[6]),
     }
     for name, blocks in sections.items():
-        report = Report(name, "Recorded runs", "CIFAR-100", "small", list(blocks))
+        settings = f"20 classes in 5 steps, {30 if name == 'learners' else 40} epochs"
+        report = Report(name, "Recorded runs", "CIFAR-100", "small", [*blocks], settings=settings)
         figures.save(report, HERE / f"{name}.png")
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["--missing"]:
+        print(*missing(), sep="\n")
+        sys.exit()
     for folder in sys.argv[1:]:
         record(Run(Path(folder)))
     found = dict(tables())

@@ -36,8 +36,8 @@ def test_shares_read_alike_at_any_strength():
     levels = {"control": [0.25, None], "chance": [0.35, 0.2]}
     console.print(Bars(Chart("", series, "", whole=[1, 0.001], **levels)))
     assert console.export_text().splitlines()[1:3] == [
-        "    1  1.00000  50%    35% " + "█" * 10 + "○████" + "░" * 7 + "◆" + "░" * 7,
-        "    2  0.00100  20%    20% " + "█" * 6 + "○" + "░" * 23,
+        "    1 1.00000   50%    35% " + "█" * 10 + "○████" + "░" * 7 + "◆" + "░" * 7,
+        "    2 0.00100   20%    20% " + "█" * 6 + "○" + "░" * 23,
     ]
 
 

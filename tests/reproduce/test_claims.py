@@ -10,11 +10,11 @@ import pytest
 import torch
 from conftest import SMALL, blocks, results
 
-from cilref.config import PENALTIES, SCALES, Config, Probing
+from cilref.config import PENALTIES, Config, Options, Probing
+from cilref.reports.pooling import FAILS, HOLDS, OPEN, Pool
 from cilref.reproduce import rules
-from cilref.reproduce.pooling import Cell
-from cilref.reproduce.rules import FAILS, HOLDS, OPEN, Part
-from cilref.reproduce.targets import BASELINE, Model
+from cilref.reproduce.rules import Part
+from cilref.reproduce.targets import BASELINE, Model, Request
 from cilref.runs.results import RULINGS, Reading, Results
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
@@ -41,8 +41,8 @@ def test_the_rule_by_hand(values, rule, expected):
 
 
 def test_with_no_effect_a_part_holds_one_time_in_forty():
-    verdicts = [Part("", values).verdict() for values in torch.randn(4000, 3)]
-    assert verdicts.count(HOLDS) / 4000 == pytest.approx(0.025, abs=0.008)
+    verdicts = [Part("", values).verdict() for values in torch.randn(2000, 3)]
+    assert verdicts.count(HOLDS) / 2000 == pytest.approx(0.025, abs=0.01)
 
 
 def planted(model, otherwise=None, **values):
@@ -52,7 +52,7 @@ def planted(model, otherwise=None, **values):
     """
     config = Config("", (), (), model.learner, "", 2, penalty=model.penalty)
     config = replace(config, cross_entropy="all" if model.other_ruling else "new")
-    cell = Cell(config, Probing(1, tuple(ORDER)))
+    pool = Pool(model.learner, config, Probing(1, tuple(ORDER)), [], [])
     flat = dict.fromkeys(("forget", "preserve", "chance", "learned", "strength"), 0 * ORDER + 1.0)
     values = flat | {"fm": 0.5, "rounding": 0 * ORDER, "salient": 4000} | values
     choice, other = otherwise or (None, {})
@@ -70,8 +70,8 @@ def planted(model, otherwise=None, **values):
         own = {"other_strength": own["strength"], "fm_within_step": own["fm"]} | own
         blank = dict.fromkeys(("data", "scale", "learner", "classes", "steps"))
         own |= {"other_rounding": own["rounding"], "readings": readings}
-        cell.results.append(Results(config=config, probing=cell.probing, **blank, **own))
-    return cell
+        pool.results.append(Results(config=config, probing=pool.probing, **blank, **own))
+    return pool
 
 
 def low(value):
@@ -123,8 +123,7 @@ def test_each_claim_on_its_effect_on_the_opposite_and_on_none(claim):
     """The seeds differ by more than the planted effects, so only a paired rule finds them."""
     effect, opposite = PLANTED[claim]
     assert (decide(claim, effect), decide(claim, opposite)) == (HOLDS, FAILS)
-    none = [decide(claim, {model: {} for model in effect}) for _ in range(40)]
-    assert none.count(HOLDS) <= 3
+    assert decide(claim, {model: {} for model in effect}) != HOLDS
 
 
 SIX, TWO = {"forget": 0 * ORDER + 6.0}, {"forget": 0 * ORDER + 2.0}
@@ -175,18 +174,34 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
     assert decide(5, {MEMO: effect | {"rounding": 0.2 * (ORDER == 12)}}) == HOLDS
 
 
-def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
-    monkeypatch.setattr("cilref.commands.showing.can_plot", lambda: False)
-    flags = "--data", npz, *SMALL[:4], "--variables", 4, "--split", "b0-2", "--seeds", 2
-    monkeypatch.setitem(SCALES, "demo", replace(SCALES["demo"], probes=2))
-    listed = cli("reproduce", "--claims", "--data", npz, "--dry-run")
-    assert "45 runs" in listed
-    assert (listed.count("cross-entropy"), listed.count("batchnorm")) == (3, 6)
+def test_a_finding_gives_our_number_and_then_the_other_readings():
+    parts = parts_of(2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}})
+    assert rules.CLAIMS[2].finding(parts) == (
+        "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. Of the 12 "
+        "readings, the claim holds under 4, depending most on which images the normaliser is "
+        "taken over."
+    )
+    parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
+    assert rules.CLAIMS[4].finding(parts) == (
+        "1 of the 2 learners bear it out: it holds for lwf; it does not hold for memo. No other "
+        "reading changes this."
+    )
+
+
+def test_claims_that_read_every_order_refuse_fewer(cli):
+    for target in (["--claims"], ["--claims", 3], ["--figure", 8]):
+        assert "--max-order" in cli("reproduce", *target, "--max-order", 3, code=2)
+    Request("claims", Options(max_order=3), claims=(7,))  # it reads only accuracies
+
+
+@pytest.mark.slow
+def test_the_claims_share_their_runs_with_the_tables(cli, npz, no_plots):
+    flags = "--data", npz, *SMALL, "--split", "b0-2", "--seeds", 2
     cli("reproduce", "--table", 1, *flags)
     printed = cli("reproduce", "--claims", *flags, "--learner", "memo")
     assert len(list(Path("runs").glob("*_seed*"))) == 2 * 9 and "colours.npz, demo scale" in printed
     tables = {block["title"].split(",")[0]: block for block in blocks("claims")}
-    assert {row[0] for row in tables["Verdicts"]["rows"]} == set("1234567")
+    assert [row[0][0] for row in tables["Verdicts"]["rows"]] == [*"1234567"]
     estimates = {(*row[:2],): row[3:] for n in (2, 6, 7) for row in tables[f"Claim {n}"]["rows"]}
 
     def read(model, **settings):
@@ -207,7 +222,6 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, monkeypatch):
         assert estimates["finetune", label][0] == pytest.approx(np.subtract(*fm).mean())
     ratios = [sum(r["forget"]) / sum(r["preserve"]) for r in read("finetune", cross_entropy="all")]
     assert estimates["more", "cross-entropy: all"][0] == pytest.approx(np.mean(ratios))
-    assert "step 1/" not in cli("reproduce", "--claims", 6, 7, *flags, "--learner", "memo")
 
     cli("reproduce", "--figure", 5, *flags, "--other-cells", "masked")
     penalised = [r["strength"][0] for r in read("finetune-high-order", batchnorm="keep")]

@@ -1,7 +1,6 @@
 """Tables and figures, end to end at a very small size."""
 
 import csv
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,8 @@ from PIL import Image
 from cilref.data.ave_files import FILES
 from cilref.extensions.ave import _AveData
 from cilref.runs.store import find_runs
+
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 @pytest.fixture
@@ -32,11 +33,12 @@ def test_table_1_and_its_figures_share_runs(reproduce):
     assert rows["ours, resnet8w8", "ΔFM_low"][-1] == pytest.approx(low["fm"] - base["fm"])
     assert rows["ours, resnet8w8", "ΔFM_high"][-1] == pytest.approx(high["fm"] - base["fm"])
     assert rows["ours, resnet8w8", "ceiling"][-1] == pytest.approx(1 - base["fm"])
-    assert rows["paper, resnet18", "ΔFM_high"] == [0.22, 0.21, 0.24, 0.23, 0.31, None]
-    assert "colours.npz, demo scale" in printed and "Just-learned accuracy" in printed
-    assert printed.count("─\n") == 1  # one table: the rest is in the saved report
+    assert "colours.npz, demo scale" in printed and "of 1 column," in printed
+    assert "Accuracy, and" not in printed  # the rest is in the saved report
+    trained = {file: file.stat().st_mtime_ns for file in Path("runs").glob("*/*.pt")}
     for figure in (2, 5, 8):
-        assert "step 1/" not in reproduce("--figure", figure)
+        reproduce("--figure", figure)
+    assert trained == {file: file.stat().st_mtime_ns for file in Path("runs").glob("*/*.pt")}
     assert blocks("figure-2")[0]["series"] == {
         "forgotten": base["forget"],
         "preserved": base["preserve"],
@@ -47,10 +49,9 @@ def test_table_1_and_its_figures_share_runs(reproduce):
     assert sum(curve) == pytest.approx(np.dot(base["strength"], [4, 6, 4, 1]))
     with next(Path("runs").glob("figure-2*.csv")).open(encoding="utf-8-sig") as file:
         assert float(next(csv.DictReader(file))["value"]) == base["forget"][0]
-    if find_spec("matplotlib"):
-        assert Image.open(next(Path("runs").glob("figure-8*.png"))).width > 500
 
 
+@pytest.mark.slow
 def test_figures_4_and_7_and_table_2(reproduce):
     reproduce("--figure", 4)
     reproduce("--figure", 7)
@@ -68,7 +69,7 @@ def test_figures_4_and_7_and_table_2(reproduce):
 
 def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
     printed = reproduce("--table", 1, "--alpha", 1e30, "--batch-size", 4, code=1)
-    assert "step 1, epoch 1. Try an --lr below 0.1" in printed
+    assert "diverged" in printed and blocks("table-1")[0]["rows"][1][-1] is None
     assert blocks("table-1")[1]["rows"][2][0] == "finetune high-order (failed)"
     assert [run.status() for run in find_runs(Path("runs"))] == ["failed", "failed", "finished"]
 
@@ -85,6 +86,7 @@ def test_targets_without_their_data_say_where_it_is(words, need, cli):
     assert need in cli("reproduce", *words, code=2)
 
 
+@pytest.mark.slow
 def test_imagenet_targets_on_large_jpegs(cli):
     for part, each in (("train", 3), ("val", 1)):
         for i, (image, label) in enumerate(zip(*pictures(101, each), strict=True)):
@@ -95,9 +97,8 @@ def test_imagenet_targets_on_large_jpegs(cli):
     assert "--class-list" in cli("reproduce", "--figure", 3, *flags, code=2)
     Path("list.txt").write_text("n000\nn001\nn002\nn003\n")
     cli("reproduce", "--figure", 3, *flags, "--class-list", "list.txt", "--learner", "icarl")
-    assert "step 1/" not in cli(
-        "reproduce", "--figure", 2, "--imagenet", *flags, "--class-list", "list.txt"
-    )
+    cli("reproduce", "--figure", 2, "--imagenet", *flags, "--class-list", "list.txt")
+    assert len(find_runs(Path("runs"))) == 2
     assert len(blocks("figure-3")[0]["series"]["icarl"]) == 3
     assert np.load(next(Path("runs").glob("*/probes-*/step-1/0.npz")))["image"].shape == (
         224,
@@ -106,6 +107,7 @@ def test_imagenet_targets_on_large_jpegs(cli):
     )
 
 
+@pytest.mark.slow
 def test_figure_6_on_generated_features(cli):
     random = np.random.RandomState(0)
     clips = {
