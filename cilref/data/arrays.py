@@ -1,23 +1,34 @@
-"""Images and labels in an .npz file, read without pickles."""
+"""Data in NumPy's files: images and labels in an .npz, and the published features of AVE."""
 
+import pickle
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cilref.config import MAX_RESIDENT, InputError
-from cilref.data.sources import HOLD_OUT, TEST, TRAIN, Source, hold_out, normal, squares
+from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
+from cilref.data.images import squares
+from cilref.data.sources import TEST, TRAIN, Settings, Source, normal, readable
 
+AVE_FILES = {
+    "clips": "all_classId_vid_dict.npy",
+    "names": "category_encode_dict.npy",
+    "audio": "audio_pretrained_feature_dict.npy",
+    "video": "visual_pretrained_feature_dict.npy",
+}
 _IMAGES, _LABELS = ("x", "images", "data", "imgs"), ("y", "labels", "targets")
 
 
 class Arrays(Source):
+    """An .npz file. It is read without pickles, and an item is a part and a row."""
+
     def __init__(self, path: Path) -> None:
-        self.name, self._path = normal(path.name), path
+        self.name, self._path = readable(path.name), path
         if not zipfile.is_zipfile(path):
             raise InputError(f"{path} is not an .npz file, or is cut short")
         with zipfile.ZipFile(path) as archive:
@@ -38,7 +49,6 @@ class Arrays(Source):
             has, lacks = self._keys if odd[0] in values else self._keys[::-1]
             raise InputError(f"{path}: the class {odd[0]!r} is in {has[1]} but not in {lacks[1]}")
         self.has_test_images = len(self._keys) == 2
-        self.notes = () if self.has_test_images else (HOLD_OUT,)
         self.left_out("as other arrays", list(set(sizes).difference(*self._keys)))
 
     def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -46,9 +56,7 @@ class Arrays(Source):
             [(part, row) for row in np.flatnonzero(labels == self._values[name])]
             for part, labels in enumerate(self._labels)
         ]
-        if len(parts) == 1:
-            return hold_out(parts[0], f"the class {name!r} of {self._path}")
-        return parts[0], parts[1]
+        return (parts[0], parts[1]) if self.has_test_images else self.hold_out(parts[0], name)
 
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
         images, scale = self._images[items[0][0]]
@@ -137,3 +145,59 @@ def _find_keys(keys: list[str], path: Path) -> list[tuple[str, str]]:
                 "y_train, x_test and y_test"
             )
     return found
+
+
+class Ave(Source):
+    """The clips that `extensions.ave` learns. Classes go by their ids, and come in that order."""
+
+    name, fixed_protocol = "AVE", True
+
+    def __init__(self, root: Path, trust_pickle: bool) -> None:
+        if missing := [name for name in AVE_FILES.values() if not (root / name).is_file()]:
+            raise InputError(f"{root} lacks AVE's {', '.join(missing)}")
+        if not trust_pickle:
+            raise InputError(
+                f"the files in {root} are pickles, which can run code: if you trust where they "
+                "came from, pass --trust-pickle"
+            )
+        self._root = root
+        self._titles = {str(label): name for name, label in self.load("names").items()}
+        self.classes = sorted(self._titles, key=int)
+        self._clips = {
+            p: {str(c): v for c, v in by.items()} for p, by in self.load("clips").items()
+        }
+
+    def load(self, what: str) -> dict[Any, Any]:
+        try:
+            return dict(np.load(self._root / AVE_FILES[what], allow_pickle=True).item())
+        except (ValueError, TypeError, EOFError, pickle.UnpicklingError) as error:
+            raise InputError(
+                f"{self._root / AVE_FILES[what]} holds no dictionary: {error}"
+            ) from error
+
+    def clips(self, part: str, name: str) -> list[str]:
+        if not len(clips := self._clips.get(part, {}).get(name, [])):
+            raise InputError(f"{AVE_FILES['clips']} has no {part} clips of class {name}")
+        return list(clips)
+
+    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+        return self.clips("train", name), self.clips("test", name)
+
+    def title(self, name: str) -> str:
+        return str(self._titles[name])
+
+    def bytes_held(self, classes: Sequence[str], size: int) -> int:
+        return sum((self._root / name).stat().st_size for name in AVE_FILES.values())
+
+    def settings(self, options: Options, config: Config, probing: Probing) -> Settings:
+        """AV-CIL's settings in place of those for images."""
+        if config.learner not in ("finetune", "icarl") or config.penalty:
+            raise InputError("AVE has two learners, finetune and icarl, and no penalty")
+        config = replace(
+            config,
+            backbone="audiovisual",
+            batch_size=options.batch_size or (256 if options.scale == "paper" else 32),
+            memory=340 * len(config.classes) // 28 if options.memory is None else options.memory,
+        )
+        probes = 2 if options.scale == "demo" and options.probes is None else probing.probes
+        return config, replace(probing, probes=probes, patches=tuple(range(12)))

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from cilref import splits
 from cilref.config import SCALES, InputError, Options
-from cilref.data.arrays import Arrays
-from cilref.data.ave_files import Ave, is_ave
+from cilref.data.arrays import AVE_FILES, Arrays, Ave
 from cilref.data.cifar import Cifar100, find_copy
 from cilref.data.folders import Folder
 from cilref.data.shapes import Shapes
-from cilref.data.sources import Source, normal
+from cilref.data.sources import Source, read_lines, readable
 
 
 def open_source(options: Options) -> Source:
@@ -21,7 +20,7 @@ def open_source(options: Options) -> Source:
     path = Path(options.data).expanduser()
     if not options.data or not path.exists():
         raise InputError(f"--data {options.data}: no such folder or file, nor cifar100 or shapes")
-    if is_ave(path):
+    if any((path / name).exists() for name in AVE_FILES.values()):
         return Ave(path, options.trust_pickle)
     if copy := find_copy(path):
         return Cifar100(copy)
@@ -49,33 +48,38 @@ def listed_classes(options: Options, source: Source) -> list[str]:
 
 def _listed(file: str, source: Source) -> list[str]:
     """A line is a class's name, or holds one, as `train/n01440764/1.JPEG 0` does."""
-    try:
-        lines = normal(Path(file).expanduser().read_text(encoding="utf-8-sig")).splitlines()
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"--class-list {file} is not a readable UTF-8 file: {error}") from error
     known, chosen = set(source.classes), set()
-    for number, line in enumerate(lines, 1):
-        words = [line.strip(), line.strip(' \t",;'), *re.split(r'[\s/\\,;"]+', line)]
+    for where, line in read_lines(Path(file).expanduser()):
+        words = [line, line.strip(' \t",;'), *re.split(r'[\s/\\,;"]+', line)]
         if name := next((word for word in words if word in known), None):
             chosen.add(name)
         elif words[1] and not words[1].startswith("#"):
-            raise InputError(f"{file}, line {number}: {line!r} names no class of {source.name}")
+            raise InputError(f"{where}: {line!r} names no class of {source.name}")
     if len(chosen) < 2:
         raise InputError(f"{file} names fewer than two classes")
     return [name for name in source.classes if name in chosen]
 
 
 def _ordered(order: tuple[str, ...], names: list[str]) -> list[str]:
-    """Names or, failing that, ids in the sorted classes. A pasted list such as [3, 1, 2] works."""
-    words = [normal(word) for word in order]
-    if not set(words) <= set(names):
-        words = re.findall(r"[^\s,\[\]'\"]+", " ".join(words))
-    if not set(words) <= set(names):
-        ids = {str(i): name for i, name in enumerate(names)}
-        if unknown := [word for word in words if word not in ids]:
-            word = next((word for word in unknown if word not in names), unknown[0])
-            raise InputError(f"--class-order: {word!r} is no class's name or id, or mixes the two")
-        words = [ids[word] for word in words]
+    """The classes that `order` gives by name or by id. A pasted list such as [3, 1, 2] works."""
+    words = [readable(word) for word in order]
+    if not set(words) <= {*names, "names:", "ids:"}:
+        words = re.findall(r"ids:|names:|[^\s,\[\]'\"]+", " ".join(words))
+    meanings = {"names:": {n: n for n in names}, "ids:": {str(i): n for i, n in enumerate(names)}}
+    if words and words[0] in meanings:
+        meanings = {(kind := words.pop(0)): meanings[kind]}
+    valid = [meaning for meaning in meanings.values() if set(words) <= meaning.keys()]
+    if not valid:
+        unknown = min(([w for w in words if w not in each] for each in meanings.values()), key=len)
+        raise InputError(
+            f"--class-order: {unknown[0]!r} is no class's name or id, or mixes the two"
+        )
+    if unclear := [word for word in words if valid[0][word] != valid[-1][word]]:
+        raise InputError(
+            f"--class-order is ambiguous: {unclear[0]} is the name of one class, and the id of the "
+            f"class {valid[-1][unclear[0]]!r}. Say which with a first word, `names:` or `ids:`. "
+            "Orders that PyCIL logs are ids"
+        )
     if len(set(words)) < len(words):
         raise InputError("--class-order names a class twice")
-    return words
+    return [valid[0][word] for word in words]

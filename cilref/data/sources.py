@@ -1,6 +1,9 @@
 """What `--data` can name. A source lists its classes without torch, and reads images on demand."""
 
+import hashlib
+import io
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,19 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 from platformdirs import user_cache_path
 
 from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
 from cilref.files import replacing
 
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
-HOLD_OUT = "There is no test set, so 20% of each class is held out (seed 0)."
 Settings = tuple[Config, Probing]
 
 
 class Source:
-    """Classes of items. An item is whatever `read` needs to find one image."""
+    """Named classes, each with training items and test items. An item tells `read` one image."""
 
     name: str  # as tables and folders show it
     classes: list[str]  # sorted, so that a class's place is its id
@@ -48,13 +49,25 @@ class Source:
         return name
 
     def settings(self, options: Options, config: Config, probing: Probing) -> Settings:
-        """Those of a run on this data. What is given is meant for images."""
+        """A run's settings, adapted to this data if it is not images."""
         return config, probing
 
     def bytes_held(self, classes: Sequence[str], size: int) -> int:
-        """At most, by a process that has loaded these classes."""
+        """The most memory that a process needs to hold these classes."""
         images = sum(len(part) for name in classes for part in self.items(name))
         return min(images * 3 * size**2, MAX_RESIDENT)
+
+    def hold_out(self, items: Sequence[Any], name: str) -> tuple[list[Any], list[Any]]:
+        """Split a class of data that has no test images."""
+        if len(items) < 2:
+            raise InputError(
+                f"the class {name!r} of {self.name} has one image, and needs two: one to train on "
+                "and one to test"
+            )
+        self.note("There is no test set, so 20% of each class is held out (seed 0).")
+        order = np.random.RandomState(0).permutation(len(items))
+        test, train = np.split(order, [max(round(len(items) / 5), 1)])
+        return [items[i] for i in sorted(train)], [items[i] for i in sorted(test)]
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -73,36 +86,18 @@ class Source:
         return {}
 
 
-def hold_out(items: Sequence[Any], where: str) -> tuple[list[Any], list[Any]]:
-    """Split one class as `HOLD_OUT` says."""
-    if len(items) < 2:
-        raise InputError(f"{where} has one image, and needs two: one to train on and one to test")
-    order = np.random.RandomState(0).permutation(len(items))
-    test, train = np.split(order, [max(round(len(items) / 5), 1)])
-    return [items[i] for i in sorted(train)], [items[i] for i in sorted(test)]
+def read_lines(file: Path) -> list[tuple[str, str]]:
+    """The lines of a text file that are not empty, each after its place, for use in messages."""
+    try:
+        lines = normal(file.read_text(encoding="utf-8-sig")).splitlines()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{file} is not a readable UTF-8 file: {error}") from error
+    return [(f"{file}, line {i}", line.strip()) for i, line in enumerate(lines, 1) if line.strip()]
 
 
-def as_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
-    """8-bit colour. A 16-bit image uses `bits` of them. What is transparent becomes white."""
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
-    if image.mode in ("I", "F"):
-        raise ValueError("its values have no standard range: save it as a PNG of 8 or 16 bits")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def square(image: Image.Image, size: int) -> np.ndarray:
-    """The central square, resized. -> uint8 [size, size, 3]."""
-    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))
-
-
-def squares(images: np.ndarray, size: int) -> np.ndarray:
-    """uint8 [N, H, W] or [N, H, W, 3 or 4] -> [N, size, size, 3]."""
-    if images.shape[1:] == (size, size, 3):
-        return images
-    return np.stack([square(as_rgb(Image.fromarray(image)), size) for image in images])
+def readable(name: str) -> str:
+    """A file's name as text. Bytes that are not UTF-8, as from old archives, are Latin-1."""
+    return normal(re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), name))
 
 
 def normal(name: str) -> str:
@@ -116,11 +111,17 @@ def cache() -> Path:
 
 
 def cached(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """`compute()`, kept on disk under a name that says all it depends on."""
-    file = cache() / f"{name}.npy"
-    with suppress(OSError, ValueError, EOFError):
-        return np.asarray(np.load(file))
-    array = compute()
-    with suppress(OSError), replacing(file) as stream:  # a full cache only costs time
-        np.save(stream, array)
+    """`compute()`, kept on disk under a name that says all it depends on.
+
+    The file begins with the checksum of its content, so a damaged one is made again.
+    """
+    file = cache() / f"{name}.array"
+    with suppress(OSError), file.open("rb") as stored:
+        if stored.read(32) == hashlib.file_digest(stored, "sha256").digest():
+            stored.seek(32)
+            return np.asarray(np.load(stored))
+    array, content = compute(), io.BytesIO()
+    np.save(content, array)
+    with suppress(OSError), replacing(file) as stream:  # a full disk only costs time
+        stream.write(hashlib.sha256(content.getbuffer()).digest() + content.getbuffer())
     return array

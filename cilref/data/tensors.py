@@ -1,23 +1,30 @@
 """Data as tensors. A label is its class's place in the learning order."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, zip_longest
-from typing import Protocol
+from itertools import chain, islice, zip_longest
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from cilref.config import LARGE_IMAGES, MAX_RESIDENT, InputError
+from cilref.config import LARGE_IMAGES, MAX_RESIDENT, InputError, digest
 from cilref.data import augment
 from cilref.data.augment import Augmentation
-from cilref.data.sources import Source
+from cilref.data.folders import Folder
+from cilref.data.images import open_image
+from cilref.data.sources import Source, cached, normal
 from cilref.interactions import patch_variables
 
 CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_THREADS = 6  # at most, for streaming; each holds a batch of bytes
 
 
 class Samples(Protocol):
@@ -37,7 +44,7 @@ class Data:
     average: Tensor  # of the training samples, before normalisation
     mean: Tensor  # and `std`: the normalisation
     std: Tensor
-    fingerprint: str
+    fingerprint: str  # changes whenever the samples or their labels do
     notes: tuple[str, ...] = ()
 
     @property
@@ -120,14 +127,107 @@ def in_memory(source: Source, classes: Sequence[str], size: int, device: torch.d
         fingerprint.update(pixels.data)
         fingerprint.update(labels.numpy().data)
         parts.append(Resident(torch.from_numpy(pixels).to(device), labels))
-    return image_data(source, classes, parts, total, fingerprint.hexdigest()[:16], device)
+    return _image_data(source, classes, parts, total, fingerprint.hexdigest()[:16], device)
+
+
+@dataclass
+class _Streamed:
+    """Large images, such as ImageNet's, which a few threads read from disk as they are needed.
+
+    Pillow decodes and resizes without the GIL. Unlike processes, threads cost nothing to start,
+    and they work inside worker processes and in scripts with no `__main__` guard.
+    """
+
+    paths: Sequence[str]
+    labels: Tensor
+    size: int
+    bits: int
+
+    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
+        # A seed for each batch makes the result the same for any number of threads.
+        seed = 0 if augmentation == "none" else int(torch.randint(2**31, ()))
+        views, threads = self._views(augmentation), min(os.cpu_count() or 1, _THREADS)
+        pool = ThreadPoolExecutor(threads, "loader")
+        jobs = (pool.submit(self._batch, each, views, seed + i) for i, each in enumerate(batches))
+        try:
+            ahead = deque(islice(jobs, threads))
+            while ahead:
+                ahead.extend(islice(jobs, 1))
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def total(self) -> np.ndarray:
+        """The sum of the images. -> [H, W, 3]."""
+        batches = self.load(torch.arange(len(self.paths)).split(8), "none")
+        return np.asarray(sum(x.numpy().sum(axis=0, dtype=float) for x in batches)).transpose(
+            1, 2, 0
+        )
+
+    def _batch(self, indices: Tensor, views: Sequence[Any], seed: int) -> Tensor:
+        """-> uint8 [views · B, 3, size, size]."""
+        images = (open_image(self.paths[i], self.size, self.bits) for i in indices.tolist())
+        with _OwnGenerator(seed):
+            changed = [[view(image) for view in views] for image in images]
+        pixels = np.stack(
+            [image for same_view in zip(*changed, strict=True) for image in same_view]
+        )
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+
+    def _views(self, augmentation: Augmentation) -> Sequence[Any]:
+        from torchvision import transforms as T  # it takes seconds, and few runs need it
+
+        if not isinstance(augmentation, str):
+            return augmentation
+        if augmentation == "none":
+            return [T.Compose([T.Resize(self.size * 256 // 224), T.CenterCrop(self.size)])]
+        standard = T.Compose([T.RandomResizedCrop(self.size), T.RandomHorizontalFlip()])
+        if augmentation == "two views":
+            return [T.Compose([standard, T.ColorJitter(brightness=63 / 255), T.AutoAugment()])] * 2
+        return [standard]
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """Within it, this thread draws from a generator of its own, and not from the global one."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        draws = func in (torch.rand, torch.randint, torch.randperm, Tensor.uniform_)
+        return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
+
+
+def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> Data:
+    """Every image is decoded once here, so that a damaged one is found before training."""
+    items = [source.items(name) for name in classes]
+    bits = min(source.bits(paths) for paths in chain(*items))
+    totals, checksums = np.zeros((2, size, size, 3)), []
+    for pair in items:
+        for part, paths in enumerate(pair):
+            checksums.append(source.checksum(paths))
+            files = _Streamed(paths, labels_for([len(paths)]), size, bits)
+            totals[part] += cached(f"decoded/sum-{size}-{bits}-{checksums[-1]}", files.total)
+    parts = [
+        _Streamed([*chain(*part)], labels_for([*map(len, part)]), size, bits)
+        for part in zip(*items, strict=True)
+    ]
+
+    def listing(paths: Sequence[str]) -> list[tuple[str, int]]:
+        return [(normal(os.path.basename(path)), os.path.getsize(path)) for path in paths]
+
+    # Runs of earlier releases stored only the first word, which does not see every change.
+    outline = digest([[digest([*map(listing, pair)]) for pair in items], totals.sum()])
+    return _image_data(source, classes, parts, totals[0], outline, device)
 
 
 def labels_for(counts: list[int]) -> Tensor:
     return torch.repeat_interleave(torch.tensor(counts))
 
 
-def image_data(
+def _image_data(
     source: Source,
     classes: Sequence[str],
     parts: Sequence[Samples],

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import InputError
-from cilref.data.ave_files import FILES, Ave
+from cilref.data.arrays import AVE_FILES, Ave
 from cilref.data.tensors import Data, Samples, labels_for
 from cilref.learners import Finetune, Learner
 from cilref.training import Schedule, Step, fit
@@ -107,7 +107,7 @@ def load(source: Ave, classes: Sequence[str], device: torch.device) -> Data:
 
     def features(clip: str) -> tuple[np.ndarray, np.ndarray]:
         if clip not in audio or clip not in video:
-            file = FILES["video" if clip in audio else "audio"]
+            file = AVE_FILES["video" if clip in audio else "audio"]
             raise InputError(f"{file} lacks the clip {clip}")
         a, v = np.ravel(audio[clip]), np.asarray(video[clip])
         shapes.add((a.shape, v.shape))

@@ -85,9 +85,9 @@ def grid(
         for (i, part), seed, learner, scenario, init in product(
             enumerate(parts, 1), range(seeds), learners or EXEMPLAR_FREE, SCENARIOS, inits
         ):
-            own = replace(options, class_order=part, classes=len(part), seed=options.seed + seed)
+            own = replace(options, class_order=("names:", *part), classes=len(part))
             own = replace(own, learner=learner, init=init, split=_split(scenario, len(part)))
-            plan = planning.plan(own, source, out)
+            plan = planning.plan(replace(own, seed=options.seed + seed), source, out)
             cell = Cell(plan, f"{name} #{i}" if len(parts) > 1 else name, scenario)
             if origins.setdefault(plan.config.init, plan.options.init) != plan.options.init:
                 raise InputError(f"two of --init are called {plan.config.init}: rename one")

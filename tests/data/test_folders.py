@@ -1,18 +1,22 @@
 """Class folders as people keep them."""
 
+import os
 import shutil
+import sys
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL, pictures, write_folders
+from conftest import SMALL, pictures, snapshot, write_folders
 from loading import load
 from PIL import Image
 
-from cilref.config import InputError
-from cilref.data import folders
+from cilref.config import InputError, Options
+from cilref.data import images
+from cilref.data.choosing import open_source
+from cilref.data.sources import cache
 
 ORDER = [0, 2, 3, 1]  # of four classes, from seed 1993
 
@@ -27,11 +31,36 @@ def test_folders_give_their_pixels_labels_and_mean():
 
 
 def test_a_folder_is_decoded_once_until_it_changes(monkeypatch):
-    first, opened, real = load(write_folders(Path("d"))), [], folders.open_image
-    monkeypatch.setattr(folders, "open_image", lambda *a: opened.append(a) or real(*a))
+    first, opened, real = load(write_folders(Path("d"))), [], images.open_image
+    monkeypatch.setattr(images, "open_image", lambda *a: opened.append(a) or real(*a))
     assert load("d").fingerprint == first.fingerprint and not opened
     Image.new("RGB", (16, 16)).save("d/train/ant/000.png")
     assert load("d").fingerprint != first.fingerprint and len(opened) == 5
+
+
+@pytest.mark.parametrize("size", [16])
+def test_changes_that_keep_names_sizes_and_times_are_seen(size, monkeypatch):
+    def write(**shades):
+        for folder in write_folders(Path("d")).glob("train/*"):
+            Image.new("L", (16, 16), shades.get(folder.name, 0)).save(folder / "new.bmp")
+            os.utime(folder / "new.bmp", (0, 0))
+        return load("d", size)
+
+    first, swapped, brighter = write(ant=10, bee=20), write(ant=20, bee=10), write(ant=200)
+    assert len({first.fingerprint, swapped.fingerprint, brighter.fingerprint}) == 3
+    monkeypatch.setenv("CILREF_CACHE", "empty")
+    assert torch.equal(brighter.average, load("d", size).average)
+
+
+@pytest.mark.parametrize("size", [16, 72])
+@pytest.mark.parametrize("damage", [lambda b: b[:-90] + b"x" * 20 + b[-70:], lambda b: b[:40]])
+def test_a_damaged_cache_file_is_made_again(damage, size):
+    first = load(write_folders(Path("d")), size)
+    sound = snapshot(cache())
+    for file, content in sound.items():
+        file.write_bytes(damage(content))
+    assert torch.equal(load("d", size).average, first.average)
+    assert sound and snapshot(cache()) == sound
 
 
 @pytest.mark.parametrize("parts", [("train", "val"), ("Train", "Test"), ("training", "validation")])
@@ -43,15 +72,14 @@ def test_other_names_for_the_parts(parts):
 
 
 @pytest.mark.parametrize("part", ["", "train"])
-def test_class_folders_alone_get_a_stated_hold_out(part, cli):
-    data = load(
-        write_folders(
-            Path("d"), ("bus", "test", "train", "van") if not part else "abcd", [part], 10
-        )
-    )
+def test_class_folders_alone_get_a_stated_hold_out(part):
+    names = "abcd" if part else ("bus", "test", "train", "van")
+    data = load(write_folders(Path("d"), names, [part], 10))
     assert (len(data.train.labels), len(data.test.labels)) == (32, 8)
     assert len(torch.cat([data.train.pixels, data.test.pixels]).unique(dim=0)) == 40
-    assert "20% of each class is held out" in cli("train", "--data", "d", *SMALL)
+    assert "20% of each class is held out" in data.notes[0]
+    assert not open_source(Options("d")).has_test_images
+    assert open_source(Options(str(write_folders(Path("whole"))))).has_test_images
 
 
 def test_clutter_is_ignored():
@@ -68,37 +96,6 @@ def test_clutter_is_ignored():
         for name in (".DS_Store", "._a.jpg", "Thumbs.db", "README.txt"):
             (folder / name).write_text("not an image")
     assert load("d").fingerprint == clean.fingerprint
-
-
-@pytest.mark.parametrize(
-    ("name", "mode", "size"),
-    [
-        ("a.PNG", "L", 16),
-        ("a.png", "P", 9),
-        ("a.png", "RGBA", 40),
-        ("a.png", "LA", 16),
-        ("a.JPEG", "CMYK", 300),
-        ("a.bmp", "RGB", 16),
-        ("a.webp", "RGB", 33),
-        ("a.tiff", "RGB", 16),
-        ("a.png", "I;16", 16),
-    ],
-)
-def test_every_kind_of_image_is_read(name, mode, size):
-    Path(write_folders(Path("d")), "train/ant/000.png").unlink()
-    grey = Image.new("RGB", (size, 2 * size), (102, 102, 102)).convert(mode.replace("I;16", "L"))
-    (Image.new(mode, (size, size), 102 * 257) if mode == "I;16" else grey).save(
-        f"d/train/ant/{name}"
-    )
-    assert (load("d").train.pixels[4].int() - 102).abs().max() <= 2
-
-
-def test_a_photo_is_turned_upright():
-    upright = Image.open(write_folders(Path("d")) / "train/ant/000.png").copy()
-    exif = Image.Exif()
-    exif[274] = 6
-    upright.rotate(90).save("d/train/ant/000.png", exif=exif)
-    assert np.array_equal(load("d").train.pixels[0], upright)
 
 
 def half_a_jpeg():
@@ -132,7 +129,18 @@ def test_faults_are_named_before_training(damage, words, size, cli):
     assert all(word in printed for word in words) and not Path("run").exists()
 
 
-def test_odd_names_stay_text(cli):
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_in_latin_1_are_read(cli):
+    root, names = Path(os.fsdecode(b"donn\xe9es")), ["caf\xe9", "cr\xe8me", "th\xe9"]
+    write_folders(root, [os.fsdecode(name.encode("latin-1")) for name in names], ["train"])
+    write_folders(root, names, ["test"])
+    printed = cli("train", "--data", root, *SMALL, "--out", "run")
+    assert all(name in printed for name in ["données", *names])
+    write_folders(root, names, ["train"])
+    assert "two folders called" in cli("train", "--data", root, code=2)
+
+
+def test_odd_names_stay_text(cli, no_plots):
     names, root = ("=1+1", "[b]old", "crème brûlée", "$x_$ [b"), Path("=my [b] $d_$ é")
     write_folders(root, names, ["train"])
     write_folders(root, [unicodedata.normalize("NFD", name) for name in names], ["test"])
@@ -147,7 +155,7 @@ def test_odd_names_stay_text(cli):
     )
 
 
-@pytest.mark.parametrize(("images", "batch"), [(129, 128), (5, 128)])
+@pytest.mark.parametrize(("images", "batch"), [(9, 8), (5, 128)])
 def test_awkward_batch_sizes_train(images, batch, cli):
     x, y = pictures(2, 65, size=8)
     chosen = np.random.RandomState(0).permutation(130)[:images]
@@ -165,3 +173,14 @@ def test_class_lists_and_orders():
     Path("list.txt").write_text("dog\neel\n")
     with pytest.raises(InputError, match="line 2: 'eel'"):
         load("d", class_list="list.txt")
+
+
+def test_an_order_that_could_be_names_or_ids_must_say_which():
+    write_folders(Path("d"), [*map(str, range(12))], each=1)  # the folder "10" has the id 2
+    with pytest.raises(InputError, match=r"ambiguous: 2 .* '10'.*`names:` or `ids:`"):
+        load("d", class_order=("1", "2", "3"))
+    assert load("d", class_order=("names:", "1", "2", "3")).classes == ["1", "2", "3"]
+    assert load("d", class_order=("ids:[1, 2, 3]",)).classes == ["1", "10", "11"]
+    assert load("d", class_order=("1", "0")).classes == ["1", "0"]
+    with pytest.raises(InputError, match="'12' is no class"):
+        load("d", class_order=("ids:", "1", "12"))

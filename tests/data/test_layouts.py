@@ -2,11 +2,12 @@
 
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import SMALL, results, write_folders
+from conftest import SMALL, write_folders
 from loading import load
 from PIL import Image
 
@@ -49,17 +50,116 @@ def cub():
     write_lines(SPLIT, split, 1)
 
 
-@pytest.mark.parametrize("layout", [tiny_imagenet, cub])
-def test_a_layout_gives_its_own_split(layout, cli):
+def facil():
+    """The same, with train.txt and test.txt."""
+    lines = {"train": [], "test": []}
+    for file in sorted(write_folders(Path("plain")).glob("*/*/*")):
+        _, part, name, _ = file.parts
+        Path("d", name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, Path("d", copy := f"{name}/{file.stem} {len(part)}.png"))
+        lines[part].append(f"{copy} {['ant', 'bee', 'cat', 'dog'].index(name) * 5}")
+    for part in lines:
+        write_lines(f"d/{part}.txt", lines[part], 0)
+
+
+@pytest.mark.parametrize("layout", [tiny_imagenet, cub, facil])
+def test_a_layout_gives_its_own_split(layout):
     layout()
     plain = load("plain")
     assert (load("d").fingerprint, load("d").classes) == (plain.fingerprint, plain.classes)
     assert np.array_equal(load("d", 72).average, load("plain", 72).average)
-    assert "held out" not in cli("train", "--data", "d", *SMALL, "--out", "run")
-    assert results("run")["finished"]
     for file in Path("d").rglob("*.txt"):  # as an editor on Windows saves them
         file.write_bytes(("\ufeff" + file.read_text().replace("\n", " \r\n") + "\r\n").encode())
     assert load("d").fingerprint == plain.fingerprint
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda path, label: f"{Path('d', path).absolute()}\t{label}",
+        lambda path, label: ".\\" + path.replace("/", "\\") + f"  {label}",
+        lambda path, label: f"../d/{path} {label}",
+        lambda path, label: path,
+    ],
+)
+def test_other_spellings_of_a_list(spelling):
+    facil()
+    for file in Path("d").glob("*.txt"):
+        lines = [line.rsplit(maxsplit=1) for line in file.read_text().splitlines()]
+        write_lines(file, [spelling(*line) for line in lines], 0)
+    data = load("d")
+    assert data.fingerprint == load("plain").fingerprint and not data.notes
+
+
+def test_the_labels_of_a_list_give_the_classes_and_their_ids():
+    facil()
+
+    def relabel(old, new):
+        for file in Path("d").glob("*.txt"):
+            file.write_text(file.read_text().replace(f" {old}\n", f" {new}\n"))
+        return load("d", class_order=("sorted",)).classes
+
+    assert relabel(0, 99) == ["bee", "cat", "dog", "ant"]
+    assert relabel(15, 5) == ["5", "10", "99"]  # two folders make one class, so labels name them
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "{ant,bee}/{train,test}",
+        "{ant,bee}/{,Test}",
+        "{ant/ant_train,ant/ant_test,bee}",
+        "{seg_train,seg_test}/{ant,bee}",
+        "{seg_train/ant,seg_train/bee,seg_test}",
+        "{first/first,second/second}/{ant,bee}",
+        "{day1,day2,day3}/{ant,bee}",
+        "{train,test}/{day1,day2}/{ant,bee}",
+        "{train/train,test/test}/{ant,bee}",
+    ],
+)
+def test_folders_that_are_not_classes_are_refused(folders):
+    for parts in product(*(level.split(",") for level in folders.strip("{}").split("}/{"))):
+        write_folders(Path("d"), ["/".join(parts)], [""], each=2)
+    with pytest.raises(InputError, match=r"would be (a class|classes).*DIR/train/<class>/"):
+        load("d")
+
+
+def test_folders_of_a_class_with_names_of_their_own_count_as_that_class():
+    write_folders(Path("d"), ["ant/red", "ant/black", "bee/black", "bee/wild"], [""])
+    assert load("d").train.labels.bincount().tolist() == [8, 8]
+
+
+def test_one_list_alone_is_refused():
+    facil()
+    Path("d/train.txt").unlink()
+    with pytest.raises(InputError, match=r"test\.txt is only one of the two"):
+        load("d")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+@pytest.mark.parametrize(
+    ("link", "target", "cause"),
+    [
+        ("train/ant/up", "../..", "leads back up"),
+        ("train/all", "..", "leads back up"),
+        ("test/ant/again", ".", "leads back up"),
+        ("train/ant/more", "../../test/bee", "same file"),
+        ("test/dog/copy.png", "../../train/ant/000.png", "same file"),
+    ],
+)
+def test_no_link_puts_an_image_in_both_parts(link, target, cause):
+    (write_folders(Path("d")) / link).symlink_to(target)
+    with pytest.raises(InputError, match=cause) as error:
+        load("d")
+    assert link in str(error.value)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+def test_links_to_classes_kept_elsewhere_are_followed():
+    for folder in write_folders(Path("plain")).glob("*/*"):
+        Path("d", folder.parent.name).mkdir(parents=True, exist_ok=True)
+        Path("d", *folder.parts[1:]).symlink_to(folder.absolute())
+    assert load("d").fingerprint == load("plain").fingerprint
 
 
 @pytest.mark.parametrize("emptied", [shutil.rmtree, lambda _: None])
@@ -80,10 +180,19 @@ def test_tiny_imagenet_that_a_script_has_sorted(emptied):
         (tiny_imagenet, LABELS, "003.JPEG\tant", "003.JPEG\teel", "'eel', which has no training"),
         (tiny_imagenet, LABELS, "\t", ",", "line 1: .* needs two columns"),
         (cub, SPLIT, "17 0", "17 2", r"line \d+: '2' is neither"),
-        (cub, SPLIT, "17 0", "", r"images.txt, line \d+: the id '17' is not in train_test"),
-        (cub, SPLIT, "17 0", "17 0\n99 1", r"split.txt, line \d+: the id '99' is not in images"),
+        (cub, SPLIT, "17 0", "", r"images.txt, line \d+: the id '17' must be in both"),
+        (cub, SPLIT, "17 0", "17 0\n99 1", r"split.txt, line \d+: the id '99' must be in both"),
         (cub, SPLIT, " 0", " 1", "no test images of the class 'ant'$"),
-        (cub, NAMES, "001_2.", "000_1.", "'ant/000_1.jpg' is missing, or is listed twice"),
+        (cub, NAMES, "001_2.", "000_1.", "'ant/000_1.jpg' is listed twice"),
+        (
+            facil,
+            "d/test.txt",
+            "003 4",
+            "003 5",
+            r"test.txt, line \d+: .*003 5.png' is listed twice",
+        ),
+        (facil, "d/test.txt", "003 4", "903 4", r"test.txt, line \d+: .*903 4.png' is missing"),
+        (facil, "d/test.txt", " ", ",", "line 1: .* is not an image's path, a space and a label"),
     ],
 )
 def test_faults_in_the_annotations_are_named(layout, file, old, new, message):

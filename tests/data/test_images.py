@@ -1,4 +1,4 @@
-"""16-bit images that use fewer bits."""
+"""Image files of every kind and depth."""
 
 import struct
 import zlib
@@ -12,6 +12,65 @@ from loading import load
 from PIL import Image
 
 from cilref.config import InputError
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "size"),
+    [
+        ("a.PNG", "L", 16),
+        ("a.png", "P", 9),
+        ("a.png", "RGBA", 40),
+        ("a.png", "LA", 16),
+        ("a.JPEG", "CMYK", 300),
+        ("a.bmp", "RGB", 16),
+        ("a.webp", "RGB", 33),
+        ("a.tiff", "RGB", 16),
+        ("a.png", "I;16", 16),
+    ],
+)
+def test_every_kind_of_image_is_read(name, mode, size):
+    Path(write_folders(Path("d")), "train/ant/000.png").unlink()
+    grey = Image.new("RGB", (size, 2 * size), (102, 102, 102)).convert(mode.replace("I;16", "L"))
+    (Image.new(mode, (size, size), 102 * 257) if mode == "I;16" else grey).save(
+        f"d/train/ant/{name}"
+    )
+    assert (load("d").train.pixels[4].int() - 102).abs().max() <= 2
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+def test_a_photo_is_turned_upright(suffix):
+    upright = Image.open(first := write_folders(Path("d")) / "train/ant/000.png").copy()
+    first.unlink()
+    exif = Image.Exif()
+    exif[274] = 6
+    upright.rotate(90).save(first.with_suffix(f".{suffix}"), exif=exif, lossless=True)
+    assert np.array_equal(load("d").train.pixels[0], upright)
+
+
+@pytest.mark.parametrize("tag", [282, 296, 34853], ids=["resolution", "unit", "GPS"])
+def test_a_malformed_exif_tag_does_not_keep_a_photo_from_turning(tag):
+    """The second tag holds text where a number belongs."""
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", tag, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    photo = Image.open(write_folders(Path("d")) / "train/ant/000.png")
+    photo.save("d/train/ant/photo.jpg", exif=exif)
+    stored = np.asarray(Image.open("d/train/ant/photo.jpg"))
+    assert np.array_equal(load("d").train.pixels[5], np.rot90(stored, -1))
+
+
+@pytest.mark.parametrize("exif", [b"not a TIFF", b"II*\0"])
+def test_a_photo_whose_exif_is_all_damaged_is_read_as_stored(exif):
+    photo = Image.open(file := write_folders(Path("d")) / "train/ant/000.png").copy()
+    photo.save(file, exif=exif)
+    assert np.array_equal(load("d").train.pixels[0], photo)
+
+
+def test_a_16_bit_pgm_is_scaled_by_its_own_maximum():
+    write_folders(Path("d"))
+    for name, most in ("a", 65535), ("b", 4095):
+        values = np.full(256, most * 0.6, ">u2").tobytes()
+        Path(f"d/train/ant/{name}.pgm").write_bytes(f"P5 16 16 {most}\n".encode() + values)
+    assert (load("d").train.pixels[5:7] == 153).all()
 
 
 def write_grey(root, bits, suffix="png"):
@@ -43,7 +102,7 @@ def write_colour(file, value):
 
 
 @pytest.mark.parametrize(
-    ("bits", "suffix"), [(8, "png"), (10, "tif"), (12, "png"), (14, "png"), (16, "png")]
+    ("bits", "suffix"), [(8, "png"), (10, "tif"), (12, "pgm"), (14, "png"), (16, "png")]
 )
 def test_any_depth_gives_the_8_bit_pictures(bits, suffix):
     write_grey("narrow", None), write_grey("wide", bits, suffix)
