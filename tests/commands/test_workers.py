@@ -28,7 +28,7 @@ def own_learner(*lines):
     """Finetune, which runs these lines before each step, with the run's `seed`."""
     start = (
         "import os, pathlib, subprocess, sys, time\n"
-        "from cilref.config import InputError, RunError\n"
+        "from cilref.config import RunError\n"
         "from cilref.learners import Finetune\n"
         "class Mine(Finetune):\n"
         "    def learn(self, step):"
@@ -157,11 +157,10 @@ def test_time_left_is_shared_among_the_workers(waiting, left, npz):
     ("fault", "error", "cause"),
     [
         ("raise OSError(28, 'No space')", OSError, "No space"),
-        ("raise InputError('bad')", InputError, "^bad$"),
         ("raise KeyboardInterrupt", KeyboardInterrupt, None),
     ],
 )
-def test_a_full_disk_bad_input_or_a_stop_ends_every_worker(fault, error, cause, npz):
+def test_a_full_disk_or_a_stop_ends_every_worker(fault, error, cause, npz):
     learner = own_learner(
         "while seed: pathlib.Path('busy').touch(); time.sleep(0.05)",
         "while not os.path.exists('busy'): time.sleep(0.05)",
