@@ -12,10 +12,11 @@ from functools import partial
 from rich.console import Console
 
 from cilref.commands import grammar
-from cilref.commands.showing import BAD_INPUT, Meter, show, with_data
-from cilref.config import RUNS, InputError, RunError, digest
+from cilref.commands.showing import BAD_INPUT, Meter, say, show, with_data
+from cilref.config import RUNS, InputError, RunError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
+from cilref.reports.report import printable
 from cilref.reports.views import run_report
 from cilref.reproduce import targets
 from cilref.runs import planning
@@ -65,20 +66,17 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
         request = replace(request, options=with_data(request.options, console))
         plans, notes = targets.runs_of(request, out)
     from cilref.commands import capacity, workers
-    from cilref.reproduce import summaries, verdicts
+    from cilref.reproduce import summaries
 
     jobs = capacity.jobs(plans, arguments.jobs)
     if arguments.dry_run:
         show(capacity.dry_run(plans, request.name.capitalize(), notes, jobs), console)
         return 0
-    workers.run_all(plans, console, jobs)
+    workers.run_all(plans, console, jobs, partial(summaries.so_far, request, plans))
     if not workers.is_first_worker():
         return 0
-    report = (verdicts.report if request.name == "claims" else summaries.report)(
-        request, plans, notes
-    )
-    report = report.with_sd() if arguments.sd else report
-    show(report, console, out, brief=summaries.in_brief(report, request, plans))
+    report = summaries.report(request, plans, notes)
+    show(report.with_sd() if arguments.sd else report, console, out)
     return int(any(plan.run.status() != "finished" for plan in plans))
 
 
@@ -104,9 +102,8 @@ def _analyze(arguments: Namespace, console: Console) -> None:
     if not (options.data and options.split):
         raise InputError("analyze needs the --data and the --split that the networks learned")
     plan = analysis.plan_for(options, len(files), arguments.name)
-    say = partial(console.print, soft_wrap=True)
     given = analysis.Given(
-        plan, *weights.from_files(arguments.model, files, arguments.weights, say)
+        plan, *weights.from_files(arguments.model, files, arguments.weights, partial(say, console))
     )
     data = given.prepare(arguments.mean, arguments.std, arguments.original_ids, arguments.out)
     with Meter([given.plan], console) as meter:
@@ -119,7 +116,6 @@ def _compare(arguments: Namespace, console: Console) -> None:
 
     folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
     report = comparison([Run(folder) for folder in folders])
-    report.name += "-" + digest([folder.name for folder in folders])[:6]
     show(report.with_sd() if arguments.sd else report, console, arguments.out or folders[0].parent)
 
 
@@ -159,11 +155,11 @@ def _tui(arguments: Namespace, console: Console) -> int:
 
 def _show_run(run: Run, console: Console) -> None:
     show(run_report(run), console)
-    console.print(f"Saved in {run.folder}", soft_wrap=True)
+    say(console, f"Saved in {run.folder}")
 
 
 def _fail(message: str, code: int) -> int:
-    print(f"cilref: {message}", file=sys.stderr)
+    print(*printable(f"cilref: {message}".split("\n")), sep="\n", file=sys.stderr)
     return code
 
 

@@ -81,7 +81,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("compare", "Compare what several runs forget.", where).add_argument
     add("base", type=Path, metavar="BASE", help="the run that the others are compared with")
     pooled = "more runs; those that differ only in seed and class order are pooled"
-    add("runs", type=Path, nargs="+", metavar="RUN", help=pooled)
+    add("runs", type=Path, nargs="*", metavar="RUN", help=pooled)
     add("--sd", action="store_true", help=_SD)
 
     _factors(command("factors", "Find which choices explain accuracy.", _RUNS_FOLDER))

@@ -1,6 +1,5 @@
 """What commands print: the download first, then the progress of their runs, and the report."""
 
-import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -17,9 +16,8 @@ from rich.text import Text
 
 from cilref.config import InputError, Options
 from cilref.data import cifar
-from cilref.files import replacing
 from cilref.reports import latex, terminal
-from cilref.reports.report import Report, Table, duration
+from cilref.reports.report import Report, duration, printable
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
 
@@ -29,7 +27,8 @@ _SILENCE = 60  # seconds after which a log gets a line that says how far the run
 
 
 def say(console: Console, text: str) -> None:
-    console.print(text, soft_wrap=True)
+    """Names from users' files stay text, and a long path stays on one line."""
+    console.print(*printable(text.split("\n")), sep="\n", soft_wrap=True)
 
 
 def with_data(options: Options, console: Console) -> Options:
@@ -41,40 +40,26 @@ def with_data(options: Options, console: Console) -> Options:
         except InputError as error:
             if options.data or options.scale != "demo":
                 raise
-            console.print(f"{error}\nRunning on shapes instead.", style="yellow", soft_wrap=True)
+            say(console, f"{error}\nRunning on shapes instead.")
             return replace(options, data="shapes")
     return options
 
 
-def show(
-    report: Report,
-    console: Console,
-    out: Path | None = None,
-    picture: Any = None,
-    brief: Report | None = None,
-) -> None:
-    """In the terminal, or its `brief` in its place. Given a folder, it is saved there whole."""
-    console.print("", terminal.draw_report(brief or report))
+def show(report: Report, console: Console, out: Path | None = None, picture: Any = None) -> None:
+    """Print the report. Given a folder, save it there whole."""
+    console.print("", terminal.draw_report(report))
     if out is None:
         return
-    pieces, kinds = report.save(out)[0].with_suffix(""), "json,csv"
-    for stale in pieces.glob("*"):
-        if re.fullmatch(r"\d+-(table\.tex|chart\.pdf)", stale.name):
-            stale.unlink()
+    report.save(out)
+    latex.save(report, out)
     if can_plot():
         from cilref.reports import figures
 
-        figures.save(report, out / f"{pieces.name}.png", picture)
-        kinds += ",png"
-    for number, block in enumerate(report.blocks, 1):
-        if isinstance(block, Table):
-            with replacing(pieces / f"{number}-table.tex") as stream:
-                stream.write(latex.tabular(block).encode(errors="replace"))
-        elif can_plot():
-            figures.save_alone(block, pieces / f"{number}-chart.pdf")
-    console.print(f"Saved {pieces}.{{{kinds}}}, and each piece in {pieces}/", soft_wrap=True)
+        figures.save_all(report, out, picture)
+    stem, kinds = out / report.stem, "json,csv,png" if can_plot() else "json,csv"
+    say(console, f"Saved the whole report as {stem}.{{{kinds}}}, and each piece in {stem}/")
     if not can_plot():
-        console.print('For PNG and PDF too, install the plots extra: pip install ".[plots]"')
+        say(console, 'For PNG and PDF too, install the plots extra: pip install ".[plots]"')
 
 
 def can_plot() -> bool:
@@ -108,7 +93,7 @@ class Meter:
         self._paces: dict[int, float] = {}  # each run's seconds for a unit of work
         self._ended: set[int] = set()
         self._at_once, self._printed = 1, time.monotonic()
-        self._table: list[RenderableType] = []
+        self._table = self._drawn() if console.is_terminal and plans else []
         self._live = Live(console=console, transient=True, auto_refresh=False)
 
     def __enter__(self) -> "Meter":
@@ -164,12 +149,14 @@ class Meter:
         self._doing.pop(i, None)
         self._rest[i] = 0
         to_come = {column(plan) for j, plan in enumerate(self._plans) if j not in self._ended}
-        completes_a_column = column(self._plans[i]) not in to_come
-        if self._so_far and to_come and (completes_a_column or self._console.is_terminal):
-            report = self._so_far()
-            self._table = ["", terminal.draw_report(report)] if report else []
-            if report and not self._console.is_terminal:
-                self._console.print(*self._table)
+        if to_come and self._console.is_terminal:
+            self._table = self._drawn()
+        elif to_come and column(self._plans[i]) not in to_come and (table := self._drawn()):
+            self._console.print(*table, "")
+
+    def _drawn(self) -> list[RenderableType]:
+        report = self._so_far() if self._so_far else None
+        return ["", terminal.draw_report(report)] if report else []
 
     def _state(self) -> str:
         ended = f"{len(self._ended)} of {len(self._plans)} runs have ended"

@@ -64,6 +64,11 @@ def test_a_run_says_what_it_leaves_out_and_then_where_it_runs(train):
         assert line.startswith(f"  step {t}/3: just-learned accuracy {accuracy:.2f}")
 
 
+def test_an_error_cannot_command_the_terminal(cli):
+    printed = cli("train", "--data", "a\x1b[2J", code=2)
+    assert "\x1b" not in printed and r"a\x1b[2J" in printed
+
+
 def test_jobs_is_a_count_of_runs(cli):
     assert "1 to 1000" in cli("reproduce", "--table", 1, "--jobs", 0, code=2)
     pytest.importorskip("statsmodels")

@@ -138,7 +138,7 @@ def test_the_table_fills_in_as_runs_end(terminal, npz):
             plan.run.log("finished")
             meter.look()
     shown = [count for count in range(5) if f"{count} are in" in console.file.getvalue()]
-    assert shown == ([1, 2, 3] if terminal else [2])  # the report itself follows the last run
+    assert shown == ([0, 1, 2, 3] if terminal else [2])  # the report itself follows the last run
 
 
 @pytest.mark.parametrize(("waiting", "left"), [(0, 20), (200, 55)])
