@@ -7,14 +7,17 @@ y, x0, x1, …, so a column's own name is never code.
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from math import comb, prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.formula.api import ols
+from statsmodels.graphics.gofplots import ProbPlot
 from statsmodels.stats.anova import anova_lm
 
 from cilref.config import InputError, defined
+from cilref.files import replacing
 
 ALPHA = 0.05
 _MAX_LEVELS = 200
@@ -28,20 +31,37 @@ class Regression:
 
     def __init__(
         self,
-        response: Sequence[float],
+        response: str,
+        values: Sequence[float],
         factors: Mapping[str, Sequence[str]],
         others: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
+        self.response = response
         self._columns: dict[str, Sequence[Any]] = {**factors, **(others or {})}
-        self.levels = {name: self.levels_of(name) for name in factors}
+        self.levels = {name: sorted(set(column)) for name, column in factors.items()}
         self._terms = {name: f"x{i}" for i, name in enumerate(self._columns)}
         columns = {self._terms[name]: column for name, column in self._columns.items()}
-        self._frame = pd.DataFrame({"y": response, **columns})
+        self._frame = pd.DataFrame({"y": values, **columns})
         self._check()
         self.fit = self._model(list(factors)).fit()
 
-    def levels_of(self, name: str) -> list[str]:
-        return sorted(set(self._columns[name]))
+    def findings(self, within: Sequence[str]) -> dict[str, Any]:
+        """The content of factors.json. The model is fitted again within each of these factors."""
+        rows = self.diagnostics()
+        return {
+            "response": self.response,
+            **self._fit_and_gains(),
+            "screening": self.screening(),
+            "candidates": self.candidates(),
+            "coefficients": self.coefficients(),
+            "terms": self.anova(),
+            "within": {factor: self.within(factor) for factor in within},
+            "diagnostics": {
+                "max_leverage": rows["leverage"].max(),
+                "max_cook": defined(np.nanmax(rows["cook"])),
+                "max_abs_studentised": defined(np.nanmax(abs(rows["studentised"]))),
+            },
+        }
 
     def screening(self) -> dict[str, dict[str, Any]]:
         """Each variable alone, by falling R²."""
@@ -103,12 +123,17 @@ class Regression:
                 found.append({"level": levels[i], "over": over} | tested)
         return found
 
-    def within(self, factor: str, level: str) -> "Regression":
-        """The model on one level's rows, without the factors that are constant there."""
-        rows = [i for i, name in enumerate(self._columns[factor]) if name == level]
-        columns = {name: [self._columns[name][i] for i in rows] for name in self.levels}
-        varying = {name: column for name, column in columns.items() if len(set(column)) > 1}
-        return Regression(self._frame["y"].to_numpy()[rows].tolist(), varying)
+    def within(self, factor: str) -> dict[str, dict[str, Any]]:
+        """For each level, the model on its rows, without the factors that are constant there."""
+        fits = {}
+        for level, rows in self._frame.groupby(self._terms[factor]):
+            columns = {name: rows[self._terms[name]].tolist() for name in self.levels}
+            varying = {name: column for name, column in columns.items() if len(set(column)) > 1}
+            try:
+                fits[level] = Regression("", rows["y"].tolist(), varying)._fit_and_gains()
+            except InputError as error:
+                fits[level] = {"error": str(error)}
+        return fits
 
     def diagnostics(self) -> dict[str, np.ndarray]:
         """For each row. A row that alone fixes a coefficient has no studentised residual: NaN."""
@@ -117,16 +142,44 @@ class Regression:
             studentised, cook = influence.resid_studentized_internal, influence.cooks_distance[0]
         alone = np.isclose(leverage := influence.hat_matrix_diag, 1)
         return {
-            "fitted": self.fit.fittedvalues.to_numpy(),
-            "residual": self.fit.resid.to_numpy(),
             "leverage": leverage,
             "studentised": np.where(alone, np.nan, studentised),
             "cook": np.where(alone, np.nan, cook),
         }
 
-    def summary(self) -> dict[str, Any]:
-        fit = self.fit
-        return {"n": int(fit.nobs), **_quality(fit), "rss": fit.ssr, "df_resid": fit.df_resid}
+    def plot_diagnostics(self, title: str, path: Path) -> None:
+        """The four usual plots of a regression, as a PNG. This needs the `plots` extra."""
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+
+        from cilref.reports.figures import STYLE
+
+        rows, name = self.diagnostics(), "studentised residual"
+        r, fitted = rows["studentised"], self.fit.fittedvalues
+        qq = ProbPlot(r[np.isfinite(r)])
+        panels = [
+            ("Residuals", "fitted value", fitted, "residual", self.fit.resid),
+            ("Normal Q-Q", "normal quantile", qq.theoretical_quantiles, name, qq.sample_quantiles),
+            ("Scale and location", "fitted value", fitted, f"√|{name}|", abs(r) ** 0.5),
+            ("Leverage", "leverage", rows["leverage"].round(12), name, r),
+        ]
+        with rc_context(STYLE), replacing(path) as stream:
+            figure = Figure(figsize=(10, 7.5), layout="constrained")
+            figure.suptitle(title, fontweight="bold")
+            axes = figure.subplots(2, 2).ravel()
+            for panel, (heading, across, x, up, y) in zip(axes, panels, strict=True):
+                dots = panel.scatter(x, y, s=6, c=rows["cook"] if panel is axes[3] else None)
+                panel.set(title=heading, xlabel=across, ylabel=up)
+            axes[0].axhline(0, color="black", linewidth=0.6)
+            axes[1].axline((0, 0), slope=1, color="black", linewidth=0.6)
+            axes[3].locator_params(axis="x", nbins=5)
+            figure.colorbar(dots, label="Cook's distance")
+            figure.savefig(stream, format="png", dpi=110)
+
+    def _fit_and_gains(self) -> dict[str, Any]:
+        fit, gains = self.fit, {factor: self.gains(factor) for factor in self.levels}
+        sizes = {"n": int(fit.nobs), "rss": fit.ssr, "df_resid": fit.df_resid}
+        return {**sizes, **_quality(fit), "gains": gains}
 
     def _model(self, factors: Sequence[str], product: Sequence[str] = ()) -> Any:
         terms = [self._terms[name] for name in factors]

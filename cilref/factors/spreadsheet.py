@@ -1,4 +1,7 @@
-"""A table of runs from a CSV file, as a program or a spreadsheet saved it."""
+"""A table of runs from a CSV file, as a program or a spreadsheet saved it.
+
+pandas would need to be told the delimiter, the decimal mark and how many title rows to skip.
+"""
 
 import csv
 import io
@@ -12,7 +15,6 @@ from cilref.data.sources import normal
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "#div/0!", "#ref!", "#value!", "#name?"}
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _Cells = dict[int, str]  # by line number
-_Rows = dict[int, list[str]]
 
 
 def read(
@@ -20,9 +22,15 @@ def read(
 ) -> tuple[list[float], dict[str, list[str]]]:
     """The response as numbers, and each factor as its levels' names."""
     names = [_tidy(name) for name in (response, *factors)]
-    if len(set(names)) < len(names):
+    delimiter, header, body = _table(path, names)
+    places = [_place(name, header, path) for name in names]
+    if len(set(places)) < len(places):
         raise InputError("a column is named twice among --response and --factors")
-    delimiter, columns = _columns(path, names)
+    if not body:
+        raise InputError(f"{path} has no rows below its header")
+    if long := [line for line, row in body.items() if any(row[len(header) :])]:
+        raise InputError(f"{path}, line {long[0]}: there are more cells than the header has")
+    columns = [{line: "".join(row[i : i + 1]) for line, row in body.items()} for i in places]
     for name, cells in zip(names, columns, strict=True):
         for line, cell in cells.items():
             if cell.lower() in _MISSING:
@@ -32,38 +40,40 @@ def read(
     return _numbers(columns[0], delimiter, f"{path}: {response!r}"), levels
 
 
-def _columns(path: Path, names: list[str]) -> tuple[str, list[_Cells]]:
-    """The header is the first row that has all the names, so titles may stand above it."""
+def _table(path: Path, names: list[str]) -> tuple[str, list[str], dict[int, list[str]]]:
+    """The delimiter, the header and the rows below it, by line number.
+
+    The header is the first row that has the most of the names, so titles may stand above it.
+    """
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} ({error}): it must be a CSV file in UTF-8") from error
-    nearest: list[str] = []
+    tables, wanted = {}, {name.casefold() for name in names}
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text or " "), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = {reader.line_num: [_tidy(cell) for cell in row] for row in reader}  # noqa: B035
+            tables[delimiter] = {reader.line_num: [*map(_tidy, row)] for row in reader}  # noqa: B035
         except csv.Error as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from error
-        for start, header in rows.items():
-            nearest = max(nearest, header, key=lambda row: (len({*row} & {*names}), bool(row[1:])))
-            if {*names} <= {*header}:
-                body = {line: row for line, row in rows.items() if line > start and any(row)}
-                return delimiter, _pick(header, body, names, path)
-    missing = next(name for name in names if name not in nearest)
-    raise InputError(f"{path} has no column {missing!r}. It has: {', '.join(nearest) or 'nothing'}")
+    delimiter, start, header = max(
+        ((d, line, row) for d, rows in tables.items() for line, row in rows.items()),
+        key=lambda each: (len(wanted & {cell.casefold() for cell in each[2]}), len(each[2]) > 1),
+    )
+    below = {line: row for line, row in tables[delimiter].items() if line > start and any(row)}
+    # Files that were joined end to end repeat the header.
+    return delimiter, header, {line: row for line, row in below.items() if row != header}
 
 
-def _pick(header: list[str], body: _Rows, names: list[str], path: Path) -> list[_Cells]:
-    if twice := [name for name in names if header.count(name) > 1]:
-        raise InputError(f"{path} has two columns called {twice[0]!r}")
-    body = {line: row for line, row in body.items() if row != header}  # joined files repeat it
-    if not body:
-        raise InputError(f"{path} has no rows below its header")
-    if long := [line for line, row in body.items() if any(row[len(header) :])]:
-        raise InputError(f"{path}, line {long[0]}: there are more cells than the header has")
-    places = [header.index(name) for name in names]
-    return [{line: "".join(row[i : i + 1]) for line, row in body.items()} for i in places]
+def _place(name: str, header: list[str], path: Path) -> int:
+    """Letter case counts only where it tells two columns apart."""
+    exact = [i for i, cell in enumerate(header) if cell == name]
+    places = exact or [i for i, cell in enumerate(header) if cell.casefold() == name.casefold()]
+    if not places:
+        raise InputError(f"{path} has no column {name!r}. It has: {', '.join(header) or 'nothing'}")
+    if len(places) > 1:
+        raise InputError(f"{path} has two columns called {name!r}")
+    return places[0]
 
 
 def _numbers(cells: _Cells, delimiter: str, where: str) -> list[float]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
+from PIL import Image
 
 pytest.importorskip("statsmodels")
 SHARED = ROOT.parent / "shared/data"
@@ -27,14 +28,11 @@ def write(rows, names=NAMES, **dialect):
 
 
 @pytest.fixture
-def factors(cli, monkeypatch):
-    def run(*more, code=0, plots=False, columns=NAMES[1:]):
-        with monkeypatch.context() as patch:
-            if not plots:
-                patch.setattr("cilref.commands.showing.can_plot", lambda: False)
-            named = [word for name in columns for word in ("--factors", name)]
-            flags = "--csv", "t.csv", "--response", NAMES[0], *named, "--out", "o"
-            printed = cli("factors", *flags, *more, code=code)
+def factors(cli, no_plots):
+    def run(*more, code=0, columns=NAMES[1:]):
+        named = [word for name in columns for word in ("--factors", name)]
+        flags = "--csv", "t.csv", "--response", NAMES[0], *named, "--out", "o"
+        printed = cli("factors", *flags, *more, code=code)
         return printed if code else json.loads(Path("o/factors.json").read_text())
 
     return run
@@ -42,7 +40,7 @@ def factors(cli, monkeypatch):
 
 def test_against_least_squares_by_hand(factors):
     write(rows := table())
-    found, y = factors("--within", "class", plots=True), np.array([row[0] for row in rows])
+    found, y = factors("--within", "class"), np.array([row[0] for row in rows])
     X = np.array([[1, a == "b", a == "c", b == "y"] for _, a, b in rows], float)
     (beta, (rss,)), tss = np.linalg.lstsq(X, y)[:2], y.var() * len(y)
     ss = np.linalg.lstsq(X[:, [0, 3]], y)[1][0] - rss
@@ -79,6 +77,29 @@ def test_a_spreadsheets_file_gives_the_same_result(factors):
     rows = [[f" {y}".replace(".", ","), f"{a} ", b, ""] for y, a, b in table()]
     write([[], [*NAMES, "notes"], *rows, ["", "", "", ""]], ["\ufeffMy runs"], delimiter=";")
     assert factors() == clean
+
+
+def test_headers_are_read_in_any_letter_case(factors):
+    write(table())
+    clean = factors()
+    write(table(), [name.upper() for name in NAMES])
+    assert factors() == clean
+    write([["other", *row] for row in table()], ["Class", *NAMES])  # the exact one is meant
+    assert factors() == clean
+    assert "two columns called 'CLASS'" in factors(columns=["CLASS"], code=2)
+    assert "no column 'kind'. It has: Class, acc @1" in factors(columns=["kind"], code=2)
+
+
+def test_the_saved_gains_are_numbers_with_their_signs_and_stars(factors):
+    write(rows := table())
+    factors(columns=["données)"])
+    (file,) = Path("o").glob("regression*.csv")
+    saved = csv.DictReader(file.read_text("utf-8-sig").splitlines())
+    gains = {(r["row"], r["column"]): r for r in saved if r["block"] == "Gains by données)"}
+    x, y = (np.mean([row[0] for row in rows if row[2] == level]) for level in ("=x", "y"))
+    assert float(gains["'=x", "y"]["value"]) == pytest.approx(x - y)
+    assert float(gains["y", "'=x"]["value"]) == pytest.approx(y - x)
+    assert gains["'=x", "y"]["note"] == "*" and gains["y", "y"]["value"] == ""
 
 
 @pytest.mark.parametrize(
@@ -134,3 +155,13 @@ def test_a_dry_run_writes_nothing(cli):
     words = "factors", "--csv", "t.csv", "--response", NAMES[0], "--factors", *NAMES[1:]
     assert "ANOVA" in cli(*words, "--dry-run")
     assert list(Path().iterdir()) == [Path("t.csv")]
+
+
+@pytest.mark.slow
+def test_the_diagnostics_are_drawn(cli):
+    pytest.importorskip("matplotlib")
+    write(table())
+    cli("factors", "--csv", "t.csv", "--response", NAMES[0], "--factors", *NAMES[1:])
+    inked = np.asarray(Image.open("runs/diagnostics.png").convert("L")) < 128
+    panels = [panel for half in np.array_split(inked, 2) for panel in np.array_split(half, 2, 1)]
+    assert all(panel[80:-80, 120:-120].any() for panel in panels)  # within the axes

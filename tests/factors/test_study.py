@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import SMALL, results, snapshot
+from conftest import SMALL, results, snapshot, write_folders
 
 from cilref.factors import study
 
-pytest.importorskip("transformers")
 pytest.importorskip("sklearn")
 
 
@@ -28,9 +27,9 @@ def test_the_studys_metrics_by_hand():
     )
 
 
-def test_the_study_without_a_network(cli, offline, monkeypatch):
+@pytest.mark.slow
+def test_the_study_without_a_network(cli, offline, no_plots, monkeypatch):
     pytest.importorskip("statsmodels")
-    monkeypatch.setattr("cilref.commands.showing.can_plot", lambda: False)
     demo = study.SCALES["demo"]
     inits = ("scratch", "moco", "nobody/nothing")
     monkeypatch.setitem(study.SCALES, "demo", type(demo)(inits, 2, demo.defaults))
@@ -68,11 +67,29 @@ def test_the_study_without_a_network(cli, offline, monkeypatch):
     assert json.loads(Path("o/factors.json").read_text())["r2"] == pytest.approx(found["r2"])
     before = snapshot(Path("runs", last["run"]))
     assert "step 1/" not in cli(*words) and snapshot(Path("runs", last["run"])) == before
+    table = file.read_bytes()
+    cli(*words[:-1])  # a smaller study of the same data
+    assert file.read_bytes() == table and len(list(Path("runs").glob("*/runs.csv"))) == 2
+
+
+def test_a_small_study_on_numbered_folders(cli, no_plots):
+    """Its subsets are lists of names, which here could be taken for ids."""
+    pytest.importorskip("statsmodels")
+    write_folders(Path("d"), [*map(str, range(12))], each=2)
+    flags = "--learner", "dslda", "--init", "scratch", "--init-epochs", 1, "--classes", 6
+    cli("factors", "--data", "d", *SMALL[:4], *flags, "--subsets", 1)
+    (file,) = Path("runs").glob("*/runs.csv")
+    runs = [
+        results(Path("runs", row["run"])) for row in csv.DictReader(file.open(encoding="utf-8"))
+    ]
+    order = np.random.RandomState(1993).permutation(sorted(map(str, range(12)))).tolist()
+    assert [run["classes"] for run in runs] == [order[:6]] * 2
+    assert [run["steps"] for run in runs] == [[2, 1, 1, 1, 1], [3, 1, 1, 1]]
 
 
 def test_the_papers_design_has_78_runs_for_a_data_set(cli, monkeypatch):
     pytest.importorskip("statsmodels")
-    monkeypatch.setattr("cilref.runs.rehearsal.seconds", lambda *_: 60)
+    monkeypatch.setattr("cilref.runs.estimates.seconds_left", lambda *_: 60)
     Path("byol.pth").touch()
     printed = cli(
         "factors", "--scale", "paper", "--data", "shapes", "--byol", "byol.pth", "--dry-run"
