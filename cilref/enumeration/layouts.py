@@ -2,13 +2,13 @@
 
 A position of a feature map that sees d variables takes 2**d values, whatever n is. So the maps of
 all 2**n masked inputs fit in one table, with a row for each (position, state of what it sees).
-Layouts depend only on the architecture and the variables, never on weights or pixels, so every
-function here is cached. They are built on the CPU and then kept on the device that uses them.
+Layouts depend only on the architecture and the variables, never on weights or pixels, so they
+are cached. They are built on the CPU and then kept on the device that uses them.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -46,19 +46,19 @@ class Layout:
         return int(self.counts.sum())
 
     @cached_property
-    def n(self) -> int:
-        """One more than the highest variable seen."""
-        return max(self.sees).bit_length()
+    def strides(self) -> Tensor:
+        """How far a position's row moves when a variable is present. -> float [positions, n].
 
-    def find(self, position: Tensor, subset: Tensor) -> Tensor:
-        """The row that holds `position` under `subset`. The two broadcast."""
-        bits, state = self.bits[position], torch.tensor(0)
-        for shift in reversed(range(0, self.n, 8)):  # collect the bits of the variables seen
-            seen = bits >> shift & 255
-            state = (
-                state << _byte_tables()[0][seen] | _byte_tables()[1][seen, subset >> shift & 255]
-            )
-        return self.starts[position] + state + torch.zeros_like(subset)
+        It is 1, 2, 4… for the variables that the position sees, and 0 for the others.
+        """
+        seen = _digits(self.bits, max(self.sees).bit_length())
+        return seen * 2 ** (seen.cumsum(dim=1) - 1)
+
+    def find(self, positions: Tensor, subset: Tensor) -> Tensor:
+        """The row that holds each position under its line's subset. [R, K], [R] -> [R, K]."""
+        present = _digits(subset, self.strides.shape[1])
+        moves = [(self.strides[column] * present).sum(dim=1) for column in positions.T]
+        return self.starts[positions] + torch.stack(moves, dim=1).long()
 
     def __hash__(self) -> int:
         return self._hash
@@ -142,36 +142,23 @@ def contents(layout: Layout, device: torch.device = _CPU) -> tuple[Tensor, Tenso
     """The position of each row, and the smallest subset that it stands for. -> [rows] twice."""
     position = torch.repeat_interleave(layout.counts)
     state = torch.arange(layout.rows) - layout.starts[position]
-    bits, subset = layout.bits[position], torch.zeros_like(state)
-    count, _, deal = _byte_tables()
-    for shift in range(0, layout.n, 8):  # deal the bits of `state` out to the variables seen
-        seen = bits >> shift & 255
-        subset |= deal[seen, state & 255] << shift
-        state >>= count[seen]
+    subset = torch.zeros_like(state)
+    for i, stride in enumerate(layout.strides.T.long()):
+        subset |= (state & stride[position] != 0) << i
     return position.to(device), subset.to(device)
 
 
 @lru_cache(_CACHED)
 def rows_for(source: Layout, target: Layout, device: torch.device) -> Tensor:
     """For each row of `target`, the row of `source` that holds its value."""
-    return source.find(*contents(target)).to(device)
+    position, subset = contents(target)
+    return source.find(position[:, None], subset)[:, 0].to(device)
 
 
-@lru_cache(_CACHED)
-def by_subset(pooled: Layout, n: int, device: torch.device) -> Tensor:
-    """The row of each of the 2**n subsets, in a map of one position."""
-    return pooled.find(torch.tensor(0), torch.arange(2**n)).to(device)
-
-
-@lru_cache(_CACHED)
-def shifts(layout: Layout, size: int, device: torch.device) -> Tensor:
-    """How far each position's rows move from the first batch of `size` subsets to each later one.
-
-    -> [batches, positions].
-    """
-    position = torch.arange(len(layout.sees))
-    rows = layout.find(position, torch.arange(0, 2**layout.n, size)[:, None])
-    return (rows - rows[0]).to(device)
+def grid(layout: Layout, subsets: Tensor) -> Tensor:
+    """The row of every position under each of these subsets, on their device. -> [positions, B]."""
+    starts, strides = _on_device(layout, subsets.device)
+    return starts[:, None] + (strides @ _digits(subsets, strides.shape[1]).T).long()
 
 
 @lru_cache(_CACHED)
@@ -216,20 +203,14 @@ def _band(reads: Tensor, adds: Tensor, groups: list[Tensor], device: torch.devic
     return Band(phases, addend, made + addend.stop - addend.start, _bags(sums, device))
 
 
-@cache
-def _byte_tables() -> tuple[Tensor, Tensor, Tensor]:
-    """For a byte of variables seen: their count [256], then two tables by (seen, byte).
+@lru_cache(_CACHED)
+def _on_device(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor]:
+    return layout.starts.to(device), layout.strides.to(device)
 
-    The first collects the byte's bits at the variables seen, and the second deals them out again.
-    """
-    seen, byte = torch.arange(256)[:, None], torch.arange(256)
-    count, collect, deal = 0 * seen, 0 * (seen + byte), 0 * (seen + byte)
-    for i in range(8):
-        bit = seen >> i & 1
-        collect |= (byte >> i & bit) << count
-        deal |= (byte >> count & bit) << i
-        count = count + bit
-    return count[:, 0], collect, deal
+
+def _digits(bits: Tensor, n: int) -> Tensor:
+    """The lowest n bits, as floats for matrix products, which are exact this small. -> [R, n]."""
+    return (bits[:, None] >> torch.arange(n, device=bits.device) & 1).float()
 
 
 def _layout(height: int, width: int, sees: Iterable[int]) -> Layout:
@@ -255,8 +236,8 @@ def _sources(layout: Layout, window: Window) -> tuple[Tensor, int, int]:
 def _reads(layout: Layout, window: Window) -> Tensor:
     """The input row under each (output row, tap), −1 in the padding."""
     position, subset = contents(slide(layout, window))
-    taps = _sources(layout, window)[0][position].T
-    return torch.stack([layout.find(tap, subset).where(tap >= 0, -1) for tap in taps], dim=1)
+    taps = _sources(layout, window)[0][position]
+    return layout.find(taps, subset).where(taps >= 0, -1)
 
 
 def _bags(rows: Tensor, device: torch.device) -> Bags:

@@ -9,6 +9,7 @@ reaches one that was kept for it.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cilref.enumeration import layouts, tables, winograd
+from cilref.enumeration import layouts, tables
 from cilref.enumeration.layouts import Layout, Window
 
 # What moving one number costs, in multiply-adds: to write a product, and to gather it into a sum.
@@ -54,17 +55,20 @@ class Convolution:
     weight: Tensor
     bias: Tensor | None
     groups: int
-    affine: Callable[[], tuple[Tensor, Tensor]] | None = None  # gives a scale and a shift
+    norm: Any = None  # a BatchNorm's mean, variance, eps, weight and bias
 
 
 @dataclass
 class Pass:
     """The model's current pass, and what earlier ones left for it."""
 
-    subsets: range
-    n: int
+    subsets: Tensor  # those of this pass
+    needed: int  # how many subsets all the passes cover
+    consecutive: bool  # they are all the subsets, so a batch differs only in its lowest variables
     limit: int  # elements in the largest whole table
     size: int  # the most subsets for which a map may be cut from its table
+    hollow: Tensor  # one NaN, of the images' kind
+    all_ruled: bool = True  # every operation on the images had a rule, so none has mixed them
     tables: int = 0  # made so far in this pass
     computed: int = 0  # in earlier passes
     kept: dict[Any, Any] = field(default_factory=dict)  # from earlier passes, by table number
@@ -90,52 +94,57 @@ class Pass:
     def cut(self, table: Table, full: bool = False) -> Table:
         """The part of a table that this batch needs; if `full`, a row for every subset."""
         size, source = len(self.subsets), table.layout
-        if size > self.size:
-            self.kept.update({number: table.rows for number, table in self.alive.items()})
-            raise TooManySubsets
-        target = layouts.narrow(source, size)
-        if full:
-            target = layouts.full(source.height, source.width, size)
-        if table.by_image and full:
-            rows = table.images().permute(2, 3, 0, 1).contiguous().view(-1, table.channels)
-        elif not table.whole:
-            rows = tables.spread(table.rows, source, target)
-        else:
-            whole = self.kept.setdefault(table.number, table.rows)
-            rows = tables.select(whole, source, target, size, self.subsets.start // size)
-        if rows is table.rows:
+        if not table.whole and not full:
             return table
-        return self.table(target, table.channels, False, lambda: rows)
-
-    def as_images(self, table: Table) -> Tensor:
-        """The ordinary batch, in any memory format, and perhaps a view. -> [B, C, H, W]."""
-        layout, subsets = table.layout, self.subsets
         if table.by_image:
-            return table.images()
-        if table.whole and len(layout.sees) == 1:
-            rows = self.kept.setdefault(table.number, table.rows)
-            index = layouts.by_subset(layout, self.n, rows.device)[subsets.start : subsets.stop]
-            return rows.index_select(0, index)[:, :, None, None]
-        rows = self.cut(table, full=True).rows.view(layout.height, layout.width, len(subsets), -1)
-        return rows.permute(2, 3, 0, 1)
+            target, rows = source, table.images().permute(2, 3, 0, 1).reshape(-1, table.channels)
+        elif full or not self.consecutive:
+            target = layouts.full(source.height, source.width, size)
+            if target == source and not table.whole:
+                return table
+            rows = self._gather(table, lambda grid: grid)
+        else:
+            target = layouts.narrow(source, size)
+            rows = self._gather(table, lambda grid: grid[layouts.contents(target, grid.device)])
+        return self.table(target, table.channels, False, rows.contiguous)
 
     def by_image(self, table: Table) -> Table:
+        """This batch's part of a table, as an ordinary batch."""
         if table.by_image:
             return table
-        return self.dense(
-            self.as_images(self.cut(table, full=True)).clone(memory_format=torch.channels_last)
-        )
+        rows, layout = self._gather(table, lambda grid: grid.T), table.layout
+        return self.dense(rows.view(-1, layout.height, layout.width, table.channels).movedim(3, 1))
+
+    def aligned(self, parts: list[Table], channels: int) -> tuple[list[Table], Layout]:
+        """Tables in one form, to be combined into one of `channels`, and that one's layout."""
+        if any(part.by_image for part in parts):
+            parts = [self.by_image(part) for part in parts]
+        rows = reduce(layouts.union, (part.layout for part in parts)).rows
+        if not all(part.whole for part in parts) or rows * channels > self.limit:
+            parts = [self.cut(part) for part in parts]
+        return parts, reduce(layouts.union, (part.layout for part in parts))
+
+    def _gather(self, table: Table, pick: Callable[[Tensor], Tensor]) -> Tensor:
+        """The rows that `pick` takes from this batch's `layouts.grid`."""
+        if len(self.subsets) > self.size and len(table.layout.sees) > 1:
+            self.kept.update({number: table.rows for number, table in self.alive.items()})
+            raise TooManySubsets
+        if table.whole:
+            rows, subsets = self.kept.setdefault(table.number, table.rows), self.subsets
+        else:
+            rows, subsets = table.rows, torch.arange(len(self.subsets), device=table.rows.device)
+        return rows.index_select(0, pick(layouts.grid(table.layout, subsets)).flatten())
 
     def cheapest(self, conv: Convolution) -> Table:
         """The form of its input in which this convolution costs least."""
         table, window, weight = conv.source, conv.window, conv.weight
-        if conv.groups > 1:
+        if conv.groups > 1 or (table.by_image and not _suits_winograd(conv)):
             return self.by_image(table)
         rows = max(layouts.slide(table.layout, window).rows, table.layout.rows)
         if table.whole and rows * max(len(weight), 64) > self.limit:
             table = self.cut(table)
         layout, after = table.layout, layouts.slide(table.layout, window)
-        subsets, inputs = 2**self.n if table.whole else len(self.subsets), table.channels
+        subsets, inputs = self.needed if table.whole else len(self.subsets), table.channels
         # Multiply-adds for each tap and output channel.
         shared = layout.rows * (inputs + _WRITE) / math.prod(window.stride) + after.rows * _GATHER
         dense = len(after.sees) * subsets * inputs
@@ -154,12 +163,14 @@ class Pass:
         fast = batch and not source.by_image and conv.weight.is_cpu and _suits_winograd(conv)
 
         def weights() -> tuple[Tensor, Tensor]:
-            weight, bias = self.kept.get(("weights", number)) or _fold(conv)
-            if not source.whole and not self.subsets.start:  # every later pass needs them too
+            if ("weights", number) in self.kept:
+                return self.kept["weights", number]
+            weight, bias = _fold(conv)
+            if not source.whole:  # every later pass needs them too
                 if source.by_image:
                     weight = weight.contiguous(memory_format=torch.channels_last)
                 else:
-                    weight = winograd.transform(weight) if fast else tables.tap_major(weight)
+                    weight = tables.winograd_kernel(weight) if fast else tables.tap_major(weight)
                 self.kept["weights", number] = weight, bias
             return weight, bias
 
@@ -167,7 +178,7 @@ class Pass:
             weight, bias = weights()
             if fast:
                 x = source.rows.view(layout.height, layout.width, -1, source.channels)
-                return winograd.convolve(x, weight, bias).flatten(0, 2)
+                return tables.winograd(x, weight, bias).flatten(0, 2)
             addend = (plus.rows + bias, plus.layout) if plus else (bias[None], None)
             return tables.convolve(source.rows, layout, conv.window, weight, *addend)
 
@@ -178,12 +189,14 @@ class Pass:
 
 
 def _fold(conv: Convolution) -> tuple[Tensor, Tensor]:
-    weight = conv.weight
-    bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias
-    if conv.affine:
-        scale, shift = conv.affine()
-        weight, bias = weight * scale.view(-1, 1, 1, 1), shift.addcmul(bias, scale)
-    return weight, bias
+    """The weight and the bias of the convolution and its BatchNorm together."""
+    weight, bias = conv.weight, conv.bias
+    if not conv.norm:
+        return weight, weight.new_zeros(len(weight)) if bias is None else bias
+    mean, variance, eps, gain, shift = conv.norm
+    scale = gain / (variance + eps).sqrt_()
+    offset = (mean if bias is None else mean - bias) * scale
+    return weight * scale.view(-1, 1, 1, 1), -offset if shift is None else shift - offset
 
 
 def _suits_winograd(conv: Convolution) -> bool:

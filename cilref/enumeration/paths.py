@@ -1,54 +1,57 @@
-"""All 2**n forward passes of one input, exactly.
+"""The model's outputs on the masked copies of one input, by the fastest path that is exact.
 
 `plain_outputs` is the definition. `shared_outputs` gives the same values from far less arithmetic
-(docs/performance.md).
+(docs/performance.md). `all_outputs` chooses between them for anyone's model.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cilref.config import MAX_SIZE, MAX_VARIABLES, InputError, RunError
-from cilref.enumeration import mixing, sharing
-from cilref.enumeration.calling import logits_of, measurable
+from cilref.enumeration import sharing
+from cilref.enumeration.calling import as_tensor, baseline_like, logits_of, measurable, say_once
 from cilref.interactions import harsanyi, log_odds, mask, orders, patch_variables
 from cilref.splits import draw_patches
 
 _Model = Callable[[Tensor], Tensor]
 _TABLE = 2**26  # elements in the largest table that covers all subsets
 _halvings: Counter[torch.device] = Counter()  # how often each device has run out of memory
+# Only CUDA raises an error of its own kind. These are the words of the CPU's allocator and of mps.
+_OUT_OF_MEMORY = ("out of memory", "not enough memory", "can't allocate memory", "bad_alloc")
 
 
 def extract_interactions(
     model: Callable[..., Any],
-    image: Tensor,
+    image: Any,
     label: int,
     patches: Sequence[int | Sequence[int]] | None = None,
-    baseline: Tensor | float | None = None,
+    baseline: Any = None,
     max_order: int | None = None,
 ) -> Tensor:
     """The interactions I(S) of Eq. 2 in one prediction, unnormalised. -> float64 [2**n].
 
-    model: a module or a function, [B, C, H, W] -> logits. It runs in eval mode, on its own device,
-    and is left as it was. image, baseline: [C, H, W], as the model takes them; the baseline
-    defaults to zeros. patches: each a row-major cell of the 8×8 grid or a group of cells, by
-    default the 12 cells that runs use; bit i of S is patches[i].
+    model: a module or a function, [B, C, H, W] -> logits. It runs in eval mode, on its own device.
+    image: a tensor or an array [C, H, W], as the model takes it.
+    patches: each a row-major cell of the 8×8 grid or a group of cells, by default the 12 cells
+        that runs use. Bit i of S is patches[i].
+    baseline: what replaces a masked patch, by default zeros.
+    max_order: I(S) is computed only where |S| ≤ max_order, and is NaN elsewhere.
     """
-    patches = draw_patches() if patches is None else list(patches)
-    if not isinstance(baseline, Tensor):
-        baseline = torch.full_like(image, baseline or 0)
-    if not 1 <= len(patches) <= MAX_VARIABLES:
+    image, patches = as_tensor(image), draw_patches() if patches is None else list(patches)
+    if not 1 <= (n := len(patches)) <= MAX_VARIABLES:
+        raise InputError(f"{n} patches: n is at least 1, and its limit is {MAX_VARIABLES}")
+    if max_order is not None and not (isinstance(max_order, Integral) and max_order >= 1):
+        raise InputError(f"max_order is a whole number from 1 up, or None, not {max_order!r}")
+    if image.dim() != 3 or not image.is_floating_point():
         raise InputError(
-            f"{len(patches)} patches: n is at least 1, and its limit is {MAX_VARIABLES}"
-        )
-    if image.dim() != 3 or baseline.shape != image.shape or not image.is_floating_point():
-        raise InputError(
-            "the image and the baseline must be float tensors of one shape [C, H, W], not "
-            f"{image.dtype} {list(image.shape)} and {list(baseline.shape)}"
+            "the image must be floats of shape [C, H, W], as the model takes them, not "
+            f"{image.dtype} {list(image.shape)}"
         )
     if max(image.shape[1:]) > MAX_SIZE:
         raise InputError(f"an image of {[*image.shape[1:]]} is over the limit, {MAX_SIZE} pixels")
@@ -56,15 +59,16 @@ def extract_interactions(
         variables = patch_variables(patches, image.shape[1], image.shape[2])
     except ValueError as error:
         raise InputError(str(error)) from None
+    baseline = baseline_like(baseline, image)
     with measurable(model) as f:
-        alone = f(image[None])
+        alone = _alone(f, image)
         _log_odds(alone, int(label))  # a wrong label fails before the long part
         x, baseline = f.placed(image), f.placed(baseline)
-        logits = _all_outputs(f, x, baseline, variables, len(patches), f.is_ours, alone)
+        logits = all_outputs(f, x, baseline, variables, n, max_order=max_order, alone=alone)
     effects = harsanyi(_log_odds(logits, int(label)))
     if max_order is not None:
-        effects[orders(effects) > max_order] = torch.nan
-    return effects.to("cpu" if image.device.type == "mps" else image.device)
+        effects.masked_fill_(orders(effects) > max_order, torch.nan)
+    return effects.to("cpu" if image.is_mps else image.device)
 
 
 def all_outputs(
@@ -75,119 +79,68 @@ def all_outputs(
     n: int,
     ours: bool = False,
     max_order: int | None = None,
-) -> Tensor:
-    """model(x_S) for every S. Rows of more than `max_order` variables are NaN, but for the last."""
-    return _blanked(_all_outputs(model, x, baseline, variables, n, ours), n, max_order)
-
-
-def _blanked(outputs: Tensor, n: int, max_order: int | None) -> Tensor:
-    if max_order is None:
-        return outputs
-    order = orders(outputs.new_empty(2**n)).repeat(len(outputs) >> n)
-    return outputs.masked_fill(((order > max_order) & (order < n))[:, None], torch.nan)
-
-
-def _all_outputs(
-    model: Callable[..., Any],
-    x: Tensor,
-    baseline: Tensor,
-    variables: Tensor,
-    n: int,
-    ours: bool = False,
     alone: Tensor | None = None,
 ) -> Tensor:
-    """model(x_S) for every S, under `measurable` or `exact_mode`. `variables` is on the CPU.
+    """model(x_S) for every S, under `measurable` or `exact_mode`. -> [2**n, C].
 
-    f(x_S) means the model on x_S alone. So unless the model is `ours`, it is batched only if
-    `mixing` finds that it keeps images apart, and the result must agree with `alone`, the outputs
-    for x in a batch of one. They are computed here unless they are given.
+    f(x_S) means the model on x_S alone. So unless the model is `ours`, it is batched only if it
+    keeps the images of a batch apart, and the result must agree with passes of one image. `alone`
+    is that pass for x, if the caller has made it. `variables` is on the CPU. The rows of more than
+    `max_order` variables are NaN, except for that of x itself.
     """
 
     def f(batch: Tensor) -> Tensor:
         return logits_of(model(batch), len(batch))
 
+    def tested(batch: Tensor) -> Tensor:
+        logits = f(batch)
+        if len(expected) == 1 and not sharing.kept_apart(logits):
+            expected.update(_test_batching(f, x, baseline, variables, n))
+        return logits
+
     is_image = x.dim() == 3 and variables.shape == x.shape[1:]
     batched = [shared_outputs, plain_outputs] if is_image else [plain_outputs]
     if ours:
-        return batched[0](f, x, baseline, variables, n)
-    alone = _checked(f(x[None].clone()) if alone is None else alone).clone()
-    subsets = [2**n - 1, 2**n // 3, 0]  # three, as halves of an even batch could be whole images
-    few = mask(x, baseline, variables.to(x.device), torch.tensor(subsets, device=x.device))
-    try:
-        together, cause = mixing.follow(f, few)
-    except Exception as error:  # the last resort raises it again if it is not about the batch
-        cause = f"a batch raises {type(error).__name__}"
-    if not cause and _agree(together[:1], alone):
-        expected = torch.cat([alone, together[1:]])
-        for path in batched:
-            try:
-                found = path(f, x, baseline, variables, n)
-            except Exception as error:
-                cause = f"a large batch raises {type(error).__name__}"
-            else:
-                if _agree(found[subsets], expected):
-                    return _checked(found)
-    _repeats(f, x, alone)
-    cause = cause or "its outputs change with the size of the batch"
-    sharing.say_once(f"the model runs one image at a time, which is slow: {cause}")
-    found = _checked(plain_outputs(f, x, baseline, variables, n, batch=1))
-    _repeats(f, x, alone)
-    return found
-
-
-def _repeats(f: Callable[[Tensor], Tensor], x: Tensor, earlier: Tensor) -> None:
-    if not _agree(f(x[None].clone()), earlier):
-        raise InputError(
-            "the model gives different outputs for one input, even in eval mode: it is random, "
-            "keeps a state, or is being trained"
-        )
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    """Up to rounding, both as they are and as log-probabilities, which fix all the log-odds.
-
-    Each class has its own tolerance, so one that is masked with −1000 loosens no other's.
-    """
-    if found.shape != expected.shape:
-        return False
-    eps = torch.finfo(expected.dtype).eps
-    found, expected = found.cpu().double(), expected.cpu().double()
-    largest, top = expected.nan_to_num(neginf=0).abs().max(), expected.amax(dim=1).abs().max()
-    log_p = found.log_softmax(dim=1), expected.log_softmax(dim=1)
-    return torch.allclose(found, expected, 0, 400 * eps * float(largest)) and torch.allclose(
-        *log_p, rtol=400 * eps, atol=eps * (400 + 64 * float(top))
-    )
-
-
-def _checked(outputs: Tensor) -> Tensor:
-    """−inf is how a model rules a class out."""
-    if not outputs.amax(dim=1).isfinite().all():
-        raise InputError("the model's outputs are not all finite")
-    return outputs
-
-
-def _log_odds(logits: Tensor, label: int) -> Tensor:
-    if logits.device.type == "mps":  # it has no float64
-        logits = logits.cpu()
-    if not (values := log_odds(_checked(logits), label)).isfinite().all():
-        raise InputError(
-            f"the log-odds of label {label} are not all finite: the model gives −inf to that "
-            "class, or to all the others"
-        )
-    return values
+        return batched[0](f, x, baseline, variables, n, max_order)
+    alone = _checked(_alone(f, x) if alone is None else alone)
+    expected, cause = {2**n - 1: alone}, "its outputs change with the size of the batch"
+    for path in batched:
+        try:
+            found = path(tested, x, baseline, variables, n, max_order)
+        except _ImagesMix:
+            cause = "the images of a batch affect each other"
+            break
+        except Exception as error:  # the last resort raises it again if it is not about the batch
+            cause = f"a batch raises {type(error).__name__}"
+        else:
+            if _agree(
+                torch.stack([found[S] for S in expected]), torch.cat([*expected.values()]), x
+            ):
+                return _checked(found, _subsets(n, max_order))
+    _check_repeats(f, x, alone)
+    say_once(f"the result is exact, but the model runs one image at a time, which is slow: {cause}")
+    found = plain_outputs(f, x, baseline, variables, n, max_order, batch=1)
+    _check_repeats(f, x, alone)
+    return _checked(found, _subsets(n, max_order))
 
 
 def plain_outputs(
-    model: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int, batch: int = 0
+    model: _Model,
+    x: Tensor,
+    baseline: Tensor,
+    variables: Tensor,
+    n: int,
+    max_order: int | None = None,
+    batch: int = 0,
 ) -> Tensor:
-    """model(x_S) for every S, by sending the masked inputs through in batches. -> [2**n, ...]."""
-    variables, subsets = variables.to(x.device), torch.arange(2**n, device=x.device)
+    """model(x_S) for every S, by sending the masked inputs through in batches. -> [2**n, C]."""
+    variables, subsets = variables.to(x.device), _subsets(n, max_order).to(x.device)
 
     def passes() -> Iterator[Tensor]:
         for S in subsets.split(batch or max(_batch_size(baseline) // 2, 1)):
-            yield model(mask(x, baseline, variables, S))
+            yield model(mask(x, baseline, variables, S)).clone()  # it may reuse its output's memory
 
-    return _within_memory(passes, x.device)
+    return _by_subset(_within_memory(passes, x.device), subsets, 2**n)
 
 
 def shared_outputs(
@@ -199,16 +152,113 @@ def shared_outputs(
     max_order: int | None = None,
 ) -> Tensor:
     """The same, computing each distinct activation once. x may be a stack of 2, 4, 8… images."""
-    found = _within_memory(lambda: shared_passes(model, x, baseline, variables, n), x.device)
-    return _blanked(found, n, max_order)
+    images, subsets = x.reshape(-1, *baseline.shape), _subsets(n, max_order)
+    subsets = (torch.arange(len(images))[:, None] << n | subsets).flatten()
+
+    def passes() -> Iterator[Tensor]:
+        size, limit = min(_batch_size(baseline), 2**n), _TABLE >> _halvings[x.device]
+        return sharing.outputs(model, images, baseline, variables, n, subsets, size, limit)
+
+    try:
+        return _by_subset(_within_memory(passes, x.device), subsets.to(x.device), len(images) << n)
+    except NotImplementedError:  # as on mps, where torch 2.9 lacks a kernel for `embedding_bag`
+        return torch.cat(
+            [plain_outputs(model, y, baseline, variables, n, max_order) for y in images]
+        )
 
 
-def shared_passes(
-    model: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int
-) -> Iterator[Tensor]:
-    images, limit = x.reshape(-1, *baseline.shape), _TABLE >> _halvings[x.device]
-    size = min(_batch_size(baseline), 2**n)
-    return sharing.outputs(model, images, baseline, variables, n, size, limit)
+class _ImagesMix(Exception):
+    """The outputs for an image depend on the other images in its batch."""
+
+
+def _test_batching(
+    f: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int
+) -> dict[int, Tensor]:
+    """Raises `_ImagesMix` unless very unlike images get the same outputs together as alone.
+
+    Masked copies of x are too alike to show a vote over the batch, such as L2P's for its prompts.
+    Two of them take part all the same, and their outputs are returned by subset.
+    """
+    subsets = [0, 2 ** (n // 2)]
+    masked = mask(x, baseline, variables.to(x.device), torch.tensor(subsets, device=x.device))
+    # A flat colour, a colour under noise and pure noise, and their negatives, in the range of x.
+    random, channels = torch.Generator().manual_seed(0), [len(x), *[1] * (x.dim() - 1)]
+    shades = [
+        torch.rand(channels, generator=random)
+        .round()
+        .lerp(torch.rand(x.shape, generator=random), share)
+        for share in (0.1, 0.4, 1)
+    ]
+    shade, (low, high) = torch.stack(shades).to(x), torch.stack([x, baseline]).aminmax()
+    images = torch.cat([masked, low.lerp(high, shade), high.lerp(low, shade)])
+    # Two images far outside that range magnify any leak. Their own outputs are not compared.
+    glaring = 1000 * (images[2:3] - images[5:6])
+    batch = torch.cat([glaring, images, -glaring])
+    together = _within_memory(lambda: map(f, batch.split(_batch_size(x))), x.device)[1:-1]
+    alone = [_alone(f, image) for image in images]
+    if not _agree(together, torch.cat(alone), x, slack=4):
+        raise _ImagesMix
+    return dict(zip(subsets, alone, strict=False))
+
+
+def _alone(f: _Model, x: Tensor) -> Tensor:
+    return _within_memory(lambda: [f(x[None].clone()).clone()], x.device)
+
+
+def _check_repeats(f: _Model, x: Tensor, earlier: Tensor) -> None:
+    if not _agree(_alone(f, x), earlier, x):
+        raise InputError(
+            "the model gives different outputs for one input, even in eval mode: it is random, "
+            "keeps a state, or is being trained"
+        )
+
+
+def _agree(found: Tensor, expected: Tensor, x: Tensor, slack: int = 1) -> bool:
+    """Up to rounding, both as they are and as log-probabilities, which fix all the log-odds.
+
+    Each class has its own tolerance, so one that is masked with −1000 loosens no other's.
+    """
+    if found.shape != expected.shape:
+        return False
+    # A head in float64, such as DS-AL's, still has the rounding of the layers before it.
+    eps = slack * max(torch.finfo(x.dtype).eps, torch.finfo(expected.dtype).eps)
+    found, expected = found.cpu().double(), expected.cpu().double()
+    finite = expected.nan_to_num(0, 0, 0)
+    largest, top = finite.abs().max(), expected.amax(dim=1).nan_to_num(0, 0, 0).abs().max()
+    log_p = found.log_softmax(dim=1), expected.log_softmax(dim=1)
+    return torch.allclose(found, expected, 0, 400 * eps * float(largest), True) and torch.allclose(
+        *log_p, rtol=400 * eps, atol=eps * (400 + 64 * float(top)), equal_nan=True
+    )
+
+
+def _checked(outputs: Tensor, rows: Any = 0) -> Tensor:
+    """−inf is how a model rules a class out."""
+    if not outputs.amax(dim=1).cpu()[rows].isfinite().all():
+        raise InputError("the model's outputs are not all finite")
+    return outputs
+
+
+def _log_odds(logits: Tensor, label: int) -> Tensor:
+    if (values := log_odds(logits, label)).isinf().any():
+        raise InputError(
+            f"the log-odds of label {label} are not all finite: the model gives −inf to that "
+            "class, or to all the others"
+        )
+    return values
+
+
+@cache
+def _subsets(n: int, max_order: int | None) -> Tensor:
+    """Those of up to `max_order` variables, and the whole input, which the normaliser needs."""
+    order = orders(torch.empty(2**n))
+    return ((order <= (max_order or n)) | (order == n)).nonzero()[:, 0]
+
+
+def _by_subset(rows: Tensor, subsets: Tensor, total: int) -> Tensor:
+    """Each row in its subset's place among `total`, and NaN in the other places."""
+    if len(rows) == total:
+        return rows
+    return rows.new_full((total, *rows.shape[1:]), torch.nan).index_copy_(0, subsets, rows)
 
 
 def _batch_size(x: Tensor) -> int:
@@ -217,13 +267,20 @@ def _batch_size(x: Tensor) -> int:
     return 2 ** max(size.bit_length() - 1, 0)
 
 
-def _within_memory(passes: Callable[[], Iterator[Tensor]], device: torch.device) -> Tensor:
+def _within_memory(passes: Callable[[], Iterable[Tensor]], device: torch.device) -> Tensor:
     """When memory runs out, batches and tables are halved, for this input and for later ones."""
     before = _halvings[device]
     while _halvings[device] <= 10:
-        with suppress(torch.OutOfMemoryError):
-            return torch.cat(list(passes()))
+        try:
+            parts = list(passes())
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+        except (RuntimeError, MemoryError) as error:
+            is_told = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            if isinstance(error, RunError) or not (
+                is_told or any(w in str(error) for w in _OUT_OF_MEMORY)
+            ):
+                raise
         _halvings[device] += 1
-        sharing.say_once(f"{device} ran out of memory while enumerating, so batches are halved")
+        say_once(f"{device} ran out of memory while enumerating, so batches are halved")
     _halvings[device] = before
     raise RunError(f"{device} is out of memory even for one masked input: free some, and repeat")

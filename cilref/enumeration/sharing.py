@@ -2,20 +2,20 @@
 
 `_Shared` looks like a batch [B, C, H, W] and holds a table (`layouts`, `tables`). Each operation in
 `_RULES` acts on the table. Any other turns it into the ordinary batch, and the model goes on
-densely from there.
+densely from there. No rule lets one image of a batch affect another.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cilref.enumeration import layouts, tables
+from cilref.enumeration.calling import say_once
 from cilref.enumeration.layouts import Layout, Window
 from cilref.enumeration.passes import Convolution, Pass, Table, TooManySubsets
 
@@ -23,35 +23,53 @@ _POOLED_BATCH = 4096  # subsets of each image that the head takes at once
 _Function = Callable[..., Tensor]
 
 
-@cache
-def say_once(cause: str) -> None:
-    """Tell the user, once for each cause."""
-    logging.getLogger("cilref").warning("cilref: %s", cause)
-
-
 def outputs(
-    model: _Function, x: Tensor, baseline: Tensor, variables: Tensor, n: int, size: int, limit: int
+    model: _Function,
+    x: Tensor,
+    baseline: Tensor,
+    variables: Tensor,
+    n: int,
+    subsets: Tensor,
+    size: int,
+    limit: int,
 ) -> Iterator[Tensor]:
-    """model(x_S) for S = 0 … 2**n − 1 of each image in turn, a batch at a time.
+    """model(x_S) for each of `subsets`, a batch at a time. `size` and `limit` are those of `Pass`.
 
     x: [images, C, H, W]; baseline: [C, H, W]; variables: [H, W], on the CPU. The count of images
     is a power of two, since an image's number is taken as more variables that every pixel sees.
-    `size` and `limit` are those of `Pass`.
     """
     tables.keep_freed_memory()
     layout, total = layouts.of_input(variables, len(x) - 1 << n), len(x) << n
-    run = Pass(range(len(x) * min(_POOLED_BATCH, 2**n)), total.bit_length() - 1, limit, size)
     inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout, n)
-    while run.subsets:
+    subsets = subsets.to(x.device)
+    if total > len(subsets) > total // 2:  # consecutive subsets share more, so all cost no more
+        every = torch.arange(total)
+        yield torch.cat(list(outputs(model, x, baseline, variables, n, every, size, limit)))[
+            subsets
+        ]
+        return
+    while -len(subsets) % size > max(len(subsets) // 8, 8):  # the last batch is filled up
+        size //= 2
+    filled = F.pad(subsets, (0, -len(subsets) % size))
+    run = Pass(filled, len(filled), len(subsets) == total, limit, size, x.new_full((), torch.nan))
+    done, batch = 0, len(x) * _POOLED_BATCH
+    while done < len(subsets):
+        run.subsets = filled[done : done + batch]
         try:
-            logits = _dense(model(_wrap(run.table(layout, x.shape[1], True, inputs), run, x)))
+            logits = model(_wrap(run.table(layout, x.shape[1], True, inputs), run, x))
         except TooManySubsets:
-            run.subsets = range(size)
+            batch = size
         else:
-            yield logits
-            done = run.subsets.stop
-            run.subsets = range(done, min(done + len(run.subsets), total))
+            yield (logits.table().rows if kept_apart(logits) else _dense(logits))[
+                : len(subsets) - done
+            ]
+            done += batch
         run.computed, run.tables = max(run.computed, run.tables), 0
+
+
+def kept_apart(logits: Tensor) -> bool:
+    """Did these come from rules alone? Then no image of the batch has affected another."""
+    return _is_shared(logits) and logits.run.all_ruled and logits.dim() == 2
 
 
 class _Shared(Tensor):
@@ -59,22 +77,26 @@ class _Shared(Tensor):
 
     run: Pass
     value: Table | Convolution | Tensor  # a Tensor once it has gone dense
+    # A view has its own table. So that a write reaches both, it or its base first goes dense.
+    view_of: "tuple[_Shared, _Function] | None" = None
+    has_views = False
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if args and _is_shared(args[0]):
+            x = args[0][0] if func is torch.cat and args else next(iter(args), None)
+            if _is_shared(x):
                 if func in _METADATA:
                     return func(*args, **kwargs)
-                if func in _POOLS and (table := args[0].table()).by_image:
-                    pooled = func(table.images(), *args[1:], **kwargs)
-                    return _wrap(args[0].run.dense(pooled), args[0].run, pooled)
-                if func in _RULES and (result := _RULES[func](*args, **kwargs)) is not None:
+                if func in _POOLS and (table := x.table()).by_image:
+                    return _wrap(x.run.dense(func(table.images(), *args[1:], **kwargs)), x.run, x)
+                writes = func in _INPLACE or kwargs.get("inplace")
+                rule = None if writes and (x.view_of or x.has_views) else _RULES.get(func)
+                if rule and (result := rule(*args, **kwargs)) is not None:
                     return result
-                if args[0].shape[2:] != (1, 1):
-                    name = getattr(func, "__name__", func)
-                    say_once(f"activations are not shared from the model's `{name}` on")
+                if x.shape[2:].numel() > 1:
+                    _say_slower(f"`{getattr(func, '__name__', func)}`")
             return func(*_dense(args), **_dense(kwargs))
 
     def table(self) -> Table:
@@ -84,45 +106,67 @@ class _Shared(Tensor):
         return self.value
 
     def derive(
-        self, layout: Layout, compute: Callable[[Tensor], Tensor], inplace: bool = False
+        self,
+        compute: Callable[[Tensor], Tensor],
+        layout: Layout | None = None,
+        channels: int | None = None,
+        inplace: bool = False,
     ) -> "_Shared":
-        """The result of an operation that keeps the channels: `compute` maps rows to rows."""
+        """The result of an operation, where `compute` maps rows to rows."""
         table = self.table()
-        if inplace and table.read_later and table.rows is not None:
-            rows = table.rows.clone()
-        else:
-            rows = table.rows
-        result = self.run.table(layout, table.channels, table.whole, lambda: compute(rows))
+        is_needed = inplace and table.read_later
+        result = self.run.table(
+            layout or table.layout,
+            channels or table.channels,
+            table.whole,
+            lambda: compute(table.rows.clone() if is_needed else table.rows),
+        )
         result.by_image = table.by_image
         if inplace:
             self.value = result
         return self if inplace else _wrap(result, self.run, self)
 
+    def as_view(self, base: "_Shared", take: _Function) -> "_Shared":
+        self.view_of, base.has_views = (base, take), True
+        return self
 
-def _wrap(value: Table | Convolution, run: Pass, like: Tensor) -> _Shared:
+
+def _wrap(value: Table | Convolution, run: Pass, like: Tensor, flat: bool = False) -> _Shared:
+    """It is [B, C, H, W], or [B, C] if `flat` or if `like` is."""
     if isinstance(value, Table):
         layout, channels = value.layout, value.channels
     else:
         layout, channels = layouts.slide(value.source.layout, value.window), len(value.weight)
-    hollow = torch.full((), torch.nan, dtype=like.dtype, device=like.device)
-    x = hollow.expand(len(run.subsets), channels, layout.height, layout.width).as_subclass(_Shared)
+    sides = () if flat or like.dim() == 2 else (layout.height, layout.width)
+    x = run.hollow.expand(run.subsets.shape[0], channels, *sides).as_subclass(_Shared)
     x.run, x.value = run, value
     return x
 
 
-def _is_shared(x: Any) -> bool:
-    return isinstance(x, _Shared) and not isinstance(x.value, Tensor)
+def _is_shared(x: Any) -> TypeGuard[_Shared]:
+    if not isinstance(x, _Shared) or isinstance(x.value, Tensor):
+        return False
+    return x.view_of is None or _is_shared(x.view_of[0])
 
 
 def _dense(x: Any) -> Any:
     """`x` with every `_Shared` in it made dense, for good: views and in-place changes then work."""
     if isinstance(x, _Shared):
         if not isinstance(x.value, Tensor):
-            x.value = x.run.as_images(x.table()).clone(memory_format=torch.contiguous_format)
+            x.run.all_ruled = False
+            if x.view_of:
+                x.value = x.view_of[1](_dense(x.view_of[0]))
+            else:
+                images = x.run.by_image(x.table()).images()
+                x.value = images.clone(memory_format=torch.contiguous_format).view(x.shape)
         return x.value
     if type(x) in (list, tuple):
         return type(x)(_dense(item) for item in x)
     return {key: _dense(item) for key, item in x.items()} if type(x) is dict else x
+
+
+def _say_slower(operation: str) -> None:
+    say_once(f"the result is exact, but this model's {operation} makes it slower to measure")
 
 
 # The rules. Each takes its function's arguments, and returns None for a case it doesn't cover.
@@ -140,9 +184,9 @@ def _conv2d(
     if isinstance(padding, str) or not _constants(x, weight, bias):
         return None
     window = Window(*map(_pair, (weight.shape[2:], stride, padding, dilation)))
-    conv = Convolution(x.table(), window, weight.detach(), bias, groups)
+    conv = Convolution(x.table(), window, weight, bias, groups)
     if groups > 1 and not conv.source.by_image:
-        say_once("activations are not shared from the model's grouped convolution on")
+        _say_slower("grouped convolution")
     x.value = conv.source = x.run.cheapest(conv)
     conv.source.read_later = True
     return _wrap(conv, x.run, x)
@@ -160,29 +204,23 @@ def _batch_norm(
 ) -> _Shared | None:
     if training or not _constants(x, running_mean, running_var, weight, bias):
         return None
-
-    def affine() -> tuple[Tensor, Tensor]:
-        scale = (1 if weight is None else weight) / (running_var + eps).sqrt()
-        return scale, (0 if bias is None else bias) - running_mean * scale
-
-    if isinstance(conv := x.value, Convolution) and not conv.affine:
-        return _wrap(replace(conv, affine=affine), x.run, x)
+    if isinstance(conv := x.value, Convolution) and not conv.norm and weight is not None:
+        return _wrap(replace(conv, norm=(running_mean, running_var, eps, weight, bias)), x.run, x)
     statistics = running_mean, running_var, weight, bias
-    return x.derive(x.table().layout, lambda rows: F.batch_norm(rows, *statistics, eps=eps))
+    return x.derive(lambda rows: F.batch_norm(rows, *statistics, eps=eps))
 
 
 def _pointwise(func: _Function, x: _Shared, *args: Any, **kwargs: Any) -> _Shared | None:
     """An operation on each element alone, with numbers or a value for each channel."""
-    operands = [*args, *kwargs.values()]
-    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    per_channel = [(), (x.shape[1], 1, 1), (1, x.shape[1], 1, 1)]
-    fits = _constants(x, *tensors) and all(t.shape in per_channel for t in tensors)
-    if "out" in kwargs or not fits:
+    if any(isinstance(value, Tensor | torch.dtype) for value in kwargs.values()):
         return None
-    flat = lambda a: a.reshape(-1) if isinstance(a, Tensor) else a  # noqa: E731
-    args, kwargs = tuple(map(flat, args)), {key: flat(a) for key, a in kwargs.items()}
+    if args and isinstance(other := args[0], Tensor):
+        channels = (x.shape[1], 1, 1)[: x.dim() - 1]
+        if not _constants(x, other) or other.shape not in [(), (1,), channels, (1, *channels)]:
+            return None
+        args = (other.reshape(-1), *args[1:])
     inplace = func in _INPLACE or bool(kwargs.get("inplace"))
-    return x.derive(x.table().layout, lambda rows: func(rows, *args, **kwargs), inplace)
+    return x.derive(lambda rows: func(rows, *args, **kwargs), inplace=inplace)
 
 
 def _arithmetic(func: _Function, x: _Shared, other: Any, **kwargs: Any) -> _Shared | None:
@@ -191,25 +229,79 @@ def _arithmetic(func: _Function, x: _Shared, other: Any, **kwargs: Any) -> _Shar
         return _pointwise(func, x, other, **kwargs)
     if x.shape != other.shape or "out" in kwargs:
         return None
-    b = other.table()
-    if func in _SUMS and not kwargs and isinstance(conv := x.value, Convolution):
-        layout = layouts.slide(conv.source.layout, conv.window)
-        if conv.source.whole and b.whole and layouts.union(layout, b.layout) == layout:
-            total = x.run.convolve(conv, plus=b)
-            x.value = total if func in _INPLACE else conv
-            return x if func in _INPLACE else _wrap(total, x.run, x)
-    a = x.table()
-    if a.by_image != b.by_image:
-        x.value, other.value = a, b = x.run.by_image(a), x.run.by_image(b)
-    if a.whole != b.whole:
-        x.value, other.value = a, b = x.run.cut(a), x.run.cut(b)
-    layout = layouts.union(a.layout, b.layout)
+    if func in _SUMS and not kwargs:
+        if func not in _INPLACE and not isinstance(x.value, Convolution):
+            x, other = other, x
+        if isinstance(conv := x.value, Convolution) and conv.source.whole:
+            layout, addend = layouts.slide(conv.source.layout, conv.window), other.table()
+            if addend.whole and layouts.union(layout, addend.layout) == layout:
+                total = x.run.convolve(conv, plus=addend)
+                x.value = total if func in _INPLACE else conv
+                return x if func in _INPLACE else _wrap(total, x.run, x)
+    (a, b), layout = x.run.aligned([x.table(), other.table()], x.shape[1])
+    x.value, other.value = a, b
 
     def compute(rows: Tensor) -> Tensor:
         others = tables.spread(b.rows, b.layout, layout)
         return func(tables.spread(rows, a.layout, layout), others, **kwargs)
 
-    return x.derive(layout, compute, func in _INPLACE)
+    return x.derive(compute, layout, inplace=func in _INPLACE)
+
+
+def _cat(tensors: Any, dim: int = 0, **others: Any) -> _Shared | None:
+    """Over channels, as in a shortcut that is padded with zeros."""
+    x = tensors[0]
+    if others or dim % x.dim() != 1 or not all(map(_is_shared, tensors)):
+        return None
+    channels = sum(part.shape[1] for part in tensors)
+    parts, layout = x.run.aligned([part.table() for part in tensors], channels)
+    x.value = parts[0]
+
+    def compute(_: Tensor) -> Tensor:
+        return torch.cat([tables.spread(part.rows, part.layout, layout) for part in parts], dim=1)
+
+    return x.derive(compute, layout, channels)
+
+
+def _pad(x: _Shared, pad: Any, mode: str = "constant", value: Any = None) -> _Shared | None:
+    """Over channels."""
+    if mode != "constant" or len(pad) != 6 or any(pad[:4]):
+        return None
+    return x.derive(lambda rows: F.pad(rows, pad[4:], value=value), None, x.shape[1] + sum(pad[4:]))
+
+
+def _index(x: _Shared, index: Any) -> _Shared | None:
+    """x[:, :, ::2, ::2] subsamples a map, and x[:, [0, 3]] picks classes."""
+    parts = index if isinstance(index, tuple) else ()
+    if x.dim() == len(parts) == 2 and parts[0] == slice(None) and isinstance(parts[1], list):
+        return x.derive(lambda rows: rows[index], channels=x.table().rows[:0][index].shape[1])
+    if len(parts) != 4 or not all(isinstance(part, slice) for part in parts):
+        return None
+    if parts[:2] != (slice(None),) * 2 or any(p.start or p.stop is not None for p in parts[2:]):
+        return None
+    stride = parts[2].step or 1, parts[3].step or 1
+    if (table := x.table()).by_image:
+        view = _wrap(x.run.dense(table.images()[index].clone()), x.run, x)
+    else:
+        view = _pooled(x, Window((1, 1), stride), "sum")
+    return view.as_view(x, lambda base: base[index])
+
+
+def _flatten(func: _Function, x: _Shared, *args: Any, **kwargs: Any) -> _Shared | None:
+    """Any reshaping of a pooled map into [B, C], which is where the head begins."""
+
+    def take(base: Tensor) -> Tensor:
+        return func(base, *args, **kwargs)
+
+    if x.shape[2:].numel() > 1 or take(x).shape != x.shape[:2] or take(x).dtype != x.dtype:
+        return None
+    return _wrap(x.run.by_image(x.table()), x.run, x, flat=True).as_view(x, take)
+
+
+def _linear(x: _Shared, weight: Tensor, bias: Tensor | None = None) -> _Shared | None:
+    if x.dim() != 2 or weight.dim() != 2 or not _constants(x, weight, bias):
+        return None
+    return x.derive(lambda rows: F.linear(rows, weight, bias), channels=len(weight))
 
 
 def _max_pool2d(
@@ -246,7 +338,7 @@ def _avg_pool2d(
 
 def _pooled(x: _Shared, window: Window, mode: str) -> _Shared:
     layout = x.table().layout
-    return x.derive(layouts.slide(layout, window), lambda r: tables.pool(r, layout, window, mode))
+    return x.derive(lambda r: tables.pool(r, layout, window, mode), layouts.slide(layout, window))
 
 
 def _adaptive_avg_pool2d(x: _Shared, output_size: Any) -> _Shared | None:
@@ -256,14 +348,14 @@ def _adaptive_avg_pool2d(x: _Shared, output_size: Any) -> _Shared | None:
     if x.table().by_image:
         return _wrap(x.run.dense(x.table().images().mean((2, 3), keepdim=True)), x.run, x)
     pooled = layouts.slide(layout, Window((layout.height, layout.width)))
-    return x.derive(pooled, lambda rows: tables.average(rows, layout))
+    return x.derive(lambda rows: tables.average(rows, layout), pooled)
 
 
 def _mean(x: _Shared, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:
-    if others or not isinstance(dim, tuple | list) or sorted(d % 4 for d in dim) != [2, 3]:
+    if others or not isinstance(dim, tuple | list) or sorted(d % x.dim() for d in dim) != [2, 3]:
         return None
     pooled = _adaptive_avg_pool2d(x, 1)
-    return pooled if keepdim else _dense(pooled).flatten(1)
+    return pooled if keepdim or pooled is None else _flatten(torch.flatten, pooled, 1)
 
 
 def _dropout(
@@ -273,7 +365,8 @@ def _dropout(
 
 
 def _constants(x: _Shared, *tensors: Tensor | None) -> bool:
-    return all(t is None or (not isinstance(t, _Shared) and t.dtype == x.dtype) for t in tensors)
+    dtype = x.dtype
+    return all(t is None or (not isinstance(t, _Shared) and t.dtype == dtype) for t in tensors)
 
 
 def _pair(value: Any) -> tuple[int, int]:
@@ -306,8 +399,13 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     torch.mean: _mean,
     Tensor.mean: _mean,
     Tensor.contiguous: lambda x, **other: None if other else x,  # it goes dense contiguous
+    torch.cat: _cat,
+    F.pad: _pad,
+    Tensor.__getitem__: _index,
+    F.linear: _linear,
     F.dropout: _dropout,
     F.dropout2d: _dropout,
-    **{func: partial(_pointwise, func) for func in _functions(_ACTIVATIONS)},
+    **{func: partial(_flatten, func) for func in _functions("flatten view reshape", "{}")},
+    **{func: partial(_pointwise, func) for func in _functions(f"{_ACTIVATIONS} zeros_like")},
     **{func: partial(_arithmetic, func) for func in _functions(_ARITHMETIC)},
 }
