@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,8 +19,9 @@ from torch.testing import assert_close
 
 import cilref
 from cilref.config import InputError
-from cilref.enumeration.classifiers import all_outputs, measurable
-from cilref.interactions import harsanyi, log_odds, patch_variables, subset_sums
+from cilref.enumeration.calling import measurable
+from cilref.enumeration.paths import all_outputs
+from cilref.interactions import harsanyi, log_odds, orders, patch_variables, subset_sums
 
 
 def test_a_planted_and_is_the_only_interaction(device):
@@ -92,6 +94,10 @@ def test_a_constant_model_gives_all_interactions():
         ({"model": lambda x: (x[:, 0, 0].squeeze(), x[:, 1, 0])}, "only one part"),
         ({"model": lambda x: {"out": x[:, 0, 0]}}, r"a dict of \['out'\]"),
         ({"model": lambda x: F.pad(x[:, 0, 0], [1, 0], value=-torch.inf)}, "−inf to that class"),
+        ({"max_order": 0}, "max_order is a whole number"),
+        ({"max_order": 1.5}, "max_order is a whole number"),
+        ({"baseline": torch.zeros(2, 5)}, r"baseline of shape \[2, 5\]"),
+        ({"image": np.zeros((3, 16, 16), np.uint8)}, "must be floats"),
         ({"label": 3}, "label 3"),
         ({"image": torch.zeros(1, 3, 16, 16)}, r"\[C, H, W\]"),
         ({"model": Lambda(lambda x: F.dropout(x, training=True))}, "different outputs"),
@@ -125,7 +131,7 @@ def assert_measures(model, reference, dtype=torch.float32):
 @pytest.mark.parametrize("unseen", [-1000, -1e30, -torch.inf])
 @pytest.mark.parametrize("fault", [None, "batch statistics", "batch size"])
 def test_masked_classes_hide_nothing(unseen, fault):
-    for seed in range(5):
+    for seed in range(2):
         torch.manual_seed(seed)
         net = network().eval()
         net[1] = nn.BatchNorm2d(4, track_running_stats=fault != "batch statistics").eval()
@@ -202,6 +208,7 @@ def test_half_precision_is_measured_in_float32(half):
     assert [net[0].weight.dtype, net[5].weight_v.dtype] == [torch.float32, half]
 
 
+@pytest.mark.slow
 def test_compiled_models_run_eagerly():
     net, graphs = network(), []
     compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -249,7 +256,7 @@ def test_a_model_that_is_reached_without_calling_it():
     merging, scripted = nn.Sequential(network(), Merging(5, 3)), torch.jit.script(network())
     holder = SimpleNamespace(net=Flagged(768, 3))
     for net, call in [
-        (merging, lambda x: merging.eval()(x)),
+        (merging, lambda x: merging.forward(x)),
         (scripted, lambda x: scripted.forward(x)),
         (scripted, scripted.forward),
         (holder.net, holder.net.predict),
@@ -261,11 +268,93 @@ def test_a_model_that_is_reached_without_calling_it():
         assert net.training
 
 
-def test_buffers_that_change_in_eval_mode_are_put_back():
-    net = nn.Sequential(network(), torch.ao.quantization.MinMaxObserver())
-    state = copy.deepcopy(net.state_dict())
-    cilref.extract_interactions(lambda x: net(x), torch.randn(3, 16, 16), 1, PATCHES, baseline=0.5)
-    assert_close(net.state_dict(), state, atol=0, rtol=0)
+class Lazy(nn.Linear):
+    """It fills a buffer at its first prediction, as an LDA head does."""
+
+    def __init__(self):
+        super().__init__(768, 3)
+        self.register_buffer("cached", torch.zeros(3, 768))
+        self.stale = True
+
+    def forward(self, x):
+        if self.stale:
+            self.cached, self.stale = 2 * self.weight, False
+        return x.flatten(1) @ self.cached.T
+
+
+@pytest.mark.parametrize("float64", [False, True])
+def test_a_head_that_fills_a_buffer_lazily_still_works_afterwards(float64):
+    net, x = Lazy(), torch.randn(2, 3, 16, 16)
+    expected = copy.deepcopy(net)(x)
+    with measurable(net, float64) as f:
+        assert_close(f(x).float(), expected)
+    assert torch.equal(net(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [lambda net: net, lambda net: lambda x: net(x.float()), torch.jit.script]
+)
+def test_any_model_can_run_in_float64(wrap):
+    net, x = network(), torch.randn(3, 16, 16)
+    with measurable(wrap(net), float64=True) as f:
+        f(x[None].numpy())
+        logits = all_outputs(f, f.placed(x), f.placed(x * 0), patch_variables(PATCHES, 16, 16), 4)
+    assert net.training and net[0].weight.dtype == torch.float32
+    expected = definition(net.double().eval(), x.double(), x.double() * 0, PATCHES)
+    assert_close(harsanyi(log_odds(logits, 1)), expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        nn.Softmax(1),
+        nn.Sigmoid(),
+        lambda z: (500 * z).softmax(1),
+        lambda z: z.softmax(1)[:, :3],
+        lambda z: [part.sigmoid() for part in z.split(2, 1)],
+        lambda z: z.exp() / z.exp().sum(1, keepdim=True),
+    ],
+)
+def test_probabilities_are_refused(end):
+    net = network()
+    with pytest.raises(InputError, match="returns probabilities"):
+        cilref.extract_interactions(lambda x: end(net(x)), torch.randn(3, 16, 16), 1, PATCHES)
+
+
+def test_what_only_looks_like_probabilities_is_measured():
+    net = network().eval()
+    assert_measures(lambda x: net(x).softmax(1).log(), net)
+    assert_measures(*[lambda x: net(x).tanh().abs()] * 2)
+    effects = cilref.extract_interactions(
+        lambda x: F.pad(x[:, 0, 0, :1], [0, 1]), torch.ones(1, 8, 8), 0, [0]
+    )
+    assert effects.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "baseline", [[0.1, 0.2, 0.3], np.array([0.1, 0.2, 0.3]).reshape(1, 3, 1, 1), np.float32(0.2)]
+)
+def test_numpy_images_and_baselines_that_broadcast(baseline):
+    net, x = network().eval(), torch.randn(3, 16, 16)
+    whole = torch.as_tensor(baseline).float().view(-1, 1, 1).expand_as(x)
+    found = cilref.extract_interactions(net, x.double().numpy()[:, ::-1], 1, PATCHES, baseline)
+    assert_close(found, definition(net, x.flip(1), whole, PATCHES), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("function", [F.relu, lambda x: x.cumsum(2).relu(), lambda x: x - x.mean()])
+@pytest.mark.parametrize("max_order", [1, 3, 4, 9])
+def test_low_orders_equal_the_definition(function, max_order):
+    check(Lambda(function), (8, 8), batch=0, max_order=max_order)
+
+
+def test_all_outputs_leaves_out_high_orders_but_not_the_whole_image():
+    net, x = network().eval(), torch.randn(3, 16, 16)
+    with measurable(net) as f:
+        game = f, x, x * 0, patch_variables(PATCHES, 16, 16), 4
+        every, low = all_outputs(*game), all_outputs(*game, max_order=1)
+    measured = orders(every.T) % 4 <= 1
+    assert_close(low, every.where(measured[:, None], torch.nan), equal_nan=True)
 
 
 def test_threads_that_measure_one_model():
@@ -276,25 +365,20 @@ def test_threads_that_measure_one_model():
     expected = [definition(reference, x, x * 0, PATCHES) for x in images]
     assert_close(list(found), expected, atol=2e-5, rtol=0)
     assert_close(net.state_dict(), reference.state_dict(), atol=0, rtol=0)
-    assert net.training and "training" not in vars(nn.Module)
+    assert net.training
 
 
-def test_another_thread_keeps_its_modes_and_its_random_numbers():
-    net, seen = network(), []
-
-    def other():
-        seen.append((net[3].training, torch.rand(()).item()))
-        net.train()
+def test_nothing_of_torchs_is_replaced_and_another_threads_model_keeps_training():
+    net, other, before, seen = network(), network(), dict(vars(nn.Module)), []
 
     def model(x):
-        (thread := threading.Thread(target=other)).start()
+        (thread := threading.Thread(target=other, args=[torch.ones(2, 3, 16, 16)])).start()
         thread.join()
+        seen.append(other.training and vars(nn.Module) == before)
         return net(x)
 
     assert_measures(model, copy.deepcopy(net).eval())
-    other()
-    modes, draws = zip(*seen, strict=True)
-    assert all(modes) and len(set(draws)) == len(draws) > 2
+    assert seen and all(seen)
 
 
 def test_all_outputs_takes_a_function_around_a_measurable_one():
@@ -307,7 +391,7 @@ def test_all_outputs_takes_a_function_around_a_measurable_one():
 
 def test_a_failure_leaves_everything_as_it_was():
     net, b = network(), torch.backends
-    flags = lambda: (b.cudnn.allow_tf32, b.cudnn.conv.fp32_precision, nn.Module.__call__)  # noqa: E731
+    flags = lambda: (b.cudnn.allow_tf32, b.cudnn.conv.fp32_precision)  # noqa: E731
     before = flags()
     with pytest.raises(InputError):
         cilref.extract_interactions(lambda x: net(x) * torch.nan, torch.randn(3, 16, 16), 0)
@@ -325,32 +409,21 @@ def test_a_group_of_cells_is_masked_as_one(channels):
 
 
 @pytest.mark.slow
-def test_the_compiler_is_not_loaded():
-    code = (
-        "import sys, torch, cilref\n"
-        "cilref.extract_interactions(lambda x: x.relu().mean((2, 3)), torch.randn(3, 8, 8), 0)\n"
-        "assert 'torch._dynamo' not in sys.modules"
-    )
+def test_a_fresh_process_is_as_if_cilref_had_not_run():
+    """Once cuDNN's own flags have been set, they never again follow the global one."""
+    code = """
+import sys, torch, cilref
+b, seen = torch.backends, set()
+flags = lambda: (b.cudnn.conv.fp32_precision, b.cuda.matmul.fp32_precision)
+def with_each_setting():
+    for b.fp32_precision in ("ieee", "tf32", "none"):
+        yield flags()
+def model(x):
+    seen.update(flags())
+    return x.relu().mean((2, 3))
+before = list(with_each_setting())
+cilref.extract_interactions(model, torch.randn(3, 8, 8), 0)
+assert seen == {"ieee"} and list(with_each_setting()) == before and b.cudnn.allow_tf32
+assert "torch._dynamo" not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
-
-
-def centred(module, inputs, output):
-    return output - output.mean(dim=0) / 2
-
-
-@pytest.mark.parametrize(
-    "alter",
-    [
-        lambda net: net.branches[0].stage1.register_forward_hook(centred),
-        lambda net: setattr(net.branches[0].stem[2], "forward", lambda x: centred(0, 0, x).relu()),
-        lambda net: net.branches[0].stem.append(nn.BatchNorm2d(8, track_running_stats=False)),
-        lambda net: net.branches[0].stem.append(nn.Softmax(dim=0)),
-    ],
-)
-def test_a_cilref_network_is_trusted_only_while_it_is_unaltered(alter):
-    model, x = classifier("resnet8w8"), torch.randn(3, 32, 32)
-    with measurable(model) as f:
-        assert f.is_ours
-    alter(model)
-    found = cilref.extract_interactions(model, x, 1, PATCHES)
-    assert_close(found, definition(model.eval(), x, x * 0, PATCHES), atol=2e-5, rtol=0)

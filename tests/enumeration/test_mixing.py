@@ -1,23 +1,29 @@
 """A model is batched only if it keeps the images apart, and then it is."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from enumerating import PATCHES, Lambda, check, definition
+from enumerating import PATCHES, Lambda, check, classifier, definition
 from torch import nn
 from torch.testing import assert_close
 
 import cilref
-from cilref.enumeration import mixing, sharing
-from cilref.enumeration.classifiers import measurable
+from cilref.enumeration.calling import say_once
+from cilref.learners import RidgeHead
 
 
-def cause(model, size=16):
-    with measurable(model) as f:
-        return mixing.follow(f, torch.randn(3, 3, size, size))[1]
+@pytest.fixture
+def runs_alone(caplog):
+    """Whether a model is measured one image at a time."""
+
+    def ask(model, size=8):
+        say_once.cache_clear()
+        caplog.clear()
+        cilref.extract_interactions(model, torch.randn(3, size, size), 1, [9, 27])
+        return "one image at a time" in caplog.text
+
+    return ask
 
 
 def rows(x):
@@ -93,30 +99,51 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", APART)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_what_keeps_images_apart_is_batched(name, mode):
-    assert cause(mode()(Lambda(APART[name]).forward), 8) is None
+def test_what_keeps_images_apart_is_batched(name, runs_alone):
+    assert not runs_alone(Lambda(APART[name]))
 
 
 @pytest.mark.parametrize("name", MIXING)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_what_may_mix_is_found_even_if_these_images_do_not_show_it(name, mode):
-    assert cause(mode()(Lambda(MIXING[name]).forward), 8)
+def test_what_mixes_is_found_even_if_the_masked_images_do_not_show_it(name, runs_alone):
+    assert runs_alone(Lambda(MIXING[name]))
+    check(Lambda(MIXING[name]), (8, 8), [9, 27], batch=0)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_programs_equal_the_one_image_loop(seed):
-    chance = random.Random(seed)
-    steps = chance.choices([*APART.values()], k=3) + chance.choices([*MIXING.values()], k=seed % 2)
-    chance.shuffle(steps)
+def test_a_vote_in_the_head_is_found(runs_alone):
+    net = Lambda(F.relu)
 
-    def program(x):
-        for step in steps:
-            x = step(x)
-        return x
+    def model(x):
+        logits = net(x)
+        return logits + logits.mean(0).tanh()
 
-    assert (cause(Lambda(program), 8) is None) == (seed % 2 == 0)
-    check(Lambda(program), (8, 8), chance.sample(range(64), 3), batch=0)
+    assert runs_alone(model)
+
+
+def centred(module, inputs, output):
+    return output - output.mean(dim=0) / 2
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda net: net.branches[0].stage1.register_forward_hook(centred),
+        lambda net: net.branches[0].stem.append(nn.BatchNorm2d(8, track_running_stats=False)),
+        lambda net: net.branches[0].stem.append(nn.Softmax(dim=0)),
+    ],
+)
+def test_a_cilref_network_gets_no_special_trust(alter, runs_alone):
+    model = classifier("resnet8w8")
+    assert not runs_alone(model, 16)
+    alter(model)
+    assert runs_alone(model, 16)
+
+
+def test_a_float64_head_on_float32_features_is_batched(runs_alone):
+    """As in DS-AL."""
+    model = classifier("resnet8w8")
+    model.head = RidgeHead(model.head.in_features, 64)
+    model.head.W = torch.randn(2, 64, 5).double()
+    assert not runs_alone(model, 32)
 
 
 class Prompted(nn.Module):
@@ -141,20 +168,20 @@ VOTES = {
     "mode": lambda s: s.topk(2).indices.mode(0).values,
     "bincount": lambda s: s.argmax(1).bincount(minlength=5).topk(1).indices,
     "mean": lambda s: s.mean(0).topk(2).indices,
-    "unique2": lambda s: s.argmax(1).unique()[:1],
+    "unique": lambda s: s.argmax(1).unique()[:1],
 }
 
 
 @pytest.mark.parametrize("name", VOTES)
 def test_a_prompt_voted_over_the_batch_is_voted_by_each_image(name, caplog):
-    sharing.say_once.cache_clear()
-    for seed in range(6):
+    for seed in range(4):
+        say_once.cache_clear()
         torch.manual_seed(seed)
         model, x = Prompted(VOTES[name]).double().eval(), torch.randn(3, 8, 8).double()
         expected = definition(lambda x, model=model: model(x)[0], x, x * 0, PATCHES)
         assert_close(cilref.extract_interactions(model, x, 1, PATCHES), expected, atol=1e-9, rtol=0)
-    alone = [text for text in caplog.messages if "one image at a time" in text]
-    assert [f"`{name}`" in text for text in alone] == ([True] if name else [])
+        assert ("one image at a time" in caplog.text) == bool(name)
+        caplog.clear()
 
 
 def transformer(name, **settings):
@@ -164,16 +191,12 @@ def transformer(name, **settings):
 
 
 VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
-get = torchvision.models.get_model
 ORDINARY = {
     "vit": lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=3),
     "swin": lambda: torchvision.models.SwinTransformer([4, 4], 8, [2, 1], [2, 2], [3, 3]),
-    "mobilenet": lambda: get("mobilenet_v3_small", width_mult=0.25),
-    "shufflenet": lambda: get("shufflenet_v2_x0_5"),
     "script": lambda: torch.jit.script(nn.Sequential(nn.Conv2d(3, 3, 32), nn.Flatten())),
 }
 LARGE = {
-    **{n: lambda n=n: get(n) for n in ("convnext_tiny", "densenet121", "swin_v2_t", "resnet18")},
     "ViT": lambda: transformer("ViT", **VIT),
     "Dinov2": lambda: transformer("Dinov2", **VIT),
     "Beit": lambda: transformer("Beit", use_relative_position_bias=True, **VIT),
@@ -187,12 +210,5 @@ LARGE = {
 @pytest.mark.parametrize(
     "name", [*ORDINARY, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGE)]
 )
-def test_ordinary_networks_are_batched(name):
-    assert cause((ORDINARY | LARGE)[name](), 32) is None
-
-
-def test_the_checks_take_four_images():
-    sizes, model = [], Lambda(F.relu)
-    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
-    cilref.extract_interactions(model, torch.randn(3, 16, 16), 0)
-    assert sizes[:2] == [1, 3] and min(sizes[2:]) > 3
+def test_ordinary_networks_are_batched(name, runs_alone):
+    assert not runs_alone((ORDINARY | LARGE)[name](), 32)

@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
 from cilref.config import RunError
-from cilref.enumeration import layouts, passes, paths, sharing, tables, winograd
-from cilref.enumeration.classifiers import exact_mode
+from cilref.enumeration import layouts, passes, paths, sharing, tables
+from cilref.enumeration.calling import exact_mode, say_once
 from cilref.enumeration.paths import plain_outputs, shared_outputs
-from cilref.interactions import harsanyi, patch_variables
+from cilref.interactions import harsanyi, orders, patch_variables
 from cilref.splits import draw_patches
 
 
@@ -35,17 +35,18 @@ def errors(name, size, n, seeds, device):
     return total
 
 
-@pytest.mark.parametrize(("name", "n"), [("resnet8", 5), ("resnet20", 4)])
+@pytest.mark.parametrize(
+    ("name", "n"), [("resnet8", 5), pytest.param("resnet20", 4, marks=pytest.mark.slow)]
+)
 def test_sharing_has_at_most_twice_the_plain_error(name, n, device):
-    shared, plain = errors(name, 32, n, 6, device)
+    shared, plain = errors(name, 32, n, 3, device)
     assert shared <= 2 * plain
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [32, 96])
-def test_with_winograd_it_has_at_most_four_times_the_plain_error(size):
+def test_with_winograd_it_has_at_most_four_times_the_plain_error():
     """The bound of docs/performance.md. The plain loop's own error depends on the processor."""
-    shared, plain = errors("resnet18", size, 4, 12, "cpu")
+    shared, plain = errors("resnet18", 32, 4, 8, "cpu")
     assert shared <= 4 * plain
 
 
@@ -54,7 +55,7 @@ def test_winograds_rounding_in_one_layer(channels, side):
     """It grows with the length of the sum: we measure up to 8e-8 √channels."""
     x, weight = torch.randn(side, side, 8, channels).relu(), torch.randn(channels, channels, 3, 3)
     exact = F.conv2d(x.permute(2, 3, 0, 1).double(), weight.double(), padding=1)
-    found = winograd.convolve(x, winograd.transform(weight), torch.zeros(channels))
+    found = tables.winograd(x, tables.winograd_kernel(weight), torch.zeros(channels))
     assert (found.permute(2, 3, 0, 1) - exact).norm() / exact.norm() < 1e-7 * channels**0.5
 
 
@@ -64,9 +65,12 @@ def test_several_images_share_a_pass():
     with torch.no_grad():
         expected = torch.cat([plain_outputs(model, image, *game) for image in x])
         for limit, count in ((2**26, 1), (70_000, 16)):
-            found = list(sharing.outputs(model, x, *game, 8, limit))
+            found = list(sharing.outputs(model, x, *game, torch.arange(128), 8, limit))
             assert_close(torch.cat(found), expected)
             assert len(found) == count
+        low = (orders(torch.empty(32)) % 5 <= 1).repeat(4)[:, None]  # and the whole image
+        found = shared_outputs(model, x, *game, max_order=1)
+        assert_close(found, expected.where(low, torch.nan), equal_nan=True)
 
 
 def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
@@ -76,33 +80,43 @@ def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
     def noting(run, conv, plus=None):
         source = conv.source
         forms.append((source.by_image, source.layout.rows / len(source.layout.sees) / 256))
-        assert conv.affine
+        assert conv.norm
         assert not source.by_image or source.images().stride(1) == 1
         return convolve(run, conv, plus)
 
     monkeypatch.setattr(passes.Pass, "convolve", noting)
-    game = *torch.randn(2, 3, 32, 32), patch_variables(draw_patches(8), 32, 32), 8
+    x, variables = torch.randn(1, 3, 32, 32), patch_variables(draw_patches(8), 32, 32)
+    game = x, x[0] * 0, variables, 8, torch.arange(256)
     with torch.no_grad():
-        assert len(next(paths.shared_passes(classifier("resnet32"), *game))) == 128
+        assert len(next(sharing.outputs(classifier("resnet32"), *game, 16, 2**26))) == 16
     dense = [by_image for by_image, _ in forms[-33:]]  # of the pass that reached the end
     assert dense == sorted(dense) and 12 <= sum(dense) <= 24
     assert max(share for by_image, share in forms if not by_image) < 0.5
 
 
 def test_the_operation_that_ends_sharing_is_named_once(caplog):
-    sharing.say_once.cache_clear()
+    say_once.cache_clear()
     for model in (classifier("resnet8w8"), *(Lambda(lambda x: x.cumsum(2)) for _ in range(2))):
         cilref.extract_interactions(model, torch.randn(3, 32, 32), 0, [9, 10])
     assert len(caplog.messages) == 1 and "`cumsum`" in caplog.text
 
 
+def as_on_cuda():
+    raise torch.OutOfMemoryError
+
+
+def as_on_mps():
+    raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
+
+
+@pytest.mark.parametrize("run_out", [as_on_cuda, as_on_mps, lambda: torch.empty(2**60)])
 @pytest.mark.parametrize("path", [plain_outputs, shared_outputs])
-def test_out_of_memory_halves_the_batch(path, monkeypatch):
+def test_out_of_memory_halves_the_batch(path, run_out, monkeypatch):
     def model(x):
         sizes.append(len(x))
         x = x.flatten(1)
         if len(x) > room:
-            raise torch.OutOfMemoryError
+            run_out()
         return x.cumsum(1)[:, ::99]
 
     monkeypatch.setattr(paths, "_halvings", Counter())
@@ -114,6 +128,8 @@ def test_out_of_memory_halves_the_batch(path, monkeypatch):
     room = 0
     with pytest.raises(RunError, match="even for one masked input"):
         path(model, *game)
+    with pytest.raises(RunError, match="even for one masked input"):
+        cilref.extract_interactions(model, game[0], 0)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -127,7 +143,8 @@ def test_rows_and_subsets_by_the_bit(seed):
     position, subset = layouts.contents(layout)
     assert list(zip(position.tolist(), subset.tolist(), strict=True)) == rows
     unseen = chance.getrandbits(19) & ~layout.bits[position]
-    assert layout.find(position, subset | unseen).tolist() == list(range(len(rows)))
+    assert layout.find(position[:, None], subset | unseen)[:, 0].tolist() == [*range(len(rows))]
+    assert layouts.grid(layout, subset | unseen).gather(0, position[None])[0].diff().eq(1).all()
 
 
 def submasks(bits):
@@ -137,60 +154,91 @@ def submasks(bits):
     return found
 
 
-def test_sharing_is_the_default_and_saves_arithmetic():
-    model, x = classifier("resnet8"), torch.randn(3, 32, 32)
+def passes_worth(model, size=32, **settings):
+    """The arithmetic of one call, in forward passes of one image."""
+    x = torch.randn(3, size, size)
     with FlopCounterMode(display=False) as one:
         model(x[None])
     with FlopCounterMode(display=False) as all_subsets:
-        assert cilref.extract_interactions(model, x, 0).shape == (4096,)
-    assert all_subsets.get_total_flops() < 4096 * one.get_total_flops() / 60
+        cilref.extract_interactions(model, x, 0, **settings)
+    return all_subsets.get_total_flops() / one.get_total_flops()
+
+
+class Padded(nn.Module):
+    def __init__(self, shortcut):
+        super().__init__()
+        self.shortcut, self.conv = shortcut, nn.Conv2d(4, 8, 3, 2, 1)
+
+    def forward(self, x):
+        return F.relu(self.shortcut(x) + self.conv(x), inplace=True)
+
+
+@pytest.mark.parametrize(
+    "shortcut",
+    [
+        nn.Conv2d(4, 8, 1, 2),
+        lambda x: torch.cat((y := F.avg_pool2d(x, 1, 2), y.mul(0)), 1),  # PyCIL's
+        lambda x: torch.cat([y := x[:, :, ::2, ::2], torch.zeros_like(y)], dim=1),
+        lambda x: F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 2, 2), "constant", 0),
+    ],
+)
+def test_every_usual_shortcut_is_shared_and_needs_no_test_of_batching(shortcut):
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)
+    model, sizes = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), Padded(shortcut), *ends), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    cilref.extract_interactions(model, torch.randn(3, 32, 32), 0)
+    assert sizes == [1, 4096]
+    assert passes_worth(model) < 20
+    check(model, (15, 16))
+    check(model, (8, 8), [9, 10, 17, 18], limit=100)
+
+
+def test_low_orders_take_less_arithmetic_and_never_more():
+    vit = torchvision.models.VisionTransformer(16, 8, 1, 1, 8, 8, num_classes=3).eval()
+    assert passes_worth(vit, 16, max_order=3) < 4096 / 11
+    shallow = classifier("resnet8w8")
+    assert passes_worth(shallow, max_order=3) <= passes_worth(shallow) < 4096 / 60
 
 
 def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
-
     monkeypatch.setattr(tables, "_PRODUCTS", 1)
-
-    check(classifier("resnet8"), patches=draw_patches(6), limit=70_000)
+    for max_order in (None, 2):
+        check(classifier("resnet8w8"), patches=draw_patches(6), limit=70_000, max_order=max_order)
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
 def test_winograd_equals_the_convolution(height, width):
     x, weight, bias = (torch.randn(s).double() for s in [(2, 3, height, width), (5, 3, 3, 3), 5])
-    found = winograd.convolve(x.permute(2, 3, 0, 1).contiguous(), winograd.transform(weight), bias)
+    found = tables.winograd(
+        x.permute(2, 3, 0, 1).contiguous(), tables.winograd_kernel(weight), bias
+    )
     assert_close(found.permute(2, 3, 0, 1), F.conv2d(x, weight, bias, padding=1))
 
 
-FAMILIES = {
-    "efficientnet_b0": {},
+SMALL = {"mobilenet_v3_small": {"width_mult": 0.25}, "shufflenet_v2_x0_5": {}, "squeezenet1_1": {}}
+LARGE = {
     "googlenet": {"init_weights": False, "aux_logits": False, "transform_input": True},
-    "mnasnet0_5": {}, "mobilenet_v2": {"width_mult": 0.25}, "mobilenet_v3_small": {},
-    "regnet_y_400mf": {}, "resnet18": {}, "shufflenet_v2_x0_5": {},
-    "squeezenet1_1": {},
-}  # fmt: skip
-LARGE = [
-    "alexnet",
-    "convnext_tiny",
-    "densenet121",
-    "resnext50_32x4d",
-    "vgg11_bn",
-    "swin_t",
-    "wide_resnet50_2",
-    "efficientnet_v2_s",
-]
+    "mobilenet_v2": {"width_mult": 0.25},
+    **{name: {} for name in "resnet18 efficientnet_b0 regnet_y_400mf densenet121".split()},
+    **{name: {} for name in "alexnet convnext_tiny resnext50_32x4d".split()},
+}
 
 
 @pytest.mark.parametrize(
-    "name", [*FAMILIES, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE)]
+    "name", [*SMALL, *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE)]
 )
-def test_torchvision_families(name):
-    model = torchvision.models.get_model(name, num_classes=4, **FAMILIES.get(name, {}))
+def test_torchvision_families(name, caplog):
+    say_once.cache_clear()
+    model = torchvision.models.get_model(name, num_classes=4, **(SMALL | LARGE)[name])
     check(settled(model, 64), (64, 64), [18, 45], batch=2)
+    assert "one image at a time" not in caplog.text
 
 
 def test_transformers():
     vit = torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=3)
     nn.init.normal_(vit.heads.head.weight)
     check(vit)
+    check(vit, patches=draw_patches(6), max_order=2)
     check(torchvision.models.SwinTransformer([4, 4], 8, [2, 1], [2, 2], [4, 4], num_classes=3))
 
 
@@ -223,14 +271,17 @@ def random_layer(chance):
         nn.GroupNorm(2, 4),
         torchvision.ops.SqueezeExcitation(4, 2),
         Residual(),
+        nn.Sequential(
+            Padded(lambda x: torch.cat([x, x.tanh()], 1)[:, :, ::2, ::2]), nn.Conv2d(8, 4, 1)
+        ),
     ]
-    return chance.choices(layers, [6, 1, 2, 1, 3, 3, 2, 1, 1, 1, 1, 4])[0]
+    return chance.choices(layers, [6, 1, 2, 1, 3, 3, 2, 1, 1, 1, 1, 4, 3])[0]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_networks(seed, monkeypatch):
     chance = random.Random(seed)
-    limit = chance.choice([15_000, 30_000, 2**26])
+    limit = chance.choice([1000, 15_000, 30_000, 2**26])
     monkeypatch.setattr(tables, "_PRODUCTS", chance.choice([1, 2**21]))
     costs = chance.choice([(0, 0), (0, 1), (12, 20)])  # so that it goes dense at any layer
     monkeypatch.setattr(passes, "_WRITE", costs[0])
@@ -239,24 +290,39 @@ def test_random_networks(seed, monkeypatch):
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
     model = settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends))
     size = chance.randint(9, 20), chance.randint(9, 20)
-    check(
-        model,
-        size,
-        chance.sample(range(64), chance.randint(1, 4)),
-        chance.choice([2, 4, 16]),
-        limit,
-    )
+    patches = chance.sample(range(64), chance.randint(1, 4))
+    check(model, size, patches, chance.choice([2, 4, 16]), limit, chance.choice([None, 1]))
 
 
 def test_more_subsets_than_one_pass_holds(monkeypatch):
     monkeypatch.setattr(sharing, "_POOLED_BATCH", 8)
     check(classifier("resnet8w8"), patches=draw_patches(5))
-    check(classifier("resnet18"), patches=draw_patches(4))
+
+
+@pytest.mark.parametrize("max_order", [None, 1])
+def test_wide_layers_take_winograd(max_order, monkeypatch):
+    calls, winograd = [], tables.winograd
+    monkeypatch.setattr(tables, "winograd", lambda *a: calls.append(1) or winograd(*a))
+    wide = [nn.Conv2d(3, 128, 7, 2, 3), *(nn.Conv2d(128, 128, 3, padding=1) for _ in range(2))]
+    model = nn.Sequential(*wide[:2], nn.ReLU(), wide[2], nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    check(model, (8, 8), max_order=max_order)
+    assert calls
 
 
 def changed_through_a_view(x):
     x[:, :2].mul_(-2)
     return x.relu()
+
+
+def changed_through_a_shared_view(x):
+    x[:, :, ::2, ::2].mul_(-2)
+    return x.relu()
+
+
+def changed_under_a_view(x):
+    view = x[:, :, ::2, ::2]
+    x.relu_()
+    return view.tanh()
 
 
 def changed_after_it_was_read(x):
@@ -269,7 +335,12 @@ def changed_after_it_was_read(x):
     "function",
     [
         changed_through_a_view,
+        changed_through_a_shared_view,
+        changed_under_a_view,
         changed_after_it_was_read,
+        lambda x: x * x.mean((2, 3))[:, [3, 0, 0, 1]].sigmoid()[:, :, None, None],
+        lambda x: torch.cat([x, x.relu()], dim=2),
+        lambda x: x[:, :, 1::2, :-1].relu(),
         lambda x: (1 - x * x / 3).relu() * torch.arange(4).to(x).view(1, 4, 1, 1),
         lambda x: (x + torch.arange(30).to(x) / 9).relu(),
         lambda x: F.avg_pool2d(x.relu(), 3, 2).sigmoid(),

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import cilref
 from cilref.enumeration import sharing
-from cilref.interactions import harsanyi, harsanyi_literal, log_odds, patch_variables
+from cilref.interactions import harsanyi_literal, log_odds, orders, patch_variables, subset_sums
 from cilref.networks import Network, linear, resnet
 
 PATCHES = [9, 30, 27, 54]
@@ -43,22 +43,18 @@ def definition(model, x, baseline, patches, label=1):
     return harsanyi_literal(torch.stack(values))
 
 
-def check(model, size=(32, 32), patches=PATCHES, batch=4, limit=2**26):
+def check(model, size=(32, 32), patches=PATCHES, batch=4, limit=2**26, max_order=None):
     """Both the public call, and the sharing path with no check to fall back on."""
     model, (x, baseline) = model.double().eval(), torch.randn(2, 3, *size).double()
-    expected = definition(model, x, baseline, patches)
-    assert_close(
-        cilref.extract_interactions(model, x, 1, patches, baseline), expected, atol=1e-9, rtol=0
-    )
+    expected, n = definition(model, x, baseline, patches), len(patches)
+    low = orders(expected) <= (max_order or n)
+    found = cilref.extract_interactions(model, x, 1, patches, baseline, max_order)
+    assert_close(found, expected.where(low, torch.nan), atol=1e-9, rtol=0, equal_nan=True)
     if batch:
+        game = x[None], baseline, patch_variables(patches, *size), n, low.nonzero()[:, 0]
         with torch.no_grad():
-            variables, n = patch_variables(patches, *size), len(patches)
-            passes = sharing.outputs(
-                model, x[None], baseline, variables, n, min(batch, 2**n), limit
-            )
-            assert_close(
-                harsanyi(log_odds(torch.cat(list(passes)), 1)), expected, atol=1e-9, rtol=0
-            )
+            logits = torch.cat(list(sharing.outputs(model, *game, min(batch, 2**n), limit)))
+        assert_close(log_odds(logits, 1), subset_sums(expected)[low], atol=1e-9, rtol=0)
 
 
 class Lambda(nn.Module):
