@@ -4,7 +4,6 @@ A section takes some models' pools. Where it sets one against the others, the fi
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,31 +28,39 @@ def comparison(runs: Sequence[Run]) -> Report:
     """Every section that these runs allow, against the first run's model."""
     pools, notes = pooling.pooled(runs)
     scored = [results for pool in pools for results in pool.results if results]
-    base = pools[0]
-    sections: list[Section] = [accuracies]
-    if all(results.pairs for results in scored):
-        if len(pools) > 1:
-            sections += [partial(less_forgetting, view="share"), less_forgetting]
-        sections += [strengths, forgotten_and_preserved, really_lost, low_against_others]
-    printed = [block for section in sections for block in section(pools)]
+    base, several, measured = pools[0], len(pools) > 1, all(results.pairs for results in scored)
+    ended = all(results.finished and results.steps == scored[0].steps for results in scored)
 
-    sections = []
-    if len(pools) > 1 and all(r.finished and r.steps == scored[0].steps for r in scored):
-        sections.append(parts_of_delta_fm)
-    if len(pools) > 1 and all(results.learned for results in scored):
-        sections.append(more_learning)
-    if all(results.forget for results in scored):
-        sections += [partial(forgotten_and_preserved, view="share"), beyond_chance, ratios]
-    if all(results.salient is not None for results in scored):
-        sections.append(sparsity)
-    blocks = printed + [block for section in sections for block in section(pools)]
+    def blocks_of(sections: dict[Section, bool]) -> list[Table | Chart]:
+        return [block for section in sections if sections[section] for block in section(pools)]
 
-    if len(pools) > 1 and (room := ceiling(base).mean()).isfinite():
+    printed = blocks_of(
+        {
+            accuracies: True,
+            smaller_share_forgotten: several and measured,
+            less_forgetting: several and measured,
+            strengths: measured,
+            forgotten_and_preserved: measured,
+            really_lost: measured,
+            low_against_others: measured,
+        }
+    )
+    blocks = printed + blocks_of(
+        {
+            shares: measured,
+            beyond_chance: measured,
+            ratios: measured,
+            parts_of_delta_fm: several and ended,
+            more_learning: several and all(results.learned for results in scored),
+            sparsity: all(results.salient is not None for results in scored),
+        }
+    )
+    if several and (room := ceiling(base).mean()).isfinite():
         notes.append(f"ΔFM cannot pass its ceiling, 1 − FM = {room:.2f}.")
         notes.append("A model that learns less has less to lose: read FM beside just learned.")
     return Report(
         name="compare",
-        title=f"Compared with {base.name}" if len(pools) > 1 else base.name,
+        title=f"Compared with {base.name}" if several else base.name,
         data=scored[0].data,
         scale=" and ".join(sorted({results.scale for results in scored})),
         blocks=blocks,
@@ -111,8 +118,12 @@ def forgotten_and_preserved(pools: Sequence[Pool], view: str = "mean") -> Blocks
         yield chart(title, series, "forgetting", [pool], unit=VIEWS[view], **levels)
 
 
+def shares(pools: Sequence[Pool]) -> Blocks:
+    return forgotten_and_preserved(pools, "share")
+
+
 def beyond_chance(pools: Sequence[Pool]) -> Blocks:
-    each = {pool.name: pool.parts("share") for pool in pools}
+    each = {pool.name: pool.parts("share") for pool in [*pools[1:], pools[0]]}
     series = {name: preserve - chance for name, (_, preserve, chance) in each.items()}
     yield chart("Preserved beyond chance", series, "forgetting", pools, unit=VIEWS["share"])
 
@@ -153,12 +164,17 @@ def really_lost(pools: Sequence[Pool]) -> Blocks:
 
 
 def less_forgetting(pools: Sequence[Pool], view: str = "mean") -> Blocks:
-    """Figures 3, 4 and 6. Models start from different strengths, which the shares allow for."""
+    """Figures 3, 4 and 6."""
     base, *others = pools
     series = {pool.name: less_forgotten(base, pool, view) for pool in others}
     quantity = "Eq. 6 as shares" if view == "share" else "ΔI_forget (Eq. 6)"
     title = f"{quantity}; above 0 forgets less than {base.name}"
     yield chart(title, series, "delta_forget", pools, unit=VIEWS[view])
+
+
+def smaller_share_forgotten(pools: Sequence[Pool]) -> Blocks:
+    """Models start from different strengths, which the shares allow for."""
+    return less_forgetting(pools, "share")
 
 
 def more_learning(pools: Sequence[Pool]) -> Blocks:
@@ -170,9 +186,9 @@ def more_learning(pools: Sequence[Pool]) -> Blocks:
 
 
 def strengths(pools: Sequence[Pool]) -> Blocks:
-    """Figure 5."""
+    """Figure 5. The baseline comes last, so that the others keep the colours of Eq. 6's charts."""
     if pools[0].probing.probes:
-        series = {pool.name: pool.strength for pool in pools}
+        series = {pool.name: pool.strength for pool in [*pools[1:], pools[0]]}
         yield chart("Strength of each order", series, "strength", pools)
 
 

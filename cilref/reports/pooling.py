@@ -96,14 +96,10 @@ def pooled(runs: Sequence[Run]) -> tuple[list[Pool], list[str]]:
         model[seed] = run
     seeds = sorted(set.intersection(*map(set, models)))
     groups = [[model[seed] for seed in seeds] for model in models]
+    notes = [seeds_note(seeds)]
     if not seeds:
-        groups, note = [[run] for run in runs], "The runs are not paired: no seed has every model."
-    elif len(seeds) == 1:
-        note = "There is one seed, and so no interval. Runs of more seeds are pooled."
-    else:
-        note = f"Values are the mean of seeds {', '.join(map(str, seeds))} ± its 95% interval. "
-        note += "A difference is between runs of the same seed."
-    notes = [note]
+        groups = [[run] for run in runs]
+        notes = ["The runs are not paired, since no seed has a run of every model."]
     if left := [run.folder.name for run in runs if not any(run in group for group in groups)]:
         notes.append(f"Left out, since some model lacks their seed: {', '.join(left)}.")
 
@@ -128,6 +124,15 @@ def pooled(runs: Sequence[Run]) -> tuple[list[Pool], list[str]]:
         Pool(name, scored[group[0]].config, probing, group, [scored[run] for run in group])
         for name, group in zip(names, groups, strict=True)
     ], notes
+
+
+def seeds_note(seeds: Sequence[int]) -> str:
+    if len(seeds) == 1:
+        return "This is one seed, so with no interval and no seed control. More seeds give both."
+    return (
+        f"Values are the mean of seeds {', '.join(map(str, seeds))} ± its 95% interval. "
+        "A difference is between runs of the same seed."
+    )
 
 
 def _model(run: Run) -> Identity:
@@ -172,10 +177,8 @@ def _on_pairs(results: Results, shared: set[tuple[int, int]]) -> Results:
     if shared == results.later_pairs.keys():
         return results
     kept = [pair for pair in results.pairs if pair.t <= pair.k or (pair.k, pair.t) in shared]
-    undefined = [None] * results.probing.orders
-    each = {
-        k: tensor([p or undefined for p in results.later_pairs[k].view("mean")]) for k in shared
-    }
+    undefined, pairs = [None] * results.probing.orders, results.later_pairs
+    each = {key: tensor([p or undefined for p in pairs[key].view("mean")]) for key in shared}
     parts = as_parts(mean_over_steps(each)) if each else Parts()
     return replace(results, **vars(parts), **vars(Fall()), pairs=kept)
 

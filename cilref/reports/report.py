@@ -28,7 +28,7 @@ UNRELIABLE = "unreliable: rounding error is over 10%"
 _CSV_COLUMNS = "data scale block row column value ci95 sd seed topic unit note settings".split()
 # Control characters, marks that reverse the text, and the bytes of a name that was not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_Entry = tuple[Any, str, Any, float | None, Values | None, str]
+_Entry = tuple[Any, ...]  # for the CSV: row, column, value, error, each seed's value, and a note
 
 
 def printable(value: Any) -> Any:
@@ -66,7 +66,7 @@ class Table(_Printable):
         """The rows as they are shown, each number with its spread."""
 
         def text(i: int, j: int) -> str:
-            _, _, value, error, samples, star = self._entry(i, j)
+            value, error, samples, star = self._cell(i, j)
             spread = _sd(samples) if self.shows_sd else error
             shown = cell_text(value, self.style) + star
             return shown if spread is None else f"{shown} ±{cell_text(spread, self.style)}"
@@ -74,27 +74,17 @@ class Table(_Printable):
         return [[text(i, j) for j in range(len(row))] for i, row in enumerate(self.rows)]
 
     def entries(self) -> Iterator[_Entry]:
-        """For the CSV: row, column, value, error, samples and note."""
+        """A row is named by its leading columns that hold text in every row, or by its first."""
+        words = [all(isinstance(cell, str) for cell in c) for c in zip(*self.rows, strict=True)]
+        labels = 1 if all(words) else max(words.index(False), 1)
         for i, row in enumerate(self.rows):
-            yield from (self._entry(i, j) for j in range(self._labels(), len(row)))
+            for j in range(labels, len(row)):
+                yield ", ".join(map(str, row[:labels])), self.columns[j], *self._cell(i, j)
 
-    def _entry(self, i: int, j: int) -> _Entry:
-        name = ", ".join(map(str, self.rows[i][: self._labels()]))
+    def _cell(self, i: int, j: int) -> tuple[Any, float | None, Values | None, str]:
         error = self.errors[i][j] if self.errors else None
         samples = self.samples[i][j] if self.samples else None
-        return (
-            name,
-            self.columns[j],
-            self.rows[i][j],
-            error,
-            samples,
-            "*" * ([i, j] in self.starred),
-        )
-
-    def _labels(self) -> int:
-        """How many leading columns name a row: those with text in every row, or else the first."""
-        words = [all(isinstance(cell, str) for cell in c) for c in zip(*self.rows, strict=True)]
-        return 1 if all(words) else max(words.index(False), 1)
+        return self.rows[i][j], error, samples, "*" if [i, j] in self.starred else ""
 
 
 @dataclass
@@ -133,7 +123,6 @@ class Chart(_Printable):
         return f"~{order}" if order in self.rounded else str(order)
 
     def entries(self) -> Iterator[_Entry]:
-        """For the CSV: order, series, value, error, samples and note."""
         levels = {"seed control": self.control, "by chance": self.chance, "strength": self.whole}
         for name, values in (*self.series.items(), *levels.items()):
             errors, seeds = self.errors.get(name), self.samples.get(name)

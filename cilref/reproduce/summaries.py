@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from cilref.config import PENALTIES, Options
 from cilref.reports import comparing
 from cilref.reports.comparing import Blocks, Section
-from cilref.reports.pooling import FAILS, HOLDS, OPEN, Pool, judge, table
+from cilref.reports.pooling import FAILS, HOLDS, OPEN, Pool, judge, seeds_note, table
 from cilref.reports.report import Chart, Report, Table
 from cilref.reports.views import NEAR_ZERO
 from cilref.reproduce import rules
@@ -25,31 +24,31 @@ Columns = dict[tuple[str, str], Column]  # by backbone and split
 
 
 def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
-    """A command prints only ΔFM of a table, and only the verdicts of the claims."""
     found, blank = columns(plans, request.options), heading(request, plans)
-    blocks: list[Table | Chart]
     if request.is_table:
-        printed = stability(found, plans)
-        sections = comparing.accuracies, comparing.parts_of_delta_fm, comparing.strengths
-        blocks = [*printed, *(b for w, own in _by_learner(found) for b in placed(sections, own, w))]
-        said = [what_the_table_shows(found)]
+        filled = _table(blank, found, plans)
     elif request.name == "claims":
-        printed, evidence = _claims(request, plans, found)
-        blocks, said = [*printed, *evidence], [_seeds(request), _READINGS]
-        if request.options.scale != "paper":
-            said.append("A small network neither confirms nor refutes the paper at its own scale.")
+        filled = _claims(blank, found, plans, request)
     else:
         sections = _FIGURES[request.name]
         blocks = [b for w, own in found.items() for b in placed(sections, [*own.values()], w)]
-        printed, said = blocks, [f"The paper's claim: {request.target.claim}", _seeds(request)]
+        said = [f"The paper's claim: {request.target.claim}", seeds_note(blank.seeds)]
+        filled = replace(blank, blocks=blocks, notes=said)
     pools = [pool for column in found.values() for pool in column.values()]
-    known = plans[0].notes if request.is_table else []  # the command began by printing them
-    said += [
-        *notes,
-        *(note for note in comparing.closing_notes(printed, pools) if note not in known),
-    ]
-    said += [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
-    return replace(blank, blocks=blocks, notes=said, printed=len(printed))
+    closing = comparing.closing_notes(filled.blocks[: filled.printed], pools)
+    if request.is_table:  # the command began by saying how much of the data it uses
+        closing = [note for note in closing if note not in plans[0].notes]
+    failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
+    return replace(filled, notes=[*filled.notes, *notes, *closing, *failures])
+
+
+def _table(blank: Report, found: Columns, plans: Sequence[Plan]) -> Report:
+    """A command prints only ΔFM and one sentence. The accuracies behind it are saved."""
+    sections = comparing.accuracies, comparing.parts_of_delta_fm, comparing.strengths
+    tables = stability(found, plans)
+    rest = [block for where, own in _by_learner(found) for block in placed(sections, own, where)]
+    notes = [what_the_table_shows(found)]
+    return replace(blank, blocks=[*tables, *rest], notes=notes, printed=len(tables))
 
 
 def so_far(request: Request, plans: Sequence[Plan]) -> Report | None:
@@ -118,7 +117,7 @@ def stability(found: Columns, plans: Sequence[Plan]) -> list[Table]:
     return tables
 
 
-def _delta_fm(column: Column, learner: str) -> dict[str, torch.Tensor]:
+def _delta_fm(column: Column, learner: str) -> dict[str, Tensor]:
     if not (plain := column.get(Model(learner))):
         return {}
     penalised = {kept: column[Model(learner, penalty)] for kept, penalty in PENALTIES.items()}
@@ -158,19 +157,10 @@ def _by_learner(found: Columns) -> Iterable[tuple[tuple[str, str], list[Pool]]]:
             yield where, [column[Model(learner, p)] for p in (None, *PENALTIES.values())]
 
 
-def _seeds(request: Request) -> str:
-    if request.seeds == 1:
-        return "This is one seed, so with no interval and no seed control: --seeds 3 gives both."
-    return (
-        f"Values are the mean of {request.seeds} seeds ± its 95% interval. A difference is between "
-        "runs of the same seed."
-    )
-
-
-def _claims(request: Request, plans: Sequence[Plan], found: Columns) -> tuple[list[Any], list[Any]]:
-    """The verdicts of each column, and the tables and charts behind them."""
+def _claims(blank: Report, found: Columns, plans: Sequence[Plan], request: Request) -> Report:
+    """A command prints only each column's verdicts. The tables and charts behind them are saved."""
     names = {plan.options.learner: plan.config.learner for plan in plans}  # FILE.py has no path
-    judged, evidence = [], list[Any]()
+    judged, evidence = [], list[Table | Chart]()
     for where, column in found.items():
         parts, place = {}, ", ".join(where)
         for number, models in claim_models(request).items():
@@ -182,7 +172,14 @@ def _claims(request: Request, plans: Sequence[Plan], found: Columns) -> tuple[li
             evidence += placed(_EVIDENCE[number], [*own.values()], where)
         evidence += placed([comparing.accuracies], [*column.values()], where)
         judged.append(verdicts(f"Verdicts, under our reading of the paper ({place})", parts))
-    return judged, evidence
+    notes = [
+        seeds_note(blank.seeds),
+        "A reading is one way to settle what the paper leaves open. A claim holds if the 95% "
+        "interval of each of its parts lies inside the claimed range. docs/rules.md has the rules.",
+    ]
+    if blank.scale != "paper":
+        notes.append("A small network neither confirms nor refutes the paper at its own scale.")
+    return replace(blank, blocks=[*judged, *evidence], notes=notes, printed=len(judged))
 
 
 def verdicts(title: str, claims: Mapping[int, list[Part]]) -> Table:
@@ -228,16 +225,11 @@ def _parts_by_learner(pools: Sequence[Pool]) -> Blocks:
         yield from comparing.parts_of_delta_fm([p for p in pools if p.config.learner == learner])
 
 
-_READINGS = (
-    "A reading is one way to settle what the paper leaves open. A claim holds if the 95% interval "
-    "of each of its parts lies inside the claimed range. docs/rules.md has the rules."
-)
-_SHARES = partial(comparing.forgotten_and_preserved, view="share")
-_EQ_6: list[Section] = [comparing.less_forgetting, partial(comparing.less_forgetting, view="share")]
+_EQ_6: list[Section] = [comparing.less_forgetting, comparing.smaller_share_forgotten]
 _FIGURES: dict[str, Sequence[Section]] = {
     "figure 2": [
         comparing.forgotten_and_preserved,
-        _SHARES,
+        comparing.shares,
         comparing.beyond_chance,
         comparing.ratios,
         comparing.low_against_others,
@@ -252,7 +244,7 @@ _FIGURES: dict[str, Sequence[Section]] = {
 _EVIDENCE: dict[int, Sequence[Section]] = {
     1: [comparing.sparsity],
     2: [comparing.forgotten_and_preserved],
-    3: [_SHARES, comparing.beyond_chance],
+    3: [comparing.shares, comparing.beyond_chance],
     4: _EQ_6,
     5: [*_EQ_6, comparing.more_learning],
     6: [strengths_both_ways],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cilref import splits
 from cilref.config import LEARNERS, PENALTIES, SCALES, InputError, Options
-from cilref.data.ave_files import Ave
+from cilref.data.arrays import Ave
 from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.folders import Folder
 from cilref.data.sources import Source

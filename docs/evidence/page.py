@@ -183,8 +183,11 @@ def draw() -> None:
 
     pools = {claim: [*models_of(claim).values()] for claim in (2, 4, 6)}
     sections = {
-        "forgetting": comparing.forgotten_and_preserved(pools[2], "share"),
-        "learners": [b for v in ("mean", "share") for b in comparing.less_forgetting(pools[4], v)],
+        "forgetting": comparing.shares(pools[2]),
+        "learners": [
+            *comparing.less_forgetting(pools[4]),
+            *comparing.smaller_share_forgotten(pools[4]),
+        ],
         "penalty": summaries.strengths_both_ways(pools[6]),
     }
     for name, blocks in sections.items():

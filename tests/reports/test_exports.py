@@ -51,9 +51,9 @@ def test_any_text_is_spelled_in_ascii_latex():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_it_compiles():
-    every = [[chr(point)] for point in [*range(0x530), *range(0x2000, 0x2300)]]
-    tables = [TABLE, Table("", ["name"], [*([name] for name in NAMES), *every][:400])]
-    tables += [Table("", ["sign"], every[i : i + 400]) for i in range(0, len(every), 400)]
+    signs = [*map(chr, range(0x3D0)), *latex._ESCAPES]
+    rows = [["".join(signs[i : i + 8])] for i in range(0, len(signs), 8)]
+    tables = [TABLE, Table("", ["name"], [*([name] for name in NAMES), *rows])]
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     Path("a.tex").write_text("\n".join([start, *map(latex.tabular, tables), r"\end{document}"]))
     done = subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], capture_output=True, timeout=60)

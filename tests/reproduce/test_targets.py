@@ -8,7 +8,7 @@ import pytest
 from conftest import SMALL, blocks, pictures, results
 from PIL import Image
 
-from cilref.data.ave_files import FILES
+from cilref.data.arrays import AVE_FILES
 from cilref.extensions.ave import _AveData
 from cilref.runs.store import find_runs
 
@@ -125,7 +125,7 @@ def test_figure_6_on_generated_features(cli):
         },
     }
     Path("ave").mkdir()
-    for what, name in FILES.items():
+    for what, name in AVE_FILES.items():
         np.save(f"ave/{name}", content[what])
     assert "--trust-pickle" in cli("reproduce", "--figure", 6, "--data", "ave", code=2)
     cli("reproduce", "--figure", 6, "--data", "ave", "--trust-pickle", "--epochs", 20, "--lr", 0.02)
