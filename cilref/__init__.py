@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 
 _MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
 _NAMES = {
-    "extract_interactions": "enumeration",
+    "extract_interactions": "enumeration.paths",
     "draw_interactions": "reports.strongest",
     "Tracker": "external.tracker",
     "analyze": "external.analysis",

@@ -94,7 +94,6 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 def _analyze(arguments: Namespace, console: Console) -> None:
     from cilref.external import analysis, weights
-    from cilref.runs import experiment
 
     options, files = grammar.options(arguments), arguments.checkpoints
     if missing := [file for file in files if not file.is_file()]:
@@ -102,13 +101,15 @@ def _analyze(arguments: Namespace, console: Console) -> None:
     if not (options.data and options.split):
         raise InputError("analyze needs the --data and the --split that the networks learned")
     plan = analysis.plan_for(options, len(files), arguments.name)
-    given = analysis.Given(
-        plan, *weights.from_files(arguments.model, files, arguments.weights, partial(say, console))
+    build, code = weights.from_files(
+        arguments.model, files, arguments.weights, partial(say, console)
     )
-    data = given.prepare(arguments.mean, arguments.std, arguments.original_ids, arguments.out)
-    with Meter([given.plan], console) as meter:
-        experiment.complete(given, data, meter.look)
-    _show_run(given.plan.run, console)
+    prepared = analysis.prepare(
+        plan, build, code, arguments.mean, arguments.std, arguments.original_ids, arguments.out
+    )
+    with Meter([prepared.plan], console) as meter:
+        prepared.measure(meter.look)
+    _show_run(prepared.plan.run, console)
 
 
 def _compare(arguments: Namespace, console: Console) -> None:

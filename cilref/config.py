@@ -101,7 +101,7 @@ class Options:
     device: str | None = _flag(None, "cpu, cuda, cuda:N or mps (default: CUDA if there is one)")
     learner: str = _flag("finetune", f"{', '.join(LEARNERS)}, or FILE.py:Class[,name=value…]")
     split: str | None = _flag(None, "b0-T, b50-T or sizes such as 6+2+2 (default b0-5)")
-    backbone: str | None = _flag(None, "the ResNet", choices=tuple(BACKBONES))
+    backbone: str | None = _flag(None, "the network to train", choices=tuple(BACKBONES))
     penalty: tuple[float, float] | None = _flag(
         None, "train with Eq. 10", type=float, nargs=2, metavar=("M1", "M2"), within=(0, 1)
     )
@@ -117,7 +117,10 @@ class Options:
     size: int = _count("the side of the images, in pixels", 8, MAX_SIZE, default=32)
     class_list: str | None = _flag(None, "a file that names the classes to use", metavar="FILE")
     class_order: tuple[str, ...] | None = _flag(
-        None, "names or ids in learning order, or `sorted`", nargs="+", metavar="CLASS"
+        None,
+        "names or ids in learning order, or `sorted`; begin with names: or ids: if it is unclear",
+        nargs="+",
+        metavar="CLASS",
     )
     cross_entropy: str = _flag("new", "the logits in finetune's loss", choices=("new", "all"))
     batchnorm: str = _flag(
@@ -130,7 +133,9 @@ class Options:
     )
     mixed_precision: bool = _flag(False, "train in bfloat16 on a GPU", action="store_true")
     trust_pickle: bool = _flag(False, "read AVE's files, which can run code", action="store_true")
-    init: str = _flag("scratch", "where bsil, dslda and fetril start: see docs/factors.md")
+    init: str = _flag(
+        "scratch", "the backbone's start: scratch, moco, a hub name or a file[:partial|:full]"
+    )
     init_epochs: int | None = _count("their first step's epochs, from scratch or by moco", 1)
     pseudo_count: float = _flag(
         1.0, "bsil's count for old classes", type=float, within=(1e-30, 1e9)
@@ -143,8 +148,14 @@ class Options:
     patches: tuple[int, ...] | None = _flag(
         None, "cells of the 8×8 grid", type=int, nargs="+", metavar="CELL", within=(0, 63)
     )
-    other_cells: str = _flag("visible", "cells that are no patch", choices=("visible", "masked"))
-    precision: str = _flag("float32", "of the enumeration", choices=("float32", "float64"))
+    other_cells: str = _flag(
+        "visible",
+        "whether the cells that are not patches stay visible",
+        choices=("visible", "masked"),
+    )
+    precision: str = _flag(
+        "float32", "the floating-point type of the masked passes", choices=("float32", "float64")
+    )
     max_order: int | None = _count("measure only orders 1 to N, in far fewer passes", 1, 16)
 
     def __post_init__(self) -> None:

@@ -7,23 +7,25 @@ import importlib.util
 import io
 import json
 import os
-import pickle
 import re
-import signal
 import sys
-import threading
 import time
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 from cilref.config import InputError, digest
 
+_BAD_CONTENT = ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error
+
 
 class Damaged(Exception):
-    """A file is missing, cut short, or holds more than tensors. One that can't be read is not."""
+    """A stored file is missing, or fails its checksum."""
 
 
 @contextmanager
@@ -48,24 +50,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Ctrl+C waits for the block's end. zipfile would turn it into an error of its own."""
-    held: list[int] = []
-    gets_signals = threading.current_thread() is threading.main_thread()
-    with ExitStack() as handlers:
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            if gets_signals and signal.getsignal(stop) is signal.default_int_handler:
-                handlers.callback(signal.signal, stop, signal.default_int_handler)
-                signal.signal(stop, lambda number, _: held.append(number))
-        yield
-    if held:
-        raise KeyboardInterrupt
-
-
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     with replacing(path) as stream:
-        stream.write(json.dumps(value, allow_nan=False, indent=1).encode())
+        stream.write(json.dumps(value, allow_nan=False, indent=indent).encode())
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
@@ -88,22 +75,53 @@ def write_tensors(path: Path, value: Any) -> None:
         stream.write(buffer.getbuffer())
 
 
+def write_array(path: Path, array: Any) -> None:
+    """An .npy file has no checksum of its own, so its CRC-32 follows it. NumPy ignores that."""
+    import numpy as np
+
+    np.save(buffer := io.BytesIO(), array)
+    with replacing(path) as stream:
+        stream.write(buffer.getvalue() + _checksum(buffer.getvalue()))
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], compressed: bool = False) -> None:
+    import numpy as np
+
+    save, buffer = np.savez_compressed if compressed else np.savez, io.BytesIO()
+    with ThreadPoolExecutor(1) as pool:  # out of reach of Ctrl+C, which zipfile turns into an error
+        pool.submit(save, buffer, **arrays).result()
+    with replacing(path) as stream:
+        stream.write(buffer.getbuffer())
+
+
+def read_checked(path: Path) -> io.BytesIO:
+    """The content of an .npy file, or of a zip archive such as .npz and .pt, if it is sound."""
+    import numpy as np
+
+    try:
+        content = io.BytesIO(raw := path.read_bytes())
+        if path.suffix == ".npy":
+            np.lib.format.read_array(content)
+            end = content.tell()
+            is_sound = raw[end:] in (_checksum(raw[:end]), b"")  # earlier releases wrote none
+        else:
+            is_sound = zipfile.ZipFile(content).testzip() is None
+    except (FileNotFoundError, *_BAD_CONTENT) as error:
+        raise Damaged(path) from error
+    if not is_sound:
+        raise Damaged(path)
+    return io.BytesIO(raw)
+
+
 def read_tensors(path: Path) -> Any:
     """Onto the CPU, without running any code from the file."""
     import torch
 
-    try:
-        return torch.load(io.BytesIO(path.read_bytes()), map_location="cpu", weights_only=True)
-    except (FileNotFoundError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
-        if isinstance(error, RuntimeError) and _is_intact(path):
-            raise  # the fault is the machine's, as when memory runs out
-        raise Damaged(path) from error
+    return torch.load(read_checked(path), map_location="cpu", weights_only=True)
 
 
-def _is_intact(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(n.endswith("/data.pkl") for n in archive.namelist()) and not archive.testzip()
-    return False
+def _checksum(raw: bytes) -> bytes:
+    return zlib.crc32(raw).to_bytes(4)
 
 
 def digests(state: Mapping[str, Any]) -> dict[str, str]:
@@ -152,11 +170,11 @@ def load_object(spec: str) -> Any:
     """Run `my_file.py:name`. Only a command line may name it, never a run folder."""
     path, name = python_file(spec)
     found = importlib.util.spec_from_file_location(f"user_{digest(str(path.resolve()))}", path)
-    assert found and found.loader
+    assert found
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     sys.path.append(str(path.resolve().parent))  # for the modules beside it
     try:
-        found.loader.exec_module(module)
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # never a stale .pyc
     except Exception as error:
         raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):

@@ -260,7 +260,3 @@ def features_of(network: Any, data: Data, images: Tensor, batch_size: int) -> Te
     """What the head reads for these training images: unaugmented, in eval mode. -> [N, D]."""
     batches = data.batches(data.train, images.split(batch_size))
     return torch.cat([network.eval().features(x) for x, _ in batches])
-
-
-def learning_state(module: nn.Module) -> Callable[[], dict[str, Tensor]]:
-    return lambda: trainable_state(module)

@@ -3,7 +3,6 @@
 import importlib.util
 import pickle
 import re
-import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cilref.config import InputError
-from cilref.files import Damaged, read_tensors
+from cilref.files import Damaged
 
 _T = TypeVar("_T")
 _USUAL_OBJECTS = (  # for the format before PyTorch 1.6, whose objects torch cannot list
@@ -40,8 +39,8 @@ def read(path: Path) -> Saved:
         else:
             objects = _objects_in(path) if start.startswith(b"PK") else _USUAL_OBJECTS
             with torch.serialization.safe_globals([(_stand_in(name), name) for name in objects]):
-                content = read_tensors(path)
-    except (Damaged, LookupError, TypeError, AttributeError, struct.error) as error:
+                content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
         raise InputError(
             f"{path} is damaged, or holds something that only its own code can rebuild. "
             "Checkpoints load with weights_only=True, so save model.state_dict() with torch.save"

@@ -17,7 +17,7 @@ from cilref import interactions, learners
 from cilref.config import LEARNERS, Options
 from cilref.data.ave_files import FILES
 from cilref.data.choosing import open_source
-from cilref.runs import checkpoints, measuring, planning, setup
+from cilref.runs import checkpoints, planning, setup
 from cilref.runs.store import Run
 from cilref.training import learn_steps
 
@@ -239,13 +239,10 @@ def test_a_function_of_a_model_on_another_device_than_the_image(kind, half, requ
     assert_close(found, expected, atol=2e-5, rtol=0)
 
 
-def test_a_gpu_takes_eight_probes_in_a_pass_and_measures_as_the_cpu(train, cuda, monkeypatch):
-    stacks, shared = [], measuring.shared_outputs
-    monkeypatch.setattr(measuring, "shared_outputs", lambda *a: stacks.append(a[1]) or shared(*a))
-    flags = "--split", "4+4", "--probes", 11, "--learner", "der"
+def test_a_gpu_measures_as_the_cpu(train, cuda):
+    flags = "--split", "4+4", "--probes", 3, "--learner", "der"
     train("run", *flags, "--device", "cuda")
     on_gpu = results("run")
-    assert [len(x) for x in stacks if x.dtype == torch.float32] == [8] * 2 * 2 * 2
-    train("run", *flags, "--precision", "float64")  # branches × steps × groups, above
+    train("run", *flags, "--precision", "float64")
     for key in ("forget", "learned"):
         assert results("run")[key] == pytest.approx(on_gpu[key], abs=1e-3)

@@ -1,26 +1,41 @@
 """Whether a file of tensors is damaged rests on the file, and never on an error's words."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from cilref.files import Damaged, read_tensors, write_tensors
+from cilref.files import (
+    Damaged,
+    read_checked,
+    read_tensors,
+    write_array,
+    write_arrays,
+    write_tensors,
+)
 
 
-def test_a_folder_may_be_called_memory(train):
-    train("runs/memory-200")
-    assert Path("runs/memory-200/step-3.pt").exists()
-
-
-def test_a_missing_a_cut_and_a_foreign_file_are_damaged():
+def test_a_missing_and_a_cut_file_are_damaged():
     write_tensors(file := Path("out of memory.pt"), {"a": torch.ones(99)})
     file.write_bytes(file.read_bytes()[:-30])
-    np.savez("arrays.npz", a=[1])
-    for path in (Path("no memory.pt"), file, Path("arrays.npz")):
+    for path in (Path("no memory.pt"), file):
         with pytest.raises(Damaged):
             read_tensors(path)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+def test_no_changed_byte_gives_other_numbers(name):
+    file, array = Path(name), np.random.RandomState(0).randn(8)
+    write_array(file, array) if name == "a.npy" else write_arrays(file, {"a": array}, True)
+    assert np.array_equal(np.load(file) if name == "a.npy" else np.load(file)["a"], array)
+    whole = file.read_bytes()
+    for i in range(len(whole)):
+        file.write_bytes(whole[:i] + bytes([whole[i] ^ 0x41]) + whole[i + 1 :])
+        with suppress(Damaged):
+            found = np.load(read_checked(file))
+            assert np.array_equal(found if name == "a.npy" else found["a"], array)
 
 
 def test_a_sound_file_that_cannot_be_loaded_is_not(monkeypatch):

@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,15 @@ from cilref.config import ANALYSED, ANALYZE_OPTIONS, RUNS, InputError, Options, 
 from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
 from cilref.data.tensors import Data, as_normalisation
-from cilref.enumeration.classifiers import exact_mode, logits_of
-from cilref.enumeration.modes import Widening
+from cilref.enumeration.calling import measurable
 from cilref.files import digests
 from cilref.runs import experiment, naming, planning, setup
-from cilref.runs.estimates import Costs
-from cilref.runs.journal import RunJournal
-from cilref.runs.origin import Origin
-from cilref.runs.probes import Probes
-from cilref.runs.results import Results
-from cilref.runs.scores import Scores
+from cilref.runs.images import DataImages
+from cilref.runs.measuring import Foreign
+from cilref.runs.planning import Plan
+from cilref.runs.progress import Listener, Progress
+from cilref.runs.recorder import Recorder
 from cilref.runs.store import Run
-from cilref.splits import step_classes
 
 _Build = Callable[[list[int]], nn.Module]  # from the class counts of the steps so far
 
@@ -51,143 +47,136 @@ def analyze(
     """
     if unknown := set(options) - set(ANALYZE_OPTIONS):
         raise TypeError(f"analyze() has no option {min(unknown)!r}")
-    if (order := options.get("class_order")) is not None:
-        options["class_order"] = (order,) if isinstance(order, str) else tuple(map(str, order))
+    options = {key: v.tolist() if hasattr(v, "tolist") else v for key, v in options.items()}
+    if options.get("class_order") is not None:
+        options["class_order"] = tuple(map(str, np.ravel(options["class_order"])))
     if not isinstance(split, str):
         split = "+".join(map(str, np.ravel(split)))
     if not all(np.ndim(patch) == 0 for patch in options.get("patches") or ()):
         raise InputError("analyze takes single cells as patches: for groups, use cilref.Tracker")
     _check_distinct(models)
     plan = plan_for(Options(data=str(data), split=split, **options), len(models), name)
-    given = Given(plan, lambda steps: models[len(steps) - 1], [*map(repr, models)])
-    experiment.complete(given, given.prepare(mean, std, original_ids, Path(out)), lambda _: None)
-    for note in given.notes(given.plan.run.scored()):
+    networks = lambda steps: models[len(steps) - 1], [*map(repr, models)]
+    analysis = prepare(plan, *networks, mean, std, original_ids, Path(out))
+    analysis.measure()
+    for note in analysis.plan.run.scored().notes:
         warnings.warn(note, stacklevel=2)
-    return given.plan.run.read("results.json")
+    return analysis.plan.run.read("results.json")
 
 
-def plan_for(options: Options, networks: int, name: str | None = None) -> planning.Plan:
+def plan_for(options: Options, networks: int, name: str | None = None) -> Plan:
     """No scale cuts the data here: the networks have learned all the classes of their split."""
     probes = 10 if options.probes is None else options.probes
     options = replace(options, scale="small", probes=probes)
     plan = planning.plan(options, open_source(options), RUNS)
     if networks != len(steps := plan.config.steps):
         raise InputError(f"split {options.split} has {len(steps)} steps, for {networks} networks")
+    if not plan.source.has_test_images:
+        raise InputError(
+            f"{options.data} has no test images, and the networks may have trained on all the "
+            "others. Add a test folder, a test.txt, or x_test and y_test"
+        )
     if options.data == "cifar100":
         cifar.download()
-    config = replace(plan.config, learner=ANALYSED, backbone="external", epochs=None, memory=0)
-    return replace(plan, config=replace(config, name=name))
+    untrained = {"epochs": None, "memory": 0, "head_decay": "plain"}
+    config = replace(plan.config, learner=ANALYSED, backbone="external", name=name, **untrained)
+    return replace(plan, config=config)
 
 
 @dataclass
-class Given(Origin):
-    """Networks that are only measured. `code` is what identifies them besides their weights."""
-
+class Analysis:
+    plan: Plan
+    data: Data
     build: _Build
-    code: list[str]
+    columns: list[int]  # of the logits, for each class in learning order
 
-    def prepare(self, mean: Any, std: Any, original_ids: bool, out: Path | None) -> Data:
-        """Try every network before anything is written, and name the run after them."""
-        plan, classes = self.plan, self.plan.config.classes
-        data = _normalised(setup.data(plan, setup.device(plan.options.device)), mean, std)
-        ids = listed_classes(plan.options, plan.source) if original_ids else classes
-        self._outputs, weights = [ids.index(name) for name in classes], []
-        for t in range(1, len(plan.config.steps) + 1):
-            weights.append(digest(digests(self._network(t, data).state_dict())))
-        source = digest([self.code, weights, self._outputs, data.mean.tolist(), data.std.tolist()])
-        config = replace(plan.config, source=source)
-        self.plan = replace(plan, config=config, run=Run(out or RUNS / naming.folder_name(config)))
-        self.plan.run.check(config, data.fingerprint)
-        if self.plan.run.has_begun() and self.plan.run.saved().config.source == source:
-            self._check_outputs(data)
-        return data
+    def measure(self, listen: Listener | None = None) -> None:
+        run = self.plan.run
+        with run.writing(patience=2):
+            run.check(self.plan.config, self.data.fingerprint)
+            self._check_outputs()
+            if experiment.is_finished(self.plan):
+                return
+            plan, progress = experiment.with_stored_probing(self.plan), Progress(run, 0, 1, listen)
+            with experiment.recording(plan, self.data, progress) as recorder:
+                for t in range(1, len(plan.config.steps) + 1):
+                    recorder.add_step(self.network(t), scored_before=True)
 
-    def networks(self, data: Data, journal: RunJournal) -> Iterator[tuple[nn.Module, bool]]:
-        for t in range(1, len(self.plan.config.steps) + 1):
-            journal.begin(t)
-            yield self._network(t, data), True
+    def network(self, t: int) -> Foreign:
+        steps, device = list(self.plan.config.steps[:t]), self.data.device
+        with torch.random.fork_rng(devices=[]):
+            model = self.build(steps.copy())
+        if any(weight.device != device for weight in model.parameters()):
+            model = _copy(model).to(device)
+        return Foreign(model, self.columns[: sum(steps)])
 
-    def costs(self) -> Costs:
-        return Costs(images=[], training=[], measuring=1)
-
-    def check_finished(self) -> None:
-        pass
-
-    def notes(self, results: Results) -> Iterator[str]:
-        def guessing(accuracy: float | None, classes: int) -> bool:
-            return classes > 1 and (accuracy or 0) < 1 / classes + min(1 / classes, 0.15)
-
-        if steps := ", ".join(
-            str(k + 1)
-            for k, new in enumerate(step_classes(results.steps)[: results.steps_done])
-            if guessing(results.accuracy[k][k], new.stop)
-            or guessing(results.within_step_accuracy[k][k], len(new))
-        ):
-            yield (
-                f"Warning: accuracy is near chance on the classes just learned at step {steps}. "
-                "Likely causes: the class order (--class-order), the normalisation (--mean, "
-                "--std), the input size (--size), a head in the data's own order (--original-ids), "
-                "the --split, or checkpoints out of order."
-            )
-
-    def _check_outputs(self, data: Data) -> None:
+    def _check_outputs(self) -> None:
         """Equal weights are not enough: a tensor or a setting outside them may have changed."""
-        config, run = self.plan.config, self.plan.run
-        probing, earlier = run.saved().probing, run.earlier_results()
-        probes, scores = Probes.of(run, probing), Scores(config, data, None)
-        variables, baseline = data.variables(probing.patches), data.baseline
-        games = {}
-        for k in range(1, len(config.steps) + 1):
-            with suppress(InputError, KeyError):  # it is not measured yet, damaged, or no image
-                probe = probes.probe(k, 0)
-                x = data.normalise(torch.from_numpy(probe["image"]).permute(2, 0, 1))
-                if probing.other_cells == "masked":
-                    x = x.where(variables.to(x.device) != 0, baseline)
-                games[k] = x, baseline, variables, int(probe["label"])
-        for t in range(1, len(config.steps) + 1):
-            network, same = self._network(t, data), True
-            if probed := [k for k in games if probes.has(k, 0, t)]:
-                with exact_mode(network):
-                    same = all(probes.came_from(k, 0, t, network, *games[k]) for k in probed)
-            elif earlier and t <= earlier.steps_done:
-                scores.add(t, network, scored_before=False)
-                saved = [row[t - 1] for row in earlier.accuracy[:t]]
-                same = scores.accuracy[:t, t - 1].tolist() == saved
-            if not same:
+        run = self.plan.run
+        if not run.earlier_results():
+            return
+        run.tidy()
+        images = DataImages(self.plan.config, self.data)
+        stored = Recorder(run, run.saved(), images, Progress(run, 0, 0))
+        for t in range(1, len(self.plan.config.steps) + 1):
+            if not stored.holds(t, self.network(t)):
                 raise InputError(
                     f"network {t} gives other outputs than {run.folder} holds, from the same "
                     "weights: something outside its state_dict has changed. Use another --out"
                 )
 
-    def _network(self, t: int, data: Data) -> nn.Module:
-        steps = list(self.plan.config.steps[:t])
-        with torch.random.fork_rng(devices=[]):
-            model = _SeenClasses(_copy(self.build(steps.copy())), self._outputs[: sum(steps)])
-            _try(model.to(data.device, torch.float32).eval(), data, t)
-        return model
+
+def prepare(
+    plan: Plan,
+    build: _Build,
+    code: list[str],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    original_ids: bool,
+    out: Path | None,
+) -> Analysis:
+    """Try every network before anything is written, and name the run after them.
+
+    `code` is what identifies the networks besides their weights.
+    """
+    data = _normalised(setup.data(plan, setup.device(plan.options.device)), mean, std)
+    ids = listed_classes(plan.options, plan.source) if original_ids else plan.config.classes
+    analysis = Analysis(plan, data, build, [ids.index(name) for name in plan.config.classes])
+    steps = range(1, len(plan.config.steps) + 1)
+    weights = [_try(analysis.network(t), data, t) for t in steps]
+    source = digest([code, weights, analysis.columns, data.mean.tolist(), data.std.tolist()])
+    config = replace(plan.config, source=source)
+    run = Run(out or RUNS / naming.folder_name(config))
+    run.check(config, data.fingerprint)
+    return replace(analysis, plan=replace(plan, config=config, run=run))
 
 
-class _SeenClasses(nn.Module):
-    """The logits of the classes seen so far, even from a head that has all classes at once."""
-
-    def __init__(self, model: nn.Module, outputs: list[int]) -> None:
-        super().__init__()
-        self.model, self.outputs = model, outputs
-        self.has_half = True  # beyond its weights, as in `x.half()`; `_try` finds out
-
-    def forward(self, x: Tensor) -> Tensor:
-        with Widening() if self.has_half else nullcontext():
-            logits = logits_of(self.model(x.contiguous()), len(x))
-        if logits.shape[1] < (needed := max(self.outputs) + 1):
-            raise InputError(f"a network has {logits.shape[1]} outputs, for {needed} classes")
-        return logits[:, self.outputs]
+def _try(network: Foreign, data: Data, t: int) -> str:
+    """Run it on two images. -> a digest of its weights."""
+    x, _ = next(data.batches(data.test, [torch.arange(2)]))
+    try:
+        with measurable(network.model) as f:
+            outputs = f(x.contiguous()).shape[1]
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"network {t} fails on images {list(x.shape)}; is --size right? {error!r}"
+        ) from error
+    if outputs <= max(network.columns):
+        raise InputError(
+            f"network {t} has {outputs} outputs, for {max(network.columns) + 1} classes"
+        )
+    assert isinstance(network.model, nn.Module)
+    state = network.model.state_dict(prefix="model.")
+    return digest(digests({k: v.float() if v.is_floating_point() else v for k, v in state.items()}))
 
 
 def _check_distinct(models: Sequence[nn.Module]) -> None:
     instead = "To measure a model as it changes, or a function, use cilref.Tracker in your loop"
     if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
         raise InputError(f"analyze takes a list with a module for each step. {instead}")
-    first: dict[nn.Module, int] = {}
+    first: dict[Any, int] = {}
     for t, model in enumerate(models, 1):
         if not isinstance(model, nn.Module):
             raise InputError(f"network {t} is a {type(model).__name__}, not a module. {instead}")
@@ -210,24 +199,6 @@ def _copy(model: nn.Module) -> nn.Module:
     values = (value for module in model.modules() for value in vars(module).values())
     computed = [value for value in values if isinstance(value, Tensor) and not value.is_leaf]
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
-
-
-def _try(model: _SeenClasses, data: Data, t: int) -> None:
-    """Run it on two images. `Widening` is slow, so it stays only if it makes a difference."""
-    x, _ = next(data.batches(data.test, [torch.arange(2)]))
-    try:
-        with exact_mode(model):
-            widened, model.has_half = model(x), False
-            try:  # on a copy: a buffer may count calls, and the run is named after the buffers too
-                model.has_half = not torch.equal(_copy(model)(x), widened)
-            except RuntimeError:
-                model.has_half = True
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"network {t} fails on images {list(x.shape)}; is --size right? {error!r}"
-        ) from error
 
 
 def _normalised(data: Data, mean: Sequence[float] | None, std: Sequence[float] | None) -> Data:

@@ -3,10 +3,10 @@
 import copy
 import hashlib
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,15 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from cilref.config import MAX_SIZE, InputError, digest
+from cilref.config import MAX_SIZE, InputError, Probing, digest
 from cilref.data.tensors import draw_probes
-from cilref.interactions import GRID
+from cilref.interactions import GRID, patch_variables
+from cilref.runs.images import Probe
+from cilref.runs.probes import Probes
 
 _BATCH = 64  # for data that comes without a batch size
+_ROUNDS = 20  # a sampler may never end, so it draws this many times the data at most
+_LABEL_KEYS = {"label", "labels", "target", "targets", "y"}
 _OF_EVERYTHING = (
     torch_data.RandomSampler,
     torch_data.WeightedRandomSampler,
@@ -26,8 +30,20 @@ _OF_EVERYTHING = (
 )
 
 
+@dataclass(frozen=True)
+class TrackedStep:
+    labels: Sequence[int]  # of its classes, sorted
+    names: Sequence[str]
+    fingerprint: str  # of their test images
+
+
+def labels_of(steps: Sequence[TrackedStep]) -> list[int]:
+    """In learning order."""
+    return [label for step in steps for label in step.labels]
+
+
 @dataclass
-class Reading:
+class Pass:
     """One pass of a model over some data. An image is known by its content, not by its place."""
 
     data: Any
@@ -38,7 +54,7 @@ class Reading:
     mean: Tensor  # of the images
 
     @classmethod
-    def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Reading":
+    def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Pass":
         names: list[str] = []
         parts, total, shape = [], torch.zeros((), dtype=torch.float64), None
         for x, y in _batches(data):
@@ -61,23 +77,8 @@ class Reading:
         """Of the images of these classes, whatever their order and whatever lies between them."""
         return digest([[label, self._of_class(label)] for label in labels])
 
-    def scores(self, labels: Sequence[int], seen: Sequence[int]) -> list[float]:
-        """Of these classes: the accuracy among all `seen`, that among themselves, their images."""
-        if max(seen) >= (outputs := self.logits.shape[1]):
-            raise InputError(
-                f"a label is a column of the logits: there are {outputs}, and a label {max(seen)}"
-            )
-        z, y = self.logits[self.rows(labels)], self.labels[self.rows(labels)]
-        if not z[:, seen].amax(dim=1).isfinite().all():
-            raise InputError("the model's logits on the test data are not finite")
-        choices = torch.tensor(sorted(seen)), torch.tensor(labels)
-        right = [int((among[z[:, among].argmax(dim=1)] == y).sum()) for among in choices]
-        return [right[0] / len(y), right[1] / len(y), len(y)]
-
     def probes(self, labels: Sequence[int], count: int, seed: int) -> list[tuple[Tensor, int]]:
         """`count` (image, label) pairs of these classes, for which the data is read again."""
-        if not count:
-            return []
         members = [(name, label) for label in labels for name in self._of_class(label)]
         by_class = torch.arange(len(members)).split([int(self.rows([c]).sum()) for c in labels])
         chosen = [members[i] for i in draw_probes(by_class, count, seed).tolist()]
@@ -101,6 +102,45 @@ class Reading:
 
     def _of_class(self, label: int) -> list[str]:
         return sorted(self.names[i] for i in torch.where(self.labels == label)[0].tolist())
+
+
+@dataclass
+class LoaderImages:
+    """The `Images` of a tracked run, once its newest model has passed over each step's data."""
+
+    steps: list[TrackedStep]
+    passes: list[Pass]  # one for each step
+    baseline: Tensor
+    store: Probes
+
+    @property
+    def class_names(self) -> list[str]:
+        return [name for step in self.steps for name in step.names]
+
+    def variables(self, probing: Probing) -> Tensor:
+        return patch_variables(probing.patches, *self.baseline.shape[-2:])
+
+    def labels(self, k: int) -> Tensor:
+        found, seen = self.passes[k - 1], labels_of(self.steps)
+        own = found.labels[found.rows(self.steps[k - 1].labels)]
+        return torch.tensor([seen.index(label) for label in own.tolist()])
+
+    def logits(self, f: Callable[[Tensor], Tensor], t: int) -> Iterator[Tensor]:
+        for step, found in zip(self.steps, self.passes, strict=True):
+            yield found.logits[found.rows(step.labels)][:, labels_of(self.steps)]
+
+    def probes(self, k: int, probing: Probing) -> Iterator[Probe]:
+        """From the run's folder if it has them, which spares reading the data again."""
+        found, own = self.passes[k - 1], self.steps[k - 1].labels
+        count = min(probing.probes, int(found.rows(own).sum()))
+        try:
+            stored = [self.store.probe(k, i) for i in range(count)]
+        except InputError:
+            for x, label in found.probes(own, count, probing.seed):
+                saved = {"image": found.picture(x, own), "input": x}
+                yield Probe(x, labels_of(self.steps).index(label), saved)
+        else:
+            yield from (Probe(torch.from_numpy(p["input"]), int(p["label"]), {}) for p in stored)
 
 
 @contextmanager
@@ -133,10 +173,12 @@ def _loader(data: Any) -> Iterable[Any]:
             "the test data is one DataLoader or Dataset: join several by ConcatDataset"
         )
     if len(parts) == 2 and hasattr(parts[0], "shape"):
-        x, y = map(torch.as_tensor, data)
+        x, y = map(_tensor, data)
         if len(x) != len(y):
             raise InputError(f"the test data has {len(x)} inputs and {len(y)} labels")
         return zip(x.split(_BATCH), y.split(_BATCH), strict=True)
+    if parts and any(len(getattr(part, "shape", ())) == 4 for part in _parts(parts[0])):
+        return parts  # batches, as list(loader) gives them
     if isinstance(data, torch_data.Dataset | list) or hasattr(data, "__getitem__"):
         return torch_data.DataLoader(data, _BATCH)
     if isinstance(data, Iterator) or not isinstance(data, Iterable):
@@ -149,6 +191,8 @@ def _loader(data: Any) -> Iterable[Any]:
 
 def _in_order(loader: torch_data.DataLoader[Any]) -> Iterable[Any]:
     """A copy that gives each item once, and has its own sampler, generator and workers."""
+    if type(loader).__iter__ is not torch_data.DataLoader.__iter__:
+        return loader  # only it knows what its batches are, and where they end
     own, dataset = copy.copy(loader), loader.dataset
     vars(own).update(generator=None, persistent_workers=False, drop_last=False)
     if isinstance(dataset, torch_data.IterableDataset):
@@ -157,26 +201,30 @@ def _in_order(loader: torch_data.DataLoader[Any]) -> Iterable[Any]:
     if batches is None:  # the data set makes its own batches
         vars(own).update(sampler=sampler)
         return own
-    sampler = batches.sampler if type(batches) is torch_data.BatchSampler else chain(*batches)
-    if type(sampler) in _OF_EVERYTHING:
-        sampler = range(len(dataset))  # type: ignore[arg-type]
-    indices, size = sorted(set(map(int, sampler))), getattr(batches, "batch_size", None) or _BATCH
+    sampler = (
+        batches.sampler
+        if type(batches) is torch_data.BatchSampler
+        else chain.from_iterable(batches)
+    )
+    items = len(dataset)  # type: ignore[arg-type]
+    drawn = range(items) if type(sampler) in _OF_EVERYTHING else islice(sampler, _ROUNDS * items)
+    indices, size = sorted(set(map(int, drawn))), getattr(batches, "batch_size", None) or _BATCH
     vars(own).update(batch_sampler=torch_data.BatchSampler(indices, size, drop_last=False))
     return own
 
 
 def _inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     """From (x, y), (index, x, y) or (x, y, task): the first images, and what follows them."""
-    parts = list(batch) if isinstance(batch, tuple | list) else [batch]
+    parts = _parts(batch)
     shapes = [list(part.shape) if hasattr(part, "shape") else [] for part in parts]
     at = next((i for i, shape in enumerate(shapes[:-1]) if len(shape) in (3, 4)), None)
     if at is None or shapes[at + 1] not in (shapes[at][:1], [shapes[at][0], 1]):
         found = ", ".join(str(s or type(p).__name__) for s, p in zip(shapes, parts, strict=True))
         raise InputError(
-            "an item of the test data is (x, y), (index, x, y) or (x, y, task), with an image "
-            f"[C, H, W] and one label. A batch of these holds: {found}"
+            "an item of the test data is (x, y), (index, x, y), (x, y, task) or a dict with a "
+            f"'label', and has an image [C, H, W] and one label. A batch of these holds: {found}"
         )
-    x, y = (torch.as_tensor(part).detach().cpu() for part in parts[at : at + 2])
+    x, y = map(_tensor, parts[at : at + 2])
     if not x.is_floating_point():
         raise InputError(f"the images must be floats, as the model takes them, not {x.dtype}")
     if not all(GRID <= side <= MAX_SIZE for side in x.shape[-2:]):
@@ -186,6 +234,24 @@ def _inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     if (wrong := y[(y < 0) | (y != y.long())]).numel():
         raise InputError(f"a label is a column of the logits, so it cannot be {wrong[0]:g}")
     return x.to(torch.promote_types(x.dtype, torch.float32)), y.long().flatten()
+
+
+def _parts(batch: Any) -> list[Any]:
+    """Of a dict: its one entry that can be images, and then its one entry that is named a label."""
+    if not isinstance(batch, Mapping):
+        return list(batch) if isinstance(batch, tuple | list) else [batch]
+    images = [value for value in batch.values() if len(getattr(value, "shape", ())) in (3, 4)]
+    labels = [value for key, value in batch.items() if key in _LABEL_KEYS]
+    if len(images) != 1 or len(labels) != 1:
+        raise InputError(
+            f"an item of the test data has the keys {list(batch)}. It needs one entry of images, "
+            f"and one of {', '.join(sorted(_LABEL_KEYS))}. Or give (x, y) pairs"
+        )
+    return images + labels
+
+
+def _tensor(array: Any) -> Tensor:
+    return array.detach().cpu() if isinstance(array, Tensor) else torch.tensor(np.array(array))
 
 
 def _name(x: Tensor) -> str:

@@ -109,7 +109,8 @@ def forgotten_and_preserved(pools: Sequence[Pool], view: str = "mean") -> Blocks
         forget, preserve, chance = pool.parts(view)
         levels = {"chance": defined(chance.mean(dim=0))}
         if (seeds := pool.seed_control) is not None:
-            each = [as_parts(means).view(view)[0] or [None] * means.shape[1] for means in seeds]
+            n = len(pool.probing.patches)
+            each = [as_parts(means, n).view(view)[0] or [None] * means.shape[1] for means in seeds]
             levels["control"] = defined(tensor(each).mean(dim=0))
         if view == "share":
             levels["whole"] = defined(pool.parts()[:2].sum(dim=0).mean(dim=0))

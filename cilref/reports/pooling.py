@@ -166,7 +166,7 @@ def _check_comparable(one: Run, other: Run, scored: Mapping[Run, Results], paire
     elif differ(images, other_images) and (a.config.tracked or not reordered):
         reason = "data: other images, another size or preprocessing, or another baseline"
     elif alike != b.probing:
-        reason = f"how they are probed: {differences(alike, b.probing)}"
+        reason = f"how they are probed: {differences(vars(alike), vars(b.probing))}"
     else:
         return
     raise InputError(f"{one.folder.name} and {other.folder.name} differ in {reason}")
@@ -179,7 +179,7 @@ def _on_pairs(results: Results, shared: set[tuple[int, int]]) -> Results:
     kept = [pair for pair in results.pairs if pair.t <= pair.k or (pair.k, pair.t) in shared]
     undefined, pairs = [None] * results.probing.orders, results.later_pairs
     each = {key: tensor([p or undefined for p in pairs[key].view("mean")]) for key in shared}
-    parts = as_parts(mean_over_steps(each)) if each else Parts()
+    parts = as_parts(mean_over_steps(each), len(results.probing.patches)) if each else Parts()
     return replace(results, **vars(parts), **vars(Fall()), pairs=kept)
 
 

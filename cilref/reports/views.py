@@ -100,7 +100,7 @@ def seed_controls(run: Run, results: Results) -> Controls:
         means = noise.seed_controls(own, other, results)
     except InputError:  # a copy without its probes
         return {}
-    return {pair: as_parts(mean) for pair, mean in means.items()}
+    return {pair: as_parts(mean, own.n) for pair, mean in means.items()}
 
 
 def _other_seed(run: Run, results: Results) -> Run | None:

@@ -14,7 +14,6 @@ from cilref import forgetting
 from cilref.config import Probing
 from cilref.forgetting import strength
 from cilref.interactions import harsanyi
-from cilref.runs.planning import Plan
 from cilref.runs.probes import Probes, parts_by_order
 from cilref.runs.results import Results
 from cilref.runs.store import Run
@@ -36,10 +35,10 @@ def interval(values: Tensor) -> tuple[Tensor, Tensor]:
 def seed_control(one: Probes, other: Probes, k: int, count: int) -> Tensor:
     """Eq. 4 between two networks of step k that differ only in seed, on that step's probes.
 
-    Its `parts_by_order`, although neither network came from the other. -> [3, n].
+    Its `parts_by_order`, although neither network came from the other. -> [3, orders].
     """
     pairs = zip(one.effects(k, k, count), other.effects(k, k, count), strict=True)
-    return torch.cat([parts_by_order(a, b) for a, b in pairs]).mean(dim=0)
+    return torch.cat([parts_by_order(a, b) for a, b in pairs]).mean(dim=0)[:, : one.orders]
 
 
 def seed_controls(
@@ -52,15 +51,16 @@ def seed_controls(
     return dict([(None, forgetting.mean_over_steps(each)), *each.items()])
 
 
-def control_pairs(plan: Plan) -> dict[Probing, set[tuple[int, int]]]:
+def control_pairs(
+    probing: Probing, steps: int, both_ways: bool
+) -> dict[Probing, set[tuple[int, int]]]:
     """Further ways to measure, each with its pairs (step of the probes, step of the network)."""
-    probing, last = plan.probing, len(plan.config.steps)
-    own = {(k, k) for k in range(1, last + 1)}
-    wanted = {probing: own | {(k, last) for k, _ in own}}
-    if plan.both_ways:
+    own = {(k, k) for k in range(1, steps + 1)}
+    wanted = {probing: own | {(k, steps) for k, _ in own}}
+    if both_ways:
         wanted[other_way(probing)] = own
     if probing.precision == "float32":
-        wanted |= {_in_float64(plan.run, each, last): pairs for each, pairs in wanted.items()}
+        wanted |= {_in_float64(each, steps): pairs for each, pairs in wanted.items()}
     del wanted[probing]
     return wanted if probing.probes else {}
 
@@ -70,33 +70,35 @@ def other_way(probing: Probing) -> Probing:
 
 
 def rounding_floor(run: Run, probing: Probing, results: Results) -> Tensor:
-    """For each order, the mean |I in float32 − I in float64| as a share of the mean |I|. -> [n].
+    """For each order, the mean |I in float32 − I in float64| as a share of the mean |I|.
 
     It is over a few probes, under their own network and the last, normalised as Eq. 4 takes them.
+    It is NaN if none was measured in float64.
     """
     steps, counts = len(results.steps), results.probe_counts
-    few = _in_float64(run, probing, steps)
-    single, double, total = Probes.of(run, probing), Probes.of(run, few), torch.zeros(()).double()
+    few = _in_float64(probing, steps)
+    single, double, terms = Probes.of(run, probing), Probes.of(run, few), []
     for k, t in sorted({(own, later) for own in counts for later in (own, steps)}):
         probes = range(min(counts[k], few.probes))
-        measured = double.has(k, 0, t) and single.has(k, counts[k] - 1, t)
+        measured = double.has(k, probes[-1], t) and single.has(k, counts[k] - 1, t)
         if measured and (scale := single.normaliser(k, t, counts[k])) > 0:
-            found, exact = (
-                torch.stack([p.values(k, i, t) for i in probes]) for p in (single, double)
-            )
-            error = _error_by_order(found[:, _same_subsets(probing, few)] - exact, single.n)
-            total = total + torch.stack([error, strength(harsanyi(found))]).sum(dim=1) / scale
-    error, signal = total.expand(2, single.n)
+            found = torch.stack([single.values(k, i, t) for i in probes])
+            exact = torch.stack([double.values(k, i, t) for i in probes])
+            errors = found[:, _same_subsets(probing, few)] - exact
+            both = _error_by_order(errors, few, single.n), strength(harsanyi(found))
+            terms.append(torch.stack(both).sum(dim=1) / scale)
+    if not terms:
+        return torch.full((probing.orders,), torch.nan)
+    error, signal = torch.stack(terms).sum(dim=0)[:, : probing.orders]
     return (error / signal).where(error > 0, 0).clamp(max=1e6)
 
 
-def _in_float64(run: Run, probing: Probing, steps: int) -> Probing:
-    """What the floor rests on: four probes or more in all, and the subsets of a few patches.
-
-    A folder that already has the subsets of all its patches in float64 keeps to those.
-    """
+def _in_float64(probing: Probing, steps: int) -> Probing:
+    """What the floor rests on: four probes or more in all, and a few of their subsets."""
     whole = replace(probing, precision="float64", probes=min(probing.probes, math.ceil(4 / steps)))
-    if (n := len(probing.patches)) <= _FEW or Probes.of(run, whole).has(1, 0, 1):
+    if probing.max_order:
+        return replace(whole, max_order=min(probing.max_order, 2))
+    if (n := len(probing.patches)) <= _FEW:
         return whole
     return replace(whole, patches=tuple(probing.patches[i * n // _FEW] for i in range(_FEW)))
 
@@ -111,17 +113,16 @@ def _same_subsets(probing: Probing, few: Probing) -> Tensor:
     return subsets + rest if probing.other_cells == "visible" else subsets
 
 
-def _error_by_order(errors: Tensor, n: int) -> Tensor:
-    """From the errors of f on some patches' subsets, to those of I on n patches. -> [..., n].
+def _error_by_order(errors: Tensor, few: Probing, n: int) -> Tensor:
+    """From the errors of f on a few subsets, to those of I at every order of n patches.
 
     Each order sums twice as many independent errors as the one before, so its own is √2 times as
-    large. The few patches' top two orders have too few subsets to start that from.
+    large. Where there are fewer patches, their top two orders have too few subsets to start from.
     """
-    measured = strength(harsanyi(errors))
-    if measured.shape[-1] == n:
-        return measured
-    growth = 2 ** (torch.arange(1, n - _FEW + 3) / 2)
-    return torch.cat([measured[..., :-2], measured[..., -3:-2] * growth], dim=-1)
+    known = few.orders if len(few.patches) == n else few.orders - 2
+    measured = strength(harsanyi(errors))[..., :known]
+    growth = 2 ** (torch.arange(1, n - known + 1) / 2)
+    return torch.cat([measured, measured[..., -1:] * growth], dim=-1)
 
 
 @cache

@@ -5,9 +5,8 @@ the predictions in step-k/i-t.npz. t runs from k − 1, which is the extended ne
 the last step. A folder that serves only as a control has the outputs of a few probes alone.
 """
 
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,9 @@ import torch
 from torch import Tensor
 
 from cilref import forgetting, interactions
-from cilref.config import InputError, Probing, defined
-from cilref.files import replacing, uninterrupted
-from cilref.runs.results import Pair, Parts, Results
+from cilref.config import InputError, Probing, RunError, defined
+from cilref.files import Damaged, read_checked, write_array, write_arrays
+from cilref.runs.results import Fall, Pair, Parts
 from cilref.runs.store import Run
 
 
@@ -26,15 +25,15 @@ from cilref.runs.store import Run
 class Probes:
     folder: Path
     n: int
+    orders: int  # orders 1 to this one are measured, and the others' subsets are NaN
 
     @classmethod
     def of(cls, run: Run, probing: Probing) -> "Probes":
-        return cls(run.probes(probing), len(probing.patches))
+        return cls(run.probes(probing), len(probing.patches), probing.orders)
 
     def save(self, name: str, **arrays: Any) -> None:
-        if not zipfile.is_zipfile(path := self.folder / f"{name}.npz"):
-            with uninterrupted(), replacing(path) as stream:
-                np.savez(stream, **{k: v for k, v in arrays.items() if v is not None})
+        if not (path := self.folder / f"{name}.npz").exists():
+            write_arrays(path, {key: value for key, value in arrays.items() if value is not None})
 
     def probe(self, k: int, i: int) -> dict[str, np.ndarray]:
         """Its `label` and, if it is a picture, its `image`. A tracker's has its `input` too."""
@@ -44,20 +43,29 @@ class Probes:
         return torch.from_numpy(self._load(self.folder / "setup.npz")["baseline"])
 
     def has(self, k: int, i: int, t: int) -> bool:
-        return (file := self._file(k, i, t)).exists() and file.stat().st_size >= 128 + 8 * 2**self.n
+        return self._file(k, i, t).exists()
 
-    def write(self, k: int, i: int, t: int, values: Tensor, logits: Tensor) -> None:
-        """values: the log-odds [2**n]; logits: what they came from [2**n, C]."""
-        p, top = logits.cpu().float().softmax(dim=1).max(dim=1)
-        percent = (100 * p).round().to(torch.uint8)
-        with uninterrupted(), replacing(self._file(k, i, t).with_suffix(".npz")) as stream:
-            np.savez_compressed(stream, top=top.int().numpy(), percent=percent.numpy())
-        with replacing(self._file(k, i, t)) as stream:
-            np.save(stream, values.cpu().numpy())
+    def write(self, k: int, i: int, t: int, logits: Tensor, label: int, old: int | None) -> None:
+        """logits: on every x_S, [2**n, C]. `old` is how many classes an earlier network k knew."""
+        values = interactions.log_odds(logits, label)
+        if not values[interactions.orders(values) <= self.orders].isfinite().all():
+            raise RunError(f"the log-odds of network {t} on masked images are not all finite")
+        p, top = logits.float().softmax(dim=1).max(dim=1)
+        rest = {"top": top.int(), "percent": (100 * p.nan_to_num()).round().byte()}
+        if old:
+            rest["among_old"] = interactions.log_odds(logits[:, :old], label)
+        write_arrays(self._file(k, i, t).with_suffix(".npz"), rest, compressed=True)
+        write_array(self._file(k, i, t), values.numpy())
 
-    def values(self, k: int, i: int, t: int) -> Tensor:
-        """f_t(x_S) for every S. -> float64 [2**n]."""
-        return torch.from_numpy(self._load(self._file(k, i, t)))
+    def values(self, k: int, i: int, t: int, among_old: bool = False) -> Tensor:
+        """f_t(x_S) for every S, or that among the classes of network k. -> float64 [2**n].
+
+        The second is NaN in a run that was stored without it.
+        """
+        if not among_old:
+            return torch.from_numpy(self._load(self._file(k, i, t)))
+        missing = np.full(2**self.n, np.nan)
+        return torch.from_numpy((self.predictions(k, i, t) or {}).get("among_old", missing))
 
     def predictions(self, k: int, i: int, t: int) -> dict[str, np.ndarray] | None:
         """For every S, the `top` class and its probability in `percent`. Older runs have none."""
@@ -70,45 +78,33 @@ class Probes:
             return bool(predictions["top"][-1] == self.probe(k, i)["label"])
         return bool(self.values(k, i, t)[-1] > 0)
 
-    def came_from(
-        self,
-        k: int,
-        i: int,
-        t: int,
-        f: Callable[[Tensor], Tensor],
-        x: Tensor,
-        baseline: Tensor,
-        variables: Tensor,
-        label: int,
-    ) -> bool:
-        """Does f give a few of the saved values again, up to rounding? Weights cannot tell."""
-        subsets = torch.tensor([0, 2**self.n // 3, 2**self.n - 1])
-        masked = interactions.mask(x, baseline, variables.to(x.device), subsets.to(x.device))
-        z, saved = torch.cat([f(one) for one in masked.split(1)]).cpu(), self.values(k, i, t)
-        rounding = 1e-4 * (1 + saved.abs().max() + z[:, label].abs().max()).nan_to_num(posinf=0)
-        return bool((interactions.log_odds(z, label) - saved[subsets]).abs().max() <= rounding)
+    def ends(self, k: int, t: int, count: int, among_old: bool = False) -> Tensor:
+        """f_t(x_∅) and f_t(x) of the first `count` probes of step k. -> [count, 2]."""
+        return torch.stack([self.values(k, i, t, among_old)[[0, -1]] for i in range(count)])
 
     def normaliser(self, k: int, t: int, count: int) -> Tensor:
-        """Of network t, over the first `count` probes of step k."""
-        ends = torch.stack([self.values(k, i, t)[[0, -1]] for i in range(count)])
-        return interactions.normaliser(ends)
+        return interactions.normaliser(self.ends(k, t, count))
 
-    def effects(self, k: int, t: int, count: int) -> Iterator[Tensor]:
+    def effects(self, k: int, t: int, count: int, among_old: bool = False) -> Iterator[Tensor]:
         """Normalised interactions, a few probes at a time. NaN if the normaliser is 0."""
-        scale = self.normaliser(k, t, count)
+        scale = interactions.normaliser(self.ends(k, t, count, among_old))
         for probes in torch.arange(count).split(16):
-            yield self.unnormalised(k, t, probes.tolist()) / scale.where(scale > 0, torch.nan)
+            effects = self.unnormalised(k, t, probes.tolist(), among_old)
+            yield effects / scale.where(scale > 0, torch.nan)
 
-    def unnormalised(self, k: int, t: int, probes: Iterable[int]) -> Tensor:
-        return interactions.harsanyi(torch.stack([self.values(k, i, t) for i in probes]))
+    def unnormalised(
+        self, k: int, t: int, probes: Iterable[int], among_old: bool = False
+    ) -> Tensor:
+        return interactions.harsanyi(torch.stack([self.values(k, i, t, among_old) for i in probes]))
 
-    def mean(self, k: int, t: int, count: int) -> Tensor:
-        """E_x E_{|S| = m} on step k's probes of what network t is measured for.
+    def mean(self, k: int, t: int, count: int, among_old: bool = False) -> Tensor:
+        """E_x E_{|S| = m} on step k's probes of what network t is measured for, by order.
 
-        t = k: strength [n]; t > k: the `parts_by_order` [3, n]; t < k: newly learned [n].
+        t = k: the strength; t > k: the three `parts_by_order`; t < k: what is newly learned.
         """
         total = torch.zeros((), dtype=torch.float64)
-        for own, other in zip(self.effects(k, k, count), self.effects(k, t, count), strict=True):
+        both = self.effects(k, k, count), self.effects(k, t, count, among_old)
+        for own, other in zip(*both, strict=True):
             if t == k:
                 by_order = forgetting.strength(own)
             elif t > k:
@@ -116,70 +112,94 @@ class Probes:
             else:
                 by_order = forgetting.mean_by_order(forgetting.newly_learned(other, own))
             total = total + by_order.sum(dim=0)
-        return total / count
+        return total[..., : self.orders] / count
 
     def _file(self, k: int, i: int, t: int) -> Path:
         return self.folder / f"step-{k}" / f"{i}-{t}.npy"
 
     def _load(self, path: Path) -> Any:
         try:
-            return np.load(path, allow_pickle=False)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"cannot read {path} ({error}): run its command again") from error
+            return np.load(read_checked(path), allow_pickle=False)
+        except Damaged as error:
+            raise InputError(f"{path} is damaged or missing: run its command again") from error
 
 
 class Tally:
     """What results.json says of interactions, kept up to date as probes come in."""
 
-    def __init__(self) -> None:
-        self._means: dict[tuple[int, int], Tensor] = {}
+    def __init__(self, store: Probes) -> None:
+        self._store, self._counts = store, dict[tuple[int, int], int]()
         self._pairs: dict[tuple[int, int], Pair] = {}
+        self._means: dict[tuple[int, int], dict[str, Tensor]] = {}
 
-    def update(self, probes: Probes, k: int, t: int, count: int) -> None:
-        mean = self._means[k, t] = probes.mean(k, t, count)
-        scale, parts = defined(probes.normaliser(k, t, count)), as_parts(mean) if t > k else Parts()
-        self._pairs[k, t] = Pair(k=k, t=t, probes=count, normaliser=scale, **vars(parts))
+    def count(self, k: int, t: int, probes: int) -> None:
+        """This many probes of step k are now measured under network t."""
+        self._counts[k, t] = probes
 
-    def fill(self, results: Results) -> Results:
+    def take(self, pairs: Iterable[Pair]) -> None:
+        """Pairs from stored results. Those of Eq. 4 hold all that is needed of their outputs."""
+        for pair in pairs:
+            if pair.t <= pair.k:
+                self.count(pair.k, pair.t, pair.probes)
+                continue
+            undefined = [None] * self._store.orders
+            parts = pair.forget, pair.preserve, pair.chance
+            among_old = pair.forget_among_old, pair.preserve_among_old
+            self._pairs[pair.k, pair.t] = pair
+            self._means[pair.k, pair.t] = {
+                "paper": tensor([values or undefined for values in parts]),
+                "among old": tensor([values or undefined for values in among_old]),
+                "fall": tensor([pair.fall_of_empty, pair.fall]),
+            }
+
+    def by_order(self) -> dict[str, Any]:
+        """The fields of `Results` that come from interactions."""
+        for (k, t), count in self._counts.items():
+            self._read(k, t, count)
+        self._counts = {}
         means = dict(sorted(self._means.items()))
-        pairs = {(k, t): mean for (k, t), mean in means.items() if t > k}
-        own = [mean for (k, t), mean in means.items() if t == k]
-        new = [mean for (k, t), mean in means.items() if t < k]
-        return replace(
-            results,
-            **vars(as_parts(forgetting.mean_over_steps(pairs)) if pairs else Parts()),
-            strength=defined(torch.stack(own).mean(dim=0)) if own else None,
-            learned=defined(forgetting.mean_learned(torch.stack(new))) if new else None,
-            pairs=[self._pairs[pair] for pair in means],
-        )
+        found: dict[str, Any] = {"pairs": [self._pairs[pair] for pair in means]}
+        if own := [mean["paper"] for (k, t), mean in means.items() if t == k]:
+            found["strength"] = defined(torch.stack(own).mean(dim=0))
+        if new := [mean["paper"] for (k, t), mean in means.items() if t < k]:
+            found["learned"] = defined(forgetting.mean_learned(torch.stack(new)))
+        if later := {(k, t): mean for (k, t), mean in means.items() if t > k}:
+            over_steps = {
+                name: forgetting.mean_over_steps({pair: later[pair][name] for pair in later})
+                for name in ("paper", "among old", "fall")
+            }
+            found |= self._fields(over_steps)
+        return found
 
+    def _read(self, k: int, t: int, count: int) -> None:
+        store, ends = self._store, self._store.ends(k, t, count)
+        means = self._means[k, t] = {"paper": store.mean(k, t, count)}
+        if t > k:
+            means["among old"] = store.mean(k, t, count, among_old=True)[:2]
+            means["fall"] = (store.ends(k, k, count) - ends).mean(dim=0)
+        scale, rest = defined(interactions.normaliser(ends)), self._fields(means) if t > k else {}
+        self._pairs[k, t] = Pair(k=k, t=t, probes=count, normaliser=scale, **rest)
 
-def zero_normaliser(results: Results) -> list[str]:
-    """A note, if there is one."""
-    return [
-        f"Network {pair.t} gives step {pair.k}'s probes the same output with every patch masked. "
-        "So its normaliser is zero, and the normalised interactions are undefined."
-        for pair in results.pairs
-        if pair.normaliser == 0
-    ][:1]
+    def _fields(self, means: dict[str, Tensor]) -> dict[str, Any]:
+        (forget, preserve), (of_empty, fall) = means["among old"], means["fall"]
+        beside = Fall(*map(defined, (forget, preserve, fall, of_empty)))
+        return vars(as_parts(means["paper"], self._store.n)) | vars(beside)
 
 
 def parts_by_order(before: Tensor, after: Tensor) -> Tensor:
     """Forgotten, preserved and preserved by chance, per subset. [..., 2**n] -> [..., 3, n]."""
     forget, preserve = forgetting.forgotten_and_preserved(before, after)
     parts = forget, preserve, forgetting.preserved_by_chance(before, after)
-    return torch.stack([forgetting.mean_by_order(part) for part in parts], dim=-2)
+    return forgetting.mean_by_order(torch.stack(parts, dim=-2))
 
 
-def as_parts(means: Tensor) -> Parts:
-    """From `parts_by_order`, [3, n], to all three views."""
+def as_parts(means: Tensor, n: int | None = None) -> Parts:
+    """From `parts_by_order`, [3, orders], to all three views. Give n if it has fewer orders."""
     forget, preserve, chance = means
     shares = *forgetting.shares(forget, preserve), chance / (forget + preserve)
-    return Parts(*map(defined, [*means, *forgetting.totals(means), *shares]))
+    return Parts(*map(defined, [*means, *forgetting.totals(means, n), *shares]))
 
 
 def tensor(values: Any) -> Tensor:
-    """Numbers from results.json: the inverse of `defined`."""
-    if isinstance(values, list):
-        return torch.stack([tensor(value) for value in values])
-    return torch.tensor(torch.nan if values is None else values, dtype=torch.float64)
+    """Numbers from results.json, with NaN for None: the inverse of `defined`."""
+    return torch.from_numpy(np.array(values, dtype=np.float64))

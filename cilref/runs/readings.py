@@ -25,9 +25,10 @@ def completed(run: Run, results: Results) -> Results:
         return results
     with suppress(InputError):  # a copy without its probes
         if not results.readings:
+            results = replace(results, readings=_every_reading(store, results))
+        if results.salient is None and not results.probing.max_order:
             _, salient, error = map(defined, sparsity(store, counts))
-            readings = _every_reading(store, results)
-            results = replace(results, salient=salient, matching_error=error, readings=readings)
+            results = replace(results, salient=salient, matching_error=error)
     return results
 
 
@@ -35,7 +36,11 @@ def with_other_way(run: Run, results: Results) -> Results:
     """The strength under the other `other_cells` ruling, if that was measured."""
     counts = results.probe_counts
     other = Probes.of(run, probing := noise.other_way(results.probing))
-    if counts and all(other.has(k, n - 1, k) for k, n in counts.items()):
+    if (
+        counts
+        and not results.other_strength
+        and all(other.has(k, n - 1, k) for k, n in counts.items())
+    ):
         strength = torch.stack([other.mean(k, k, n) for k, n in counts.items()]).mean(dim=0)
         floor = noise.rounding_floor(run, probing, results)
         results = replace(results, other_strength=defined(strength), other_rounding=defined(floor))
@@ -45,11 +50,11 @@ def with_other_way(run: Run, results: Results) -> Results:
 def with_chance(run: Run, results: Results) -> Results:
     if results.chance or not results.forget:
         return results
-    tally, store = Tally(), Probes.of(run, results.probing)
+    tally = Tally(Probes.of(run, results.probing))
+    for pair in results.pairs:
+        tally.count(pair.k, pair.t, pair.probes)
     with suppress(InputError):
-        for pair in results.pairs:
-            tally.update(store, pair.k, pair.t, pair.probes)
-        return tally.fill(results)
+        return replace(results, **tally.by_order())
     return results
 
 
@@ -80,8 +85,9 @@ def _every_reading(store: Probes, results: Results) -> list[Reading]:
         for t in (pair.t for pair in results.pairs if pair.k == k and pair.t != k):
             for (scale, kept), parts in _of_each_probe(store, results, k, t).items():
                 for probes in (name for name in taken if taken[name].any()):
-                    means[scale, probes, kept][k, t] = parts[taken[probes]].mean(dim=0)
-    return [_reading(choices, pairs, store.n) for choices, pairs in means.items()]
+                    chosen = parts[taken[probes], :, : store.orders]
+                    means[scale, probes, kept][k, t] = chosen.mean(dim=0)
+    return [_reading(choices, pairs, store.orders) for choices, pairs in means.items()]
 
 
 def _of_each_probe(
@@ -91,7 +97,7 @@ def _of_each_probe(
     found: dict[tuple[str, str], list[Tensor]] = {}
     for probes in torch.arange(results.probe_counts[k]).split(16):
         own, other = (store.unnormalised(k, step, probes.tolist()) for step in (k, t))
-        taken = {"all": own, "salient": own * interactions.salient(own)}
+        taken = {"all": own, "salient": own * interactions.salient(own.nan_to_num())}
         for scale, kept in product(RULINGS["normaliser"], taken):
             before = taken[kept] / _normaliser(results, scale, k, k)
             after = other / _normaliser(results, scale, k, t)

@@ -2,17 +2,20 @@
 
 import json
 import re
+import shutil
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from cilref.config import Config, InputError, Options, Probing, changed, digest
-from cilref.files import write_json
+from cilref.files import Damaged, read_checked, write_json
 from cilref.runs.results import Results
 
 FORMAT = 1
@@ -25,8 +28,8 @@ _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
     "normaliser": "for each network, on each step's probes",
     "class_order_seed": 1993,
 }
-_OWN_FILES = re.compile(  # all that a run writes whole, and what a kill can leave of each
-    r"(config\.json|results\.json|step-\d+\.pt|progress-\d+-\d+\.pt"
+_OWN_FILES = re.compile(  # all that a run writes, and what a kill can leave of each
+    r"(config\.json|results\.json|events\.jsonl|step-\d+\.pt|progress-\d+-\d+\.pt"
     r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.np[yz])))(\.\d+\.partial)?"
 )
 _Json = dict[str, Any]
@@ -62,14 +65,8 @@ class Saved:
             del known["source"]  # each seed has weights of its own, so the name stands for them
         if "class order" in ignored:
             known |= {"data": config.data, "classes": None, "labels": None}
+            known |= {"steps": None} if config.tracked else {}  # one may still be under way
         return tuple((name, value) for name, value in known.items() if name not in ignored)
-
-    def is_same_run(self, other: "Saved") -> bool:
-        """Networks trained elsewhere are known by their name if they have one, else by weights."""
-        config = replace(other.config, data=self.config.data).in_effect()
-        if config.name:
-            config = replace(config, source=self.config.source)
-        return self.config.in_effect() == config and self.fingerprint == other.fingerprint
 
 
 @dataclass(frozen=True)
@@ -105,33 +102,55 @@ class Run:
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file, and a run needs a folder")
         if not self.has_begun():
-            if self.own("step-*.pt") or self.own("results.json") or self._events.exists():
+            if self.own("step-*.pt", "results.json", "events.jsonl"):
                 raise InputError(f"{self.folder} holds results or events without a config.json")
             return
-        saved = self.saved()
-        if saved.config.tracked:
+        if self.saved().config.tracked:
             raise InputError(f"{self.folder} holds a tracker's run: use another --out")
-        if not self._has_work_to_lose(saved.config, config):
-            return
-        old = replace(saved.config, data=config.data)
-        if other := differences(old.in_effect(), config.in_effect()):
+        # A run that failed before it had any result gives way to the corrected command.
+        has_work = self.own("results.json") or (self.own("*.pt") and self.status() != "failed")
+        if has_work and (other := self._differences(config, fingerprint)):
             raise InputError(
                 f"{self.folder} holds a run with other settings ({other}): use another --out"
             )
-        if saved.fingerprint != fingerprint:
-            raise InputError(
-                f"the data has changed since the run in {self.folder} began on "
-                f"{saved.config.data}: restore it, or use another --out"
-            )
 
-    def _has_work_to_lose(self, old: Config, new: Config) -> bool:
-        """If not, a corrected command may have the folder."""
-        if self.own("results.json") or self.own("probes-*/step-*/*.npy"):
-            return True
-        if self.status() != "failed":
-            return bool(self.own("*.pt"))
-        edited = old.source != new.source and replace(old, source=new.source) == new
-        return self.checkpoint(1).exists() and not edited
+    def begin(self, saved: Saved) -> None:
+        """Make a folder that has passed `check` this run's."""
+        if self.has_begun() and self._differences(saved.config, saved.fingerprint):
+            self.go_back_to(0)
+            self.remove("progress-*", "probes-*/**/*", "events.jsonl")
+        self.tidy()
+        self.save(saved)
+
+    def _differences(self, config: Config, fingerprint: str) -> str:
+        saved = self.saved()
+        if saved.fingerprint == fingerprint.partition(" ")[0]:  # older streamed runs have one word
+            fingerprint = saved.fingerprint
+        wanted = replace(saved, config=config, fingerprint=fingerprint)
+        return differences(saved.identity(), wanted.identity())
+
+    def files_after(self, step: int) -> list[Path]:
+        """The checkpoints, probes and outputs of later steps."""
+
+        def last_step(file: Path) -> int:
+            name = file.name if file.suffix == ".pt" else f"{file.parent.name}/{file.name}"
+            return max(map(int, re.findall(r"-(\d+)", name)))
+
+        return [f for f in self.own("step-*.pt", "probes-*/step-*/*") if last_step(f) > step]
+
+    def go_back_to(self, step: int) -> Path | None:
+        """Remove the files of later steps. Work is never lost: the whole run is first copied to a
+        folder `earlier-N` inside this one, which is returned."""
+        later, aside = self.files_after(step), None
+        if later or self.steps_done() > step:
+            aside = next(f for n in count(1) if not (f := self.folder / f"earlier-{n}").exists())
+            for file in self.own("*", "probes-*/**/*"):
+                copy = aside / file.relative_to(self.folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+        for file in later:
+            file.unlink()
+        return aside
 
     def has_begun(self) -> bool:
         return (self.folder / "config.json").exists()
@@ -154,17 +173,30 @@ class Run:
             return self.results()
         return None
 
-    def publish(self, results: Results) -> None:
-        write_json(self.folder / "results.json", {"format": FORMAT, **results.to_json()})
+    def steps_done(self) -> int:
+        return results.steps_done if (results := self.earlier_results()) else 0
 
-    def own(self, pattern: str) -> list[Path]:
+    def publish(self, results: Results) -> None:
+        write_json(self.folder / "results.json", {"format": FORMAT, **results.to_json()}, None)
+
+    def own(self, *patterns: str) -> list[Path]:
         """The matching files that a run writes. The user's own, beside them, are never touched."""
-        names = {f: f.relative_to(self.folder).as_posix() for f in self.folder.glob(pattern)}
-        return [file for file, name in names.items() if _OWN_FILES.fullmatch(name)]
+        files = (file for pattern in patterns for file in self.folder.glob(pattern))
+        return [f for f in files if _OWN_FILES.fullmatch(f.relative_to(self.folder).as_posix())]
 
     def remove(self, *patterns: str) -> None:
-        for file in [file for pattern in patterns for file in self.own(pattern)]:
+        for file in self.own(*patterns):
             file.unlink(missing_ok=True)
+
+    def damaged(self, *patterns: str) -> list[Path]:
+        """The matching files that fail their checksum."""
+        found = []
+        for file in self.own(*patterns):
+            try:
+                read_checked(file)
+            except Damaged:
+                found.append(file)
+        return found
 
     def checkpoint(self, step: int) -> Path:
         return self.folder / f"step-{step}.pt"
@@ -178,6 +210,16 @@ class Run:
         with self._events.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(record) + "\n")
         return record
+
+    def log_failure(self, error: BaseException) -> None:
+        """An error is a failure. Ctrl+C and the like are a stop."""
+        with suppress(OSError):  # the folder may be gone, or its disk full
+            if isinstance(error, Exception):
+                cause = (str(error) or type(error).__name__)[:1000]
+                trace = "".join(traceback.format_exception(error))[-1500:]
+                self.log("failed", cause=cause, trace=trace)
+            else:
+                self.log("stopped")
 
     def events(self, offset: int = 0) -> tuple[list[_Json], int]:
         """The whole lines from a byte offset on, and the offset to ask for next."""
@@ -230,8 +272,11 @@ class Run:
             lock.release()
 
     def tidy(self) -> None:
-        """Clear what a killed writer left: files and a line half written, and a request to stop."""
+        """Clear what a killed writer left, and damaged probes, which are then measured again."""
         self.remove("*.partial", "probes-*/**/*.partial")
+        for file in self.damaged("probes-*/**/*"):
+            for suffix in (".npy", ".npz"):
+                file.with_suffix(suffix).unlink(missing_ok=True)
         self._stop.unlink(missing_ok=True)
         with suppress(FileNotFoundError), self._events.open("r+b") as stream:
             stream.truncate(stream.read().rfind(b"\n") + 1)
@@ -275,12 +320,16 @@ def find_runs(out: Path) -> list[Run]:
     return [Run(folder) for folder in sorted({file.parent for file in files})]
 
 
-def differences(first: Any, second: Any) -> str:
-    """How two dataclasses of one type differ, in words."""
-    words = {"source": "the learner's file or the weights", "classes": "classes or their order"}
-    pairs = ((name, value, getattr(second, name)) for name, value in vars(first).items())
+def differences(first: Identity | _Json, second: Identity | _Json) -> str:
+    """How two identities, or two dicts of settings, differ, in words."""
+    one, other = dict(first), dict(second)
+    words = {
+        "data": "the data has changed",
+        "classes": "classes or their order",
+        "source": "the learner's code or the weights",
+    }
     return "; ".join(
-        words.get(name, f"{name.replace('_', ' ')}: {a} against {b}")
-        for name, a, b in pairs
-        if a != b
+        words.get(name, f"{name.replace('_', ' ')}: {value} against {other.get(name)}")
+        for name, value in one.items()
+        if value != other.get(name)
     )

@@ -1,16 +1,18 @@
 """`analyze`, on networks trained elsewhere."""
 
 import copy
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import pictures, results, snapshot
+from conftest import SMALL, pictures, results, snapshot, write_folders
 from rebuilding import networks
 from torch import nn
 
 import cilref
+from cilref.cli import main
 from cilref.config import InputError
 
 BUILD = """
@@ -26,47 +28,35 @@ def build(steps):
 """
 
 
-@pytest.fixture
-def analyze(cli, npz, train):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, npz):
     """A DER run in `ours`, and its networks as someone else would have saved them."""
-    train("ours", "--learner", "der", "--split", "4+4", "--epochs", 10, "--batch-size", 16)
-    Path("mine.py").write_text(BUILD)
-    first, second = (network.state_dict() for network, _ in networks("ours"))
-    torch.save(first, "1.pt")
+    folder = tmp_path_factory.mktemp("trained")
+    flags = f"--learner der --split 4+4 --epochs 10 --batch-size 16 --out {folder / 'ours'}"
+    assert main(["train", "--data", str(npz), *SMALL, *flags.split()]) == 0
+    (folder / "mine.py").write_text(BUILD)
+    first, second = (network.state_dict() for network, _ in networks(folder / "ours"))
+    torch.save(first, folder / "1.pt")
     wrapped = {f"module.{name}": tensor for name, tensor in second.items()}
-    torch.save({"epoch": 3, "best": torch.tensor(0.5), "model_state_dict": wrapped}, "2.pt")
-    flags = (
-        "--data",
-        npz,
-        "--split",
-        "4+4",
-        "--size",
-        16,
-        "--probes",
-        2,
-        "--variables",
-        4,
-        "--out",
-        "theirs",
-    )
-    return lambda *more, code=0: cli(
-        "analyze",
-        "--model",
-        "mine.py:build",
-        "--checkpoints",
-        "1.pt",
-        "2.pt",
-        *flags,
-        *more,
-        code=code,
-    )
+    torch.save({"epoch": 3, "best": torch.ones(()), "model_state_dict": wrapped}, folder / "2.pt")
+    return folder
+
+
+@pytest.fixture
+def analyze(cli, npz, trained):
+    shutil.copytree(trained, ".", dirs_exist_ok=True)
+    words = "analyze --model mine.py:build --checkpoints 1.pt 2.pt --split 4+4 --size 16"
+    words += " --probes 2 --variables 4 --out theirs"
+    return lambda *more, code=0: cli(*words.split(), "--data", npz, *more, code=code)
 
 
 def test_analysed_checkpoints_give_the_results_of_their_run(analyze, cli):
     assert "Warning" not in analyze()
     ours, theirs = results("ours"), results("theirs")
     assert theirs["accuracy"] == ours["accuracy"]
-    assert theirs["forget"] == pytest.approx(ours["forget"], abs=1e-3)
+    for name in ("forget", "forget_among_old", "fall", "fall_of_empty"):
+        assert theirs[name] == pytest.approx(ours[name], abs=1e-3)
+    assert 0 < max(theirs["rounding"]) < 0.1
     Path("mine.py").write_text("raise SystemExit('imported')")
     assert "Theorem 2" in cli("explain", "theirs") and "ΔFM" in cli("compare", "ours", "theirs")
 
@@ -124,6 +114,17 @@ def test_a_head_in_the_data_sets_own_order(npz):
         [1, 1],
         [None, 1],
     ]
+
+
+def test_data_without_test_images_is_refused():
+    write_folders(Path("all"), parts=[""])
+    with pytest.raises(InputError, match="no test images"):
+        cilref.analyze([Shifted(0), Shifted(1)], "all", "2+2", "run", size=16)
+
+
+def test_a_tensor_as_class_order(measure):
+    found = measure([Shifted(0), Shifted(1)], class_order=torch.arange(8).flip(0), probes=0)
+    assert found["classes"] == list("76543210")
 
 
 def test_a_zero_normaliser_is_reported(npz, cli):

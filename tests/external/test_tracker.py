@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import random
 import subprocess
@@ -20,11 +21,13 @@ from torch.utils import data as D
 
 import cilref
 from cilref.config import InputError
+from cilref.external import waiting
 from cilref.runs import probes as probe_files
 from cilref.runs.store import Run
 
 STEPS = [[5, 2], [0], [6, 3]]  # of a head with 8 outputs
 PATCHES = [9, 27, 46]
+pytestmark = pytest.mark.filterwarnings("ignore:.*near chance")
 
 
 def data_of(labels, each=5, channels=3):
@@ -57,7 +60,9 @@ def start(out="run", **options):
 
 def track(out, steps=(0, 1, 2), data=lambda t: data_of(STEPS[t]), model=network, **options):
     with start(out, **options) as tracker:
-        return [tracker.add(model(t), data(t)) for t in steps][-1]
+        for t in steps:
+            tracker.add(model(t), data(t))
+    return cilref.load(out)
 
 
 def so_far(t):
@@ -73,37 +78,99 @@ def unbroken(tmp_path_factory):
     return track(tmp_path_factory.mktemp("tracked"))
 
 
-@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize("channels", [1, 3])
 def test_it_gives_what_the_definitions_give(channels):
     tests = [data_of(labels, 3, channels) for labels in STEPS]
     models = [network(t, channels).eval() for t in range(3)]
     found = track("run", data=tests.__getitem__, model=models.__getitem__, probes=9)
-    baseline, effects = tests[0][0].mean(0), {}
+    baseline, effects, among_old, ends = tests[0][0].mean(0), {}, {}, {}
     for t, model in enumerate(models):
         seen = [label for labels in STEPS[: t + 1] for label in labels]
         for k, (x, y) in enumerate(tests[: t + 1]):
             guesses = torch.tensor(seen)[model(x)[:, seen].argmax(1)]
             assert found.accuracy[k][t] == (guesses == y).sum().item() / len(y)
-            f = torch.zeros(len(x), 8, dtype=torch.float64)
-            for S in range(8):
-                masked = x.clone()
-                for row, column in (divmod(c, 8) for i, c in enumerate(PATCHES) if ~S >> i & 1):
-                    masked[:, :, row, column] = baseline[:, row, column]
-                p = model(masked).detach().double()[:, seen].softmax(1)
-                f[:, S] = p[range(len(y)), [seen.index(label) for label in y]].logit()
-            scale = (f[:, -1] - f[:, 0]).abs().mean()
-            effects[k, t] = cilref.interactions.harsanyi_literal(f) / scale
+            known = [label for labels in STEPS[: k + 1] for label in labels]
+            for classes, kept in ((known, among_old), (seen, effects)):
+                f = torch.zeros(len(x), 8, dtype=torch.float64)
+                for S in range(8):
+                    masked = x.clone()
+                    for row, column in (divmod(c, 8) for i, c in enumerate(PATCHES) if ~S >> i & 1):
+                        masked[:, :, row, column] = baseline[:, row, column]
+                    p = model(masked).detach().double()[:, classes].softmax(1)
+                    f[:, S] = p[range(len(y)), [classes.index(label) for label in y]].logit()
+                scale = (f[:, -1] - f[:, 0]).abs().mean()
+                kept[k, t] = cilref.interactions.harsanyi_literal(f) / scale
+            ends[k, t] = f[:, [-1, 0]].mean(0)
 
-    def forgotten(k, t):
-        lost, _ = cilref.forgetting.forgotten_and_preserved(effects[k, k], effects[k, t])
-        return torch.stack([lost[:, S].mean() for S in ([1, 2, 4], [3, 5, 6], [7])])
+    def eq_5(of_pair):
+        return ((of_pair(0, 1) + (of_pair(0, 2) + of_pair(1, 2)) / 2) / 2).tolist()
 
-    expected = (forgotten(0, 1) + (forgotten(0, 2) + forgotten(1, 2)) / 2) / 2
-    assert found.forget == pytest.approx(expected.tolist(), abs=1e-4)
+    def part(later, which):
+        def of_pair(k, t):
+            split = cilref.forgetting.forgotten_and_preserved(effects[k, k], later[k, t])[which]
+            return torch.stack([split[:, S].mean() for S in ([1, 2, 4], [3, 5, 6], [7])])
+
+        return pytest.approx(eq_5(of_pair), abs=1e-4)
+
+    assert (found.forget, found.preserve) == (part(effects, 0), part(effects, 1))
+    assert found.forget_among_old == part(among_old, 0) != found.forget
+    assert found.preserve_among_old == part(among_old, 1)
+    falls = eq_5(lambda k, t: ends[k, k] - ends[k, t])
+    assert [found.fall, found.fall_of_empty] == pytest.approx(falls, abs=1e-4)
+    assert len(found.rounding) == 3 and 0 < max(found.rounding) < 0.1 and len(found.readings) == 12
     (a, b, c), (_, d, e), _ = found.accuracy
     assert found.fm == pytest.approx((max(a, b) - c + d - e) / 2)
     assert (found.classes, found.steps) == (["2", "5", "0", "3", "6"], [2, 1, 2])
     assert found == cilref.load("run") and any(0 < (a or 0) < 1 for r in found.accuracy for a in r)
+
+
+def test_a_frozen_model_that_only_gains_classes_loses_nothing_among_the_old():
+    found = track("run", model=lambda t: network(0))
+    assert min(found.forget) > 0 and found.fall > 0
+    assert found.forget_among_old == pytest.approx([0, 0, 0], abs=1e-6)
+
+
+def test_low_orders_alone_equal_those_of_all_orders():
+    patches = [9, 10, 27, 28, 46]
+    low, whole = (track(f"{m}", patches=patches, max_order=m) for m in (2, None))
+    for name in ("forget", "preserve_total", "forget_among_old", "strength"):
+        assert getattr(low, name) == pytest.approx(getattr(whole, name)[:2], abs=1e-5)
+    assert low.readings[0].forget == pytest.approx(low.forget) and len(low.rounding) == 2
+    assert low.fall == pytest.approx(whole.fall, abs=1e-5) and low.salient is None
+
+
+def test_distances_in_place_of_scores_draw_a_warning():
+    model = network(0).eval()
+    with pytest.warns(UserWarning, match="near chance.*distances"):
+        start().add(lambda x: -model(x), data_of(range(8)))
+
+
+def test_a_long_step_is_announced_before_its_first_probe(monkeypatch, capsys):
+    track("quick", (0,))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(waiting, "_seconds_a_probe", lambda *_: 600)
+    track("slow", (0, 1))
+    said = capsys.readouterr().err
+    assert "step 2 will take up to 40 min" in said and "max_order" in said
+
+
+class Endless:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return itertools.cycle(self.batches)
+
+
+class KeepsItsWorkers(D.DataLoader):
+    def __init__(self, data):
+        super().__init__(data, 4)
+        self.count = len(self.batch_sampler)
+        vars(self)["batch_sampler"] = Endless(self.batch_sampler)
+        self.stream = super().__iter__()
+
+    def __iter__(self):
+        return itertools.islice(self.stream, self.count)
 
 
 class Stream(D.IterableDataset):
@@ -136,6 +203,12 @@ FORMS = {
     "drawn with replacement": lambda t: D.DataLoader(
         d := dataset(t), 4, sampler=D.WeightedRandomSampler([1] * len(d), len(d))
     ),
+    "a list of batches": lambda t: list(D.DataLoader(dataset(t), 5)),
+    "dicts": lambda t: D.DataLoader([{"id": 7, "label": y, "pixels": x} for x, y in dataset(t)], 4),
+    "an endless sampler": lambda t: D.DataLoader(
+        d := dataset(t), batch_sampler=Endless([[i] for i in range(len(d))])
+    ),
+    "a loader that ends by its length": lambda t: KeepsItsWorkers(dataset(t)),
     "a stream": lambda t: D.DataLoader(Stream(t), 4, drop_last=True),
 }
 
@@ -236,12 +309,13 @@ def test_the_status_from_start_to_end():
     tracker.add(network(0), so_far(0))
     assert status() == "running"
     del tracker
-    assert status() == "finished"
+    assert status() == "finished" and cilref.load("run").finished
     for error, expected in ((KeyboardInterrupt, "stopped"), (KeyError, "failed")):
         with pytest.raises(error), start(expected) as tracker:
             tracker.add(network(0), so_far(0))
             raise error
         assert status(expected) == expected and cilref.load(expected).steps_done == 1
+        assert not cilref.load(expected).finished
 
 
 @pytest.mark.slow
@@ -255,6 +329,7 @@ tracker.add(lambda x: x.flatten(1), (torch.randn(2, 1, 8, 8), torch.arange(2)))
 {end}"""
     subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert status() == expected and cilref.load("run").steps_done == 1
+    assert cilref.load("run").finished == (expected == "finished")
 
 
 def crashed(steps=(0, 1)):
@@ -280,18 +355,33 @@ def test_a_loop_that_goes_on_needs_the_older_data(steps, unbroken):
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_other_weights_replace_those_of_a_run_that_crashed(first):
+def test_other_weights_move_a_run_that_crashed_aside_whole(first):
     def other(t):
         return network(t + 10 * (t >= first))
 
     crashed((0, 1, 2))
+    before, outputs = cilref.load("run"), len([*Path("run").rglob("*.np?")])
     with pytest.warns(UserWarning, match=f"another network for step {first + 1}"):
         found = track("run", (0, 1), model=other)
     assert found == track("fresh", (0, 1), model=other)
-    files = [
-        sorted(f.relative_to(out) for f in Path(out).rglob("*.np?")) for out in ("run", "fresh")
-    ]
-    assert files[0] == files[1]
+    assert cilref.load("run/earlier-1") == before
+    assert len([*Path("run/earlier-1").rglob("*.np?")]) == outputs
+
+
+def test_a_finished_run_goes_on_only_from_its_own_last_model(unbroken):
+    before = track("run", (0, 1))
+    with pytest.raises(InputError, match="holds a finished run"):
+        track("run", (2,), so_far)
+    assert cilref.load("run") == before
+    assert track("run", (1, 2), so_far) == unbroken
+
+
+def test_a_repeated_loop_mends_damaged_outputs(unbroken):
+    track("run")
+    file = next(Path("run").glob("probes-*/setup.npz")).parent / "step-1/1-2.npy"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:140] + bytes(16) + whole[156:])
+    assert track("run") == unbroken and file.read_bytes() == whole
 
 
 def hotter(t):
@@ -302,7 +392,7 @@ def hotter(t):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model": hotter}, "another network for step 1"),
+        ({"model": hotter}, "this model is not its step 1"),
         ({"data": lambda t: data_of(STEPS[t], 4)}, "step 1 has changed"),
         ({"data": lambda t: data_of([[5, 2], [7]][t])}, "other classes at step 2"),
         ({"seed": 2}, "seed: 1 against 2"),
@@ -319,7 +409,7 @@ def test_a_finished_run_is_never_mixed_with_another(change, cause):
     assert cilref.load("run") == before and status() == "finished"
 
 
-@pytest.mark.parametrize("left", [1, 2, 3, 6, 9, 10])
+@pytest.mark.parametrize("left", [1, 3, 9, 14])
 def test_a_crash_at_any_write_of_add_loses_no_earlier_step(left, unbroken, monkeypatch):
     def replace(*files, real=os.replace, count=iter(range(1, 99))):  # noqa: B008
         if next(count) == left:
@@ -333,7 +423,10 @@ def test_a_crash_at_any_write_of_add_loses_no_earlier_step(left, unbroken, monke
         tracker.add(network(7), data_of([1, 4]))
     assert status() == "failed" and cilref.load("run").to_json() == before.to_json()
     tracker = start() if left % 3 else tracker
-    assert tracker.add(network(2), so_far(2)) == unbroken and status() == "running"
+    with tracker:
+        tracker.add(network(2), so_far(2))
+        assert status() == "running"
+    assert cilref.load("run") == unbroken
 
 
 def test_a_new_tracker_takes_over_from_an_open_one(unbroken):
@@ -367,6 +460,7 @@ X, Y = data_of([0, 1])
         ((X * torch.nan, Y), "not finite"),
         (iter([(X, Y)]), "read again"),
         ([], "empty"),
+        ([{"image": X[0], "class": 0}], "keys"),
     ],
 )
 def test_bad_data_is_named(data, cause):

@@ -251,7 +251,7 @@ def test_the_command_says_what_it_chose_and_measures_that(cli, npz):
     )
 
     def always(label):
-        return {"1.weight": torch.zeros(8, 768), "1.bias": torch.eye(8)[label]}
+        return {"1.weight": torch.zeros(8, 768), "1.bias": 3 * torch.eye(8)[label]}
 
     for task, label in ((9, 0), (10, 4)):
         torch.save(at("net.", always(label)) | at("old_net.", always(0)), f"task{task}.pt")

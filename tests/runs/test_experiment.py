@@ -1,12 +1,14 @@
 """One run from its command to its folder, and what is refused."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import SMALL, results, snapshot, write_npz
 
+from cilref.cli import main
 from cilref.runs.store import Run
 
 
@@ -29,6 +31,13 @@ def test_seeds(train):
     a, b, c = (torch.load(f"{f}/step-1.pt")["network.head.weight"] for f in "abc")
     assert results("a") == results("b") and torch.equal(a, b) and not torch.equal(a, c)
     assert results("a")["probing"] == results("c")["probing"]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, npz):
+    out = tmp_path_factory.mktemp("finished")
+    main(["train", "--data", str(npz), "--split", "5+2+1", *SMALL, "--probes=0", f"--out={out}"])
+    return out
 
 
 @pytest.mark.parametrize(
@@ -57,8 +66,8 @@ def test_seeds(train):
         (["--data", "nowhere"], "no such folder"),
     ],
 )
-def test_bad_input_names_its_cause_and_harms_nothing(flags, cause, train):
-    train("run", "--probes", 0)
+def test_bad_input_names_its_cause_and_harms_nothing(flags, cause, train, finished):
+    shutil.copytree(finished, "run")
     before = snapshot("run")
     assert cause in train("run", *flags, code=2)
     assert snapshot("run") == before
@@ -78,6 +87,23 @@ def test_a_nan_loss_names_the_step_and_the_epoch(train):
     assert "at step 1, epoch 1" in train("run", "--lr", 1e30, "--batch-size", 8, code=1)
     assert Run(Path("run")).status() == "failed"
     train("run")  # nothing had been learned, so the corrected command may have the folder
+
+
+def test_a_loss_that_explodes_and_stays_finite_fails_too(train):
+    for _ in range(2):  # its checkpoint does not make it pass the second time
+        assert "diverged at step 1" in train(
+            "run", "--lr", 50, "--epochs", 4, "--probes", 0, code=1
+        )
+    train("run", "--epochs", 4, "--probes", 0)
+    assert Path("run/earlier-1/step-1.pt").exists() and results("run")["finished"]
+
+
+def test_it_says_what_it_leaves_out_of_the_data(cli, npz):
+    flags = "--data", npz, *SMALL, "--probes", 0, "--split", "b0-2"
+    printed = cli("train", *flags, "--classes", 4, "--per-class", 3)
+    assert "4 of the 8 classes: --classes 8" in printed
+    assert "12 of its classes' 48 training images: --per-class 12" in printed
+    assert "This uses" not in cli("train", *flags)
 
 
 def test_a_newer_format_is_refused_by_name(cli, train):

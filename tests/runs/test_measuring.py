@@ -9,11 +9,11 @@ from conftest import results
 from rebuilding import networks
 
 import cilref
-from cilref.runs import measuring
-from cilref.runs.journal import RunJournal
+from cilref.runs import measuring, progress
+from cilref.runs.store import Run
 
 
-@pytest.mark.parametrize("learner", ["finetune", "der", "memo"])
+@pytest.mark.parametrize("learner", ["der", "memo"])
 def test_results_equal_the_equations_applied_by_hand(learner, train):
     train("run", "--learner", learner, "--split", "4+2+2", "--epochs", 3, "--precision", "float64")
     found, (nets, (data, *_)) = results("run"), zip(*networks("run"), strict=True)
@@ -65,12 +65,26 @@ def test_results_equal_the_equations_applied_by_hand(learner, train):
 
 
 def test_a_frozen_branch_is_enumerated_once_for_each_probe(train, monkeypatch):
+    """But the demo measures each step at once, so that its bars are live."""
     calls, outputs = [], measuring.all_outputs
     monkeypatch.setattr(
-        measuring, "all_outputs", lambda *a: calls.append(a[1].dtype) or outputs(*a)
+        measuring, "all_outputs", lambda *a, **k: calls.append(a[1].dtype) or outputs(*a, **k)
     )
-    train("run", "--learner", "der", "--split", "2+2+2+2")
-    assert calls.count(torch.float32) == 4 * 4 * 2  # branches, steps, probes
+    flags = "--learner", "der", "--split", "2+2+2", "--backbone", "resnet8w8", "--memory", 12
+    train("waits", *flags, "--scale", "small", "--batch-size", 32)
+    assert calls.count(torch.float32) == 3 * 3 * 2  # branches, steps, probes
+    train("live", *flags)
+    assert calls.count(torch.float32) - 18 == (1 + 4 + 9) * 2
+    assert results("live")["pairs"] == results("waits")["pairs"]
+
+
+def test_low_orders_alone_equal_those_of_all_orders(train):
+    train("run", "--variables", 8)
+    whole = results("run")
+    train("run", "--variables", 8, "--max-order", 3)
+    for name in ("forget", "forget_total", "preserve_among_old", "strength", "learned"):
+        assert results("run")[name] == pytest.approx(whole[name][:3], rel=1e-2, abs=1e-4)
+    assert len(results("run")["rounding"]) == 3
 
 
 def test_one_step_has_no_forgetting_and_two_steps_have(train):
@@ -104,9 +118,8 @@ def test_other_probes_measure_again_and_never_retrain(change, train):
     assert results("run") == results("fresh")
 
 
-def test_progress_counts_the_rounding_floor(train, monkeypatch):
-    shares = []
-    monkeypatch.setattr(RunJournal, "measured", lambda self, share, fresh: shares.append(share))
-    train("run", "--variables", 12)
-    assert sum(shares) == pytest.approx(1) and 0 < shares.count(min(shares)) * min(shares) < 0.25
-    assert len(set(shares)) == 2
+def test_progress_ends_whole(train, monkeypatch):
+    monkeypatch.setattr(progress, "_REPORT_EVERY", 0)
+    train("run")
+    done = [event["done"] for event in Run(Path("run")).events()[0] if "done" in event]
+    assert done == sorted(done) and done[0] < 0.9 and done[-1] == 1

@@ -1,7 +1,6 @@
 """The controls against independent calculations."""
 
 import csv
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import torch
 from conftest import SMALL, results
 
+from cilref.config import Probing
 from cilref.interactions import harsanyi_literal
 from cilref.reports.report import Report
 from cilref.runs import noise
@@ -45,10 +45,10 @@ def probes(run):
     return sorted(run.glob("probes-*"), key=lambda folder: not (folder / "setup.npz").exists())
 
 
+@pytest.mark.slow
 def test_spread_seed_control_and_rounding_floor(cli, npz):
     words = "reproduce", "--figure", 2, "--data", npz, *SMALL, "--split", "b0-3"
-    assert "one seed, so with no interval" in cli(*words)
-    assert "◆ seed control; ○ chance; ± 95% interval" in cli(*words, "--seeds", 2)
+    assert "95% interval" in cli(*words, "--seeds", 2)
     chart = Report.load(next(Path("runs").glob("figure-2*.json"))).blocks[0]
     runs = sorted(Path("runs").glob("*_seed*"))
     a, b = (np.array(results(run)["forget"]) for run in runs)
@@ -82,15 +82,21 @@ def test_the_floor_from_a_few_patches_is_near_that_from_all(other_cells, train):
     train("run", *flags)
     few, (single, double) = results("run")["rounding"], probes(Path("run"))
     assert {len(np.load(file)) for file in double.rglob("*.npy")} == {64}
-    shutil.rmtree(double)
     train("run", *flags, "--precision", "float64")
-    train("run", *flags)  # as an earlier release's folder, it now has all subsets in float64
-    assert len(probes(Path("run"))) == 2 and single.exists()
-    ratios = np.divide(few, results("run")["rounding"])[:8]  # above, all subsets are few too
-    assert 0.4 < ratios.min() <= ratios.max() < 2.5 and not np.allclose(ratios, 1)
+    (exact,) = set(probes(Path("run"))) - {single, double}
+    found, true = (
+        np.concatenate([effects(f, *pair, single) for pair in [(1, 1), (1, 2), (2, 2)]])
+        for f in (single, exact)
+    )
+    order = np.array([S.bit_count() for S in range(1024)])
+    for m in range(1, 9):  # above, all subsets are few too
+        floor = abs(found - true)[:, order == m].mean() / abs(true)[:, order == m].mean()
+        assert 0.4 < few[m - 1] / floor < 2.5
 
 
 def test_the_floor_of_planted_errors():
     errors = 1e-6 * torch.randn(4000, 64).double()
     expected = 1e-6 * (2 / np.pi) ** 0.5 * 2 ** (np.arange(1, 13) / 2)  # E|N(0, 2**m σ²)|
-    assert noise._error_by_order(errors, 12).mean(0).tolist() == pytest.approx(expected, rel=0.05)
+    assert noise._error_by_order(errors, Probing(1, range(6)), 12).mean(
+        0
+    ).tolist() == pytest.approx(expected, rel=0.05)

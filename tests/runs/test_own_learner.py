@@ -1,6 +1,5 @@
 """`--learner FILE.py:Class,name=value`, and what identifies its runs."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import pytest
 
 from cilref.config import InputError, Options, digest
 from cilref.data.choosing import open_source
-from cilref.runs import own_learner, planning
-from cilref.runs.store import Saved
+from cilref.runs import naming, own_learner, planning
+from cilref.runs.store import Run, Saved
 
 CODE = '''from cilref.learners import Finetune
 class Mine(Finetune):
@@ -52,17 +51,32 @@ def test_only_an_edit_of_the_code_makes_a_new_run():
     assert plan().run == plan(code=reworded).run != plan(code=CODE.replace("1.0", "2.0")).run
 
 
-def test_a_folder_named_by_the_whole_text_is_found():
+def test_an_edit_of_an_imported_module_makes_a_new_run():
+    Path("parts").mkdir()
+    Path("helper.py").write_text("from parts import deep")
+    Path("parts/deep.py").write_text("from . import deeper")
+    code, runs = CODE + "    def f(self):\n        import helper, json, torch", set()
+    for text in ("x = 1", "x = 1  # one", "x = 2"):
+        Path("parts/deeper.py").write_text(text)
+        runs.add(plan(code=code).run)
+    assert len(runs) == 2
+
+
+def test_code_that_is_edited_after_planning_is_refused():
+    planned = plan()
+    Path("mine.py").write_text(CODE.replace("1.0", "2.0"))
+    with pytest.raises(InputError, match="has been edited"):
+        own_learner.load(planned.options.learner, planned.config.source)
+
+
+def test_a_label_names_it_in_legends_and_makes_no_new_run():
+    labelled = plan(",label=Mask KD,lam=2")
+    assert naming.model_name(labelled.config) == "Mask KD" and labelled.run == plan(",lam=2").run
+
+
+def test_a_folder_of_the_first_release_resumes_as_it_began():
     new = plan()
-    config = replace(new.config, source=digest(repr(CODE.encode().splitlines())))
-    old = planning.Run(Path("runs", planning.folder_name(config)))
-    old.save(Saved(config, new.probing, new.options, ""))
-    for found in plan(), plan(folder=old.folder):
-        assert (found.run, found.config) == (old, config)
-
-
-def test_a_run_that_diverges_names_the_learning_rate(train):
-    assert "--lr below 1e+30" in train("nan", "--lr", 1e30, "--epochs", 3, "--probes", 0, code=1)
-    assert "seed 1 diverged at step" in train("finite", "--lr", 30, "--epochs", 4, "--probes", 0)
-    train("sound", "--epochs", 4, "--probes", 0)
-    assert "diverged" not in json.dumps(json.loads(Path("sound/results.json").read_text())["notes"])
+    whole_text = digest(repr(CODE.encode().splitlines()))
+    config = replace(new.config, source=whole_text, head_decay="plain")
+    Run(Path("old")).save(Saved(config, new.probing, new.options, ""))
+    assert plan(folder=Path("old")).config == config

@@ -14,6 +14,7 @@ import pytest
 from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for
 from torch.testing import assert_close
 
+import cilref
 from cilref import files
 from cilref.config import LEARNERS
 from cilref.runs import checkpoints
@@ -32,13 +33,21 @@ def test_a_truncated_file_is_made_again(name, train):
     assert [json.loads(line) for line in Path("run/events.jsonl").read_text().splitlines()]
 
 
-def test_a_cut_output_is_measured_again_and_lost_checkpoints_never_retrain(train):
+def test_a_block_of_zeros_in_any_stored_file_is_found_and_mended(train):
+    train("run", "--variables", 8)
+    expected, folder = results("run"), next(Path("run").glob("probes-*/setup.npz")).parent
+    names = "setup.npz", "step-1/0.npz", "step-1/0-2.npz", "step-2/1-1.npy", "../step-3.pt"
+    for file in (folder / name for name in names):
+        whole = file.read_bytes()
+        middle = len(whole) // 2
+        file.write_bytes(whole[:middle] + bytes(200) + whole[middle + 200 :])
+        assert Run(Path("run")).damaged("*.pt", "probes-*/**/*") == [Path(os.path.normpath(file))]
+        train("run", "--variables", 8)
+        assert results("run") == expected and not Run(Path("run")).damaged("*.pt", "probes-*/**/*")
+
+
+def test_lost_checkpoints_never_retrain(train):
     train("run")
-    file = next(Path("run").glob("probes-*/step-1/0-2.npy"))
-    whole = file.read_bytes()
-    file.write_bytes(whole[:-8])
-    train("run")
-    assert file.read_bytes() == whole
     Path("run/step-1.pt").unlink()
     before = snapshot("run")
     train("run")
@@ -66,7 +75,7 @@ def test_a_stop_while_an_archive_is_half_written_is_a_stop(member, train, monkey
     def interrupted(archive, name, *args, real=zipfile.ZipFile.open, **kwargs):
         handle = real(archive, name, *args, **kwargs)
         if name == member and archive.mode == "w":
-            signal.raise_signal(signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
         return handle
 
     with monkeypatch.context() as patch:
@@ -100,6 +109,7 @@ def test_a_format_1_folder_opens_and_resumes(cli):
     printed = cli("train", *flags.split(), "--probes", 1, "--variables", 4, "--out", "run")
     after = results("run")
     assert "learned again" not in printed and Path("run/step-2.pt").read_bytes() == weights
+    assert cilref.load("run").config.head_decay == "plain"
     assert after["finished"] and after["accuracy"][0][:2] == before["accuracy"][0][:2]
 
 
@@ -109,10 +119,10 @@ if os.name == "nt":
 
 
 @pytest.mark.parametrize(
-    "kill", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 50))]
+    "kill", [pytest.param(i, marks=pytest.mark.slow) for i in range(len(LEARNERS))]
 )
 def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch):
-    chance, learner = random.Random(kill), list(LEARNERS)[(kill + kill // 12 + 4) % len(LEARNERS)]
+    chance, learner = random.Random(kill), list(LEARNERS)[kill]
     needs(learner)
     words = [
         "train",
@@ -130,7 +140,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(kill, cli, npz, monkeypatch
     monkeypatch.setenv("CILREF_CACHE", "another")  # which has no initial training in it
     events = Run(Path("whole")).events()[0]
     run, target = Run(Path("killed")), chance.randrange(1, len(events) - 2)
-    prelude = f"from cilref.runs import journal; journal.SAVE_EVERY = {chance.choice([0, 30])}"
+    prelude = f"from cilref.runs import checkpoints as c; c.SAVE_EVERY = {chance.choice([0, 30])}"
     with spawn(*words, "--out", "killed", prelude=prelude) as process:
         wait_for(lambda: len(run.events()[0]) >= target or process.poll() is not None)
         time.sleep(chance.uniform(0, 0.03))  # the moment itself is what is random

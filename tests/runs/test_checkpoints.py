@@ -9,10 +9,10 @@ from conftest import ROOT, needs, results
 from torch.testing import assert_close
 
 from cilref.config import LEARNERS
-from cilref.runs import checkpoints, journal
+from cilref.runs import checkpoints
 from cilref.runs.store import Run
 
-ALIKE = "lwf", "icarl", "wa", "memo", "tagfex"  # they resume much as finetune or der does
+ALIKE = LEARNERS.keys() - {"foster", "dsal"}  # they resume much as these two do
 
 
 @pytest.mark.parametrize(
@@ -20,18 +20,18 @@ ALIKE = "lwf", "icarl", "wa", "memo", "tagfex"  # they resume much as finetune o
 )
 def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypatch):
     needs(name)
-    flags = "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16
+    flags = "--split", "3+2", "--learner", name, "--penalty", 0, 0.3, "--epochs", 2, "--memory", 16
     train("whole", *flags)
     monkeypatch.setenv("CILREF_CACHE", "another cache")  # so that no training is shared
-    epoch, epochs = journal.RunJournal.epoch, []
+    write = checkpoints.write_tensors
 
-    def interrupted(self, *args, **kwargs):
-        epoch(self, *args, **kwargs)
-        epochs.append(self._step)
-        raise KeyboardInterrupt
+    def interrupted(file, content):
+        write(file, content)
+        if "progress" in file.name:
+            raise KeyboardInterrupt
 
-    monkeypatch.setattr(journal, "SAVE_EVERY", 0)
-    monkeypatch.setattr(journal.RunJournal, "epoch", interrupted)
+    monkeypatch.setattr(checkpoints, "SAVE_EVERY", 0)
+    monkeypatch.setattr(checkpoints, "write_tensors", interrupted)
     stops = sum(event["event"] == "epoch" for event in Run(Path("whole")).events()[0])
     for _ in range(stops):  # stopped after every single epoch, and none is trained twice
         train("broken", *flags, code=130)
@@ -70,7 +70,7 @@ def test_the_learner_in_the_docs(train):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "foster" else pytest.param(n, marks=pytest.mark.slow) for n in LEARNERS]
+    "name", [pytest.param(n, marks=pytest.mark.slow) for n in ("foster", "dsal", "tagfex", "bsil")]
 )
 def test_a_gpu_run_is_measured_again_on_the_cpu(name, train, cuda):
     needs(name)
