@@ -12,7 +12,7 @@ __version__ = "0.2.0"
 _MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
 _NAMES = {
     "extract_interactions": "enumeration.paths",
-    "draw_interactions": "reports.strongest",
+    "draw_interactions": "reports.explaining",
     "Tracker": "external.tracker",
     "analyze": "external.analysis",
     "load": "runs.store",

@@ -84,7 +84,7 @@ def _explain(arguments: Namespace, console: Console) -> None:
     from cilref.reports.explaining import Explanation
     from cilref.reports.portrait import portrait
 
-    found = Explanation.of(Run(arguments.run), arguments.steps, arguments.probe)
+    found = Explanation(Run(arguments.run), arguments.steps, arguments.probe)
     report = found.report(found.subset(arguments.visible))
     picture = None if found.image is None else (found.image, found.patches)
     if picture:
@@ -93,7 +93,8 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 
 def _analyze(arguments: Namespace, console: Console) -> None:
-    from cilref.external import analysis, weights
+    from cilref.data import weights
+    from cilref.external import analysis
 
     options, files = grammar.options(arguments), arguments.checkpoints
     if missing := [file for file in files if not file.is_file()]:

@@ -5,6 +5,7 @@ previous network. Schedules are those of PyCIL, with which the paper was trained
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +13,7 @@ from torch import Tensor, nn
 
 from cilref.config import Config
 from cilref.interactions import as_float64
-from cilref.memory import herd as herd  # programs import it from here too
-from cilref.networks import Network, frozen_copy, linear, resnet, trainable_copy
+from cilref.networks import Network, frozen_copy, is_frozen, linear, resnet, trainable_copy
 from cilref.training import Schedule, Step, fit
 
 
@@ -59,8 +59,9 @@ class Learner(nn.Module):
         fit(self, self.loss, step.batches(self.augmentation), schedule)
 
     def adapt(self, schedule: Schedule) -> Schedule:
-        """What `fit` makes of any schedule that it is given."""
-        return schedule
+        """What `fit` makes of any schedule. A pretrained backbone takes a tenth of the rate."""
+        pretrained = self.config.backbone == "pretrained"
+        return replace(schedule, lr=schedule.lr / 10) if pretrained else schedule
 
     @classmethod
     def epochs_in_step(cls, config: Config, first: bool) -> int:
@@ -253,7 +254,8 @@ class TagFex(DER):
 
     def __init__(self, config: Config, backbone: nn.Sequential, width: int) -> None:
         super().__init__(config, backbone, width)
-        self.a: nn.Sequential = resnet(config.backbone, config.size)[0]
+        pretrained = config.backbone == "pretrained"
+        self.a = trainable_copy(backbone) if pretrained else resnet(config.backbone, config.size)[0]
         self.g = nn.Sequential(linear(width, 4 * width), nn.ReLU(), linear(4 * width, 2 * width))
         self.p = linear(width, width)
 
@@ -266,7 +268,7 @@ class TagFex(DER):
             for mine, agnostic in zip(newest.parameters(), self.a.parameters(), strict=True):
                 mine.data.lerp_(agnostic.data, 0.05)
             for module in newest.modules():
-                if isinstance(module, nn.BatchNorm2d):
+                if isinstance(module, nn.BatchNorm2d) and not is_frozen(module):
                     module.reset_running_stats()
 
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -368,11 +370,12 @@ class DSAL(Learner):
         self.register_buffer("R", torch.eye(hidden, dtype=torch.float64).repeat(2, 1, 1) / gamma)
 
     def grow(self, n_new: int) -> None:
-        self.network.branches.requires_grad_(not self.network.classes)
+        if self.network.classes:
+            self.network.branches.requires_grad_(False)
         self._head.W = F.pad(self._head.W, (0, n_new))
 
     def learn(self, step: Step) -> None:
-        if not step.old:
+        if not (step.old or is_frozen(self.network.branches)):
             head = nn.Linear(self.width, step.seen, bias=False, device=step.data.device)
             network = Network(self.network.branches, head)
             fit(network, cross_entropy_of(network), step.batches(), self.first)

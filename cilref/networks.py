@@ -56,8 +56,12 @@ def frozen_copy(module: _Module) -> _Module:
 
 
 def trainable_copy(module: _Module) -> _Module:
-    """A copy that learns, whether or not `module` does."""
-    return copy.deepcopy(module).requires_grad_(True)
+    """A copy that learns, whether or not `module` does. What `--init` freezes stays frozen."""
+    made = copy.deepcopy(module).requires_grad_(True)
+    for part in made.modules():
+        if getattr(part, "rate_share", 1) == 0:
+            part.requires_grad_(False)
+    return made
 
 
 def move(module: nn.Module, device: torch.device) -> None:
@@ -91,13 +95,8 @@ def resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
     return nn.Sequential(layers), inputs
 
 
-def drop_last_relu(backbone: nn.Module) -> None:
-    """Its features can then be negative too."""
-    [part for part in backbone.modules() if isinstance(part, _Block)][-1].rectified = False
-
-
 class _Block(nn.Module):
-    """He et al.'s basic block, or their bottleneck block."""
+    """He et al.'s basic block, or their bottleneck block. `rectified` is its last ReLU."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
@@ -133,7 +132,7 @@ class _Pool(nn.AdaptiveAvgPool2d):
     """The mean over positions, taken in training so that its gradient stays channels-last."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or x.is_contiguous():
             return super().forward(x)
         return x.permute(0, 2, 3, 1).mean(dim=(1, 2))[..., None, None]
 

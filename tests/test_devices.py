@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from cilref.data.ave_files import FILES
 from conftest import needs, results
 from enumerating import PATCHES, classifier, definition
 from torch import nn
@@ -15,7 +16,6 @@ from torch.testing import assert_close
 import cilref
 from cilref import interactions, learners
 from cilref.config import LEARNERS, Options
-from cilref.data.ave_files import FILES
 from cilref.data.choosing import open_source
 from cilref.runs import checkpoints, planning, setup
 from cilref.runs.store import Run

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cilref.files import (
+from cilref.data.files import (
     Damaged,
     read_checked,
     read_tensors,

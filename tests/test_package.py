@@ -13,7 +13,7 @@ import pytest
 from conftest import ROOT
 
 ROWS = [  # of docs/equations.md
-    "interactions forgetting penalty splits", "config files weights networks memory",
+    "interactions forgetting penalty splits", "config networks memory",
     "enumeration", "data", "training learners", "walkthrough", "extensions", "runs", "external",
     "reports", "reproduce factors", "commands", "tui cli __main__",
 ]  # fmt: skip

@@ -34,7 +34,7 @@ def test_whatever_is_imported_is_declared():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
-    imported -= {"cilref", "shapiq", *sys.stdlib_module_names}  # shapiq: one of bench's baselines
+    imported -= {"cilref", *sys.stdlib_module_names}
     assert imported == modules([*REQUIRED, *EXTRAS["plots"], *EXTRAS["factors"]])
     listed = (ROOT / "requirements.txt").read_text("utf-8").split()
     assert listed == [*REQUIRED, "pytest", "pytest-xdist"]

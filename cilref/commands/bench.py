@@ -1,60 +1,164 @@
-"""`bench`: each row of `workloads` in a process of its own, so that its peak memory is its own."""
+"""`bench`: our fast paths beside the plain ones, taking turns so that a busy moment hits both."""
 
 import platform
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from rich.console import Console
+from torch import Tensor, nn
+from torchvision import transforms
+from torchvision.models import VisionTransformer
 
-from cilref.commands import workloads
-from cilref.config import InputError
-from cilref.reports.report import Chart, Report, Table
-from cilref.runs import setup
+from cilref.config import InputError, Options
+from cilref.data.shapes import Shapes
+from cilref.data.tensors import CIFAR_STATISTICS, Resident
+from cilref.enumeration.calling import exact_mode
+from cilref.enumeration.paths import extract_interactions
+from cilref.interactions import harsanyi, log_odds, mask, patch_variables
+from cilref.networks import Network, linear, move, resnet
+from cilref.reports.report import Report, Table
+from cilref.runs import planning, setup
+from cilref.splits import draw_patches
+from cilref.training import Step
+
+ROWS = "resnet8 resnet8-padded resnet32 resnet32-padded resnet18 vit epoch".split()
+_QUICK = "resnet8 resnet8-padded vit epoch".split()
+_COLUMNS = ["work", "plain ms", "ours ms", "times as fast", "± %", "plain error", "our error"]
+_Work = Callable[[], Any]
 
 
 def run(quick: bool, only: list[str], device_name: str | None, console: Console) -> Report:
-    if unknown := set(only) - set(workloads.ROWS):
-        raise InputError(f"there is no row {min(unknown)!r}: use {', '.join(workloads.ROWS)}")
-    device, found = setup.device(device_name), []
+    if unknown := set(only) - set(ROWS):
+        raise InputError(f"there is no row {min(unknown)!r}: use {', '.join(ROWS)}")
+    device, rows = setup.device(device_name), []
     if device.type == "mps":
         raise InputError("bench compares with float64, which mps lacks: use --device cpu")
-    names = only or (workloads.QUICK if quick else workloads.ROWS)
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in names:
-            console.print(f"Timing {name}…")
-            found += pool.submit(workloads.ROWS[name], device, quick).result()
-
-    speed = [
-        [r.name, *_summary(r.baseline), *_summary(r.ours), _ratio(r.baseline, r.ours), r.peak]
-        for r in found
-    ]
-    detail = [[r.name, *r.detail] for r in found if r.detail]
-    columns = ["work", "baseline ms", "± %", "ours ms", "± %", "times as fast", "peak MB"]
-    blocks: list[Table | Chart] = [Table("Median times", columns, speed)]
-    if detail:
-        columns = ["work", "best batch", "plain GMAC", "our GMAC", "plain error", "our error"]
-        title = "Multiply-adds, and mean |I − I_float64| in millionths"
-        blocks.append(Table(title, columns, detail))
+    for name in only or (_QUICK if quick else ROWS):
+        console.print(f"Timing {name}…")
+        rows.append([name, *(_epoch(device) if name == "epoch" else _enumeration(name, device))])
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     notes = [
-        f"{where}, {torch.get_num_threads()} threads, torch {torch.__version__}. A large matrix "
-        f"product runs at {workloads.peak_rate(device):.0f} GMAC/s.",
-        "± is half the range of the repeats. Peak memory is the whole process's, before its "
-        "baseline runs. The baselines are described in docs/performance.md.",
+        f"This ran on {where}: {torch.get_num_threads()} threads, torch {torch.__version__}.",
+        "± is half the range of the five ratios. An error is the mean |I − I_float64|, in "
+        "millionths. docs/performance.md describes each row.",
     ]
-    if "eq2" in names and not any(r.baseline for r in found if r.name.startswith("Eq. 2")):
-        notes.append("Eq. 2 has no baseline, since shapiq is not installed: pip install shapiq")
-    return Report("bench", "Speed", "generated data", "quick" if quick else "full", blocks, notes)
+    table = Table("Median times", _COLUMNS, rows)
+    return Report("bench", "Speed", "generated data", "quick" if quick else "full", [table], notes)
 
 
-def _summary(seconds: list[float]) -> list[Any]:
-    if not seconds:
-        return [None, None]
-    return [1000 * median(seconds), round(50 * (max(seconds) - min(seconds)) / median(seconds))]
+def _enumeration(name: str, device: torch.device) -> list[Any]:
+    """`extract_interactions` on one image, beside a plain loop at its best batch size."""
+    torch.manual_seed(0)
+    pixels = torch.from_numpy(Shapes().read(range(9), 32)).permute(0, 3, 1, 2).contiguous()
+    images, model = (pixels.to(device) - 80.0) / 50, _classifier(name).to(device)
+    torch.optim.swa_utils.update_bn([images], model)
+    x, baseline, max_order = images[0], images.mean(dim=0), 3 if name == "vit" else None
+    variables = patch_variables(draw_patches(), 32, 32).to(device)
+
+    def ours() -> Tensor:
+        return extract_interactions(model, x, 0, baseline=baseline, max_order=max_order)
+
+    def plain(batch: int, x: Tensor = x) -> Tensor:
+        """The subsets of the first nine patches: an eighth of a loop whose pace is steady."""
+        subsets = torch.arange(512, device=device).split(batch)
+        logits = torch.cat([model(mask(x, baseline.to(x), variables, S)) for S in subsets])
+        return harsanyi(log_odds(logits, 0))
+
+    with exact_mode(model):
+        sizes = [16, 32, 64, 128] if device.type == "cpu" else [128, 256, 512]
+        batch = min(sizes, key=lambda size: _seconds(partial(plain, size), device))
+        speed = _race(ours, partial(plain, batch), device, plain_share=1 / 8)
+        found = plain(batch), ours()[:512]
+        model.double()
+        exact, measured = plain(batch, x.double()), found[1].isfinite()
+    return [*speed, *(1e6 * float((each - exact)[measured].abs().mean()) for each in found)]
 
 
-def _ratio(baseline: list[float], ours: list[float]) -> float | None:
-    return median(baseline) / median(ours) if baseline else None
+def _classifier(name: str) -> nn.Module:
+    if name == "vit":
+        vit = VisionTransformer(32, 4, 4, 3, 96, 192)
+        vit.heads = linear(96, 100)  # its own starts at zero
+        return vit
+    branch, width = resnet(name.removesuffix("-padded"))
+    if name.endswith("-padded"):
+        for stage in ("stage2", "stage3"):
+            branch.set_submodule(f"{stage}.0.shortcut", _PaddedShortcut())
+    return Network([branch], linear(width, 100))
+
+
+class _PaddedShortcut(nn.Module):
+    """The shortcut of PyCIL's CIFAR ResNets: subsample, then double the channels with zeros."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.avg_pool2d(x, 1, 2)
+        return torch.cat([x, x.mul(0)], dim=1)
+
+
+def _epoch(device: torch.device) -> list[Any]:
+    """A ResNet-8's epoch on 2,000 images, beside a DataLoader with torchvision's transforms."""
+    options = Options(data="shapes", scale="small", split="4", epochs=1)
+    plan = planning.plan(options, Shapes(), Path())
+    data, images = setup.data(plan, device), torch.arange(2000)
+    learner = setup.learner(plan, data)
+    learner.grow(4)
+    move(learner, device)
+
+    assert isinstance(data.train, Resident)
+    pictures = map(transforms.ToPILImage(), data.train.pixels.cpu()[images].permute(0, 3, 1, 2))
+    samples: Any = list(zip(pictures, data.train.labels[images], strict=True))
+    transform = transforms.Compose(
+        [
+            transforms.RandomCrop(32, 4),
+            transforms.RandomHorizontalFlip(),
+            transforms.ColorJitter(63 / 255),
+            transforms.ToTensor(),
+            transforms.Normalize(*CIFAR_STATISTICS),
+        ]
+    )
+
+    def collate(batch: list[Any]) -> Any:
+        return torch.utils.data.default_collate([(transform(x), y) for x, y in batch])
+
+    loader = torch.utils.data.DataLoader(samples, plan.config.batch_size, True, collate_fn=collate)
+    model = Network([resnet("resnet8")[0]], linear(64, 4)).to(device)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
+
+    def plain() -> None:
+        for x, y in loader:
+            optimiser.zero_grad()
+            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            optimiser.step()
+
+    def ours() -> None:
+        learner.learn(Step(1, 0, 4, None, images, plan.config, data))
+
+    return [*_race(ours, plain, device), None, None]
+
+
+def _race(ours: _Work, plain: _Work, device: torch.device, plain_share: float = 1) -> list[float]:
+    """The first four numbers of a row. `plain` does `plain_share` of the work that `ours` does."""
+    ours()  # the first call builds index tables, and loads kernels
+    slow, fast = [], []
+    for _ in range(5):
+        slow.append(1000 * _seconds(plain, device) / plain_share)
+        fast.append(1000 * _seconds(ours, device))
+    ratios = [a / b for a, b in zip(slow, fast, strict=True)]
+    spread = round(50 * (max(ratios) - min(ratios)) / median(ratios))
+    return [median(slow), median(fast), median(ratios), spread]
+
+
+def _seconds(work: _Work, device: torch.device) -> float:
+    """The mean of as many calls as fill a quarter of a second, or of one."""
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < 0.25:
+        work()
+        calls += 1
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    return (time.perf_counter() - start) / calls

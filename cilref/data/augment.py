@@ -1,31 +1,22 @@
 """Augmentation of images in memory, a whole batch at a time. Pixels are [B, H, W, 3] in 0..255.
 
-torchvision gives all the images of a batch the same random draw. Calling it for each image in turn
-takes two to seven times as long as this module, and would keep a GPU waiting.
+torchvision gives all the images of a batch the same random draw, and calling it for each image in
+turn takes three to ten times as long. So each image's draws are made here.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
-_FILL = 128  # the grey of the gap that a moved image leaves
-
-
-class View(Protocol):
-    """An augmentation in both forms: for one streamed picture, and for a batch of floats."""
-
-    def __call__(self, image: Image.Image) -> Image.Image: ...
-
-    def batch(self, images: Tensor) -> Tensor: ...
-
-
 AUGMENTATIONS = ("none", "standard", "two views")
-Augmentation = str | Sequence[View]
+# One of those names, or views such as MoCo's. A view is called on a streamed picture, and its
+# `batch` method on floats in memory.
+Augmentation = str | Sequence[Any]
+_GREY = 128  # fills the gap that a moved image leaves
 
 
 def batch(images: Tensor, augmentation: Augmentation) -> Tensor:
@@ -35,8 +26,85 @@ def batch(images: Tensor, augmentation: Augmentation) -> Tensor:
     if augmentation == "none":
         return images.float()
     if augmentation == "standard":
-        return _brighten(_crop_and_flip(images))
-    return _cutout(auto_augment(_brighten(_crop_and_flip(torch.cat([images, images])))))
+        return _standard(images)
+    return _cutout(auto_augment(_standard(torch.cat([images, images])).byte()).float())
+
+
+def _standard(images: Tensor) -> Tensor:
+    """Pad by an eighth of the side (4 of 32 pixels), crop anywhere, mirror half, and brighten."""
+    count, side, device = len(images), images.shape[1], images.device
+    pad = side // 8
+    corners = torch.randint(2 * pad + 1, (2, count, 1), device=device)
+    rows, columns = torch.arange(side, device=device) + corners
+    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
+    padded, wide = F.pad(images, (0, 0, pad, pad, pad, pad)), side + 2 * pad
+    each = torch.arange(count, device=device)[:, None, None]
+    places = (each * wide + rows[..., None]) * wide + columns[:, None]
+    cropped = padded.flatten(0, 2).index_select(0, places.flatten()).view(images.shape)
+    factor = torch.empty(count, 1, 1, 1, device=device).uniform_(-1, 1) * 63 / 255 + 1
+    return brightness(cropped, factor)
+
+
+def _cutout(images: Tensor) -> Tensor:
+    """Zero a square of half the side. Its centre is anywhere, so the edges may clip it."""
+    count, side, device = len(images), images.shape[1], images.device
+    offsets = torch.arange(side, device=device) - torch.randint(side, (2, count, 1), device=device)
+    rows, columns = (-(side // 4) <= offsets) & (offsets < side // 4)
+    return images.masked_fill_((rows[..., None] & columns[:, None])[..., None], 0)
+
+
+def auto_augment(images: Tensor) -> Tensor:
+    """Cubuk et al. 2019: each uint8 image draws one of the CIFAR-10 policy's pairs of operations.
+
+    Images that drew the same operation at the same level go through it together.
+    """
+    from torchvision import transforms as T  # it takes seconds, and few runs need it
+
+    policy, count = T.AutoAugment(T.AutoAugmentPolicy.CIFAR10).policies, len(images)
+    pairs = torch.randint(len(policy), (count,)).tolist()
+    x = images.permute(0, 3, 1, 2).contiguous()
+    for stage in (0, 1):
+        lots, signs = torch.rand(count).tolist(), (2 * torch.randint(2, (count,)) - 1).tolist()
+        alike: dict[tuple[str, int], list[int]] = {}
+        for i, (name, chance, level) in enumerate(policy[pair][stage] for pair in pairs):
+            if lots[i] < chance:
+                alike.setdefault((name, signs[i] * (level or 0)), []).append(i)
+        for (name, level), members in alike.items():
+            rows = torch.tensor(members).to(images.device, non_blocking=images.is_cuda)
+            x.index_copy_(0, rows, policy_operation(x.index_select(0, rows), name, level))
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def policy_operation(x: Tensor, name: str, level: int) -> Tensor:
+    """x is uint8 [B, 3, H, W], and the level is from −9 to 9. The amounts are PyCIL's."""
+    from torchvision.transforms.v2 import functional as T
+
+    factor, shear, angle = 1 + level / 10, level / 30, math.radians(30 * level / 9)
+    shift, cos, sin = 2 * 150 / 331 * level / 9, math.cos(angle), math.sin(angle)
+    operations: dict[str, Callable[[], Tensor]] = {
+        "AutoContrast": lambda: T.autocontrast(x),
+        "Brightness": lambda: T.adjust_brightness(x, factor),
+        "Color": lambda: T.adjust_saturation(x, factor),
+        "Contrast": lambda: T.adjust_contrast(x, factor),
+        "Equalize": lambda: T.equalize(x),
+        "Invert": lambda: T.invert(x),
+        "Posterize": lambda: T.posterize(x, 8 - round(4 * abs(level) / 9)),
+        "Rotate": lambda: _warp(x, [[cos, -sin, 0], [sin, cos, 0]], "nearest"),
+        "Sharpness": lambda: T.adjust_sharpness(x, factor),
+        "ShearY": lambda: _warp(x, [[1, 0, 0], [shear, 1, shear]], "bicubic"),
+        "Solarize": lambda: T.solarize(x, min(256 * (1 - abs(level) / 9), 255)),
+        "TranslateX": lambda: _warp(x, [[1, 0, shift], [0, 1, 0]], "nearest"),
+        "TranslateY": lambda: _warp(x, [[1, 0, 0], [0, 1, shift]], "nearest"),
+    }
+    return operations[name]()
+
+
+def _warp(x: Tensor, matrix: list[list[float]], mode: str) -> Tensor:
+    """The matrix says where each point comes from, in an image that spans −1 to 1."""
+    theta = torch.tensor([matrix]).to(x.device, non_blocking=x.is_cuda)
+    grid = F.affine_grid(theta, [1, *x.shape[1:]], False).expand(len(x), -1, -1, -1)
+    moved = F.grid_sample(x.float(), grid, mode, "border", False).clamp(0, 255).round().byte()
+    return moved.masked_fill(grid.abs().amax(dim=3)[:, None] > 1, _GREY)
 
 
 def change(images: Tensor, chosen: Tensor, how: Callable[..., Tensor], *amounts: Tensor) -> None:
@@ -50,77 +118,7 @@ def change(images: Tensor, chosen: Tensor, how: Callable[..., Tensor], *amounts:
         images[rows] = how(images.index_select(0, rows), *sent)
 
 
-def auto_augment(images: Tensor) -> Tensor:
-    """Cubuk et al. 2019: each image draws one of the CIFAR-10 policy's 25 pairs of operations."""
-    from torchvision.transforms import AutoAugment, AutoAugmentPolicy
-
-    policy, count = AutoAugment(AutoAugmentPolicy.CIFAR10).policies, len(images)
-    pair = torch.randint(len(policy), (count,))
-    for stage in zip(*policy, strict=True):
-        names, chances, levels = zip(*stage, strict=True)
-        happens = torch.rand(count) < torch.tensor(chances)[pair]
-        level = torch.tensor([level or 0 for level in levels])[pair] / 9
-        sign = 2 * torch.randint(2, (count,)) - 1
-        images = images.floor()  # Pillow keeps whole numbers
-        for name, operation in _operations(level, sign * level, images.shape[1]).items():
-            drawn = torch.tensor([each == name for each in names])[pair]
-            change(images, drawn & happens, *operation)
-    return images
-
-
-def _operations(level: Tensor, signed: Tensor, side: int) -> dict[str, tuple[Any, ...]]:
-    """The policy's operations with their amounts, as in PyCIL. A level is in 0..1."""
-    factor, shift, still = 1 + 0.9 * signed, 150 / 331 * side * signed, torch.zeros_like(level)
-    return {
-        "AutoContrast": (autocontrast,),
-        "Brightness": (brightness, factor),
-        "Color": (saturation, factor),
-        "Contrast": (contrast, factor),
-        "Equalize": (equalise,),
-        "Invert": (invert,),
-        "Posterize": (posterise, 2 ** (4 * level).round()),
-        "Rotate": (rotate, math.radians(30) * signed),
-        "Sharpness": (sharpness, factor),
-        "ShearY": (shear, 0.3 * signed),
-        "Solarize": (solarise, 256 * (1 - level)),
-        "TranslateX": (translate, still, shift),
-        "TranslateY": (translate, shift, still),
-    }
-
-
-def _crop_and_flip(images: Tensor) -> Tensor:
-    """Pad by an eighth of the side (4 of 32 pixels), crop anywhere, and mirror half of them."""
-    count, side, device = len(images), images.shape[1], images.device
-    pad = side // 8
-    rows, columns = torch.arange(side, device=device) + _integers(2 * pad + 1, images)
-    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
-    padded = F.pad(images, (0, 0, pad, pad, pad, pad))
-    each = torch.arange(count, device=device)[:, None, None]
-    wide = side + 2 * pad
-    places = (each * wide + rows[..., None]) * wide + columns[:, None]
-    return padded.flatten(0, 2).index_select(0, places.flatten()).view(images.shape)
-
-
-def _brighten(images: Tensor) -> Tensor:
-    factor = torch.empty(len(images), 1, 1, 1, device=images.device).uniform_(-1, 1) * 63 / 255 + 1
-    return brightness(images, factor)
-
-
-def _cutout(images: Tensor) -> Tensor:
-    """Zero a square of half the side. Its centre is anywhere, so the edges may clip it."""
-    side = images.shape[1]
-    offsets = torch.arange(side, device=images.device) - _integers(side, images)
-    rows, columns = (-(side // 4) <= offsets) & (offsets < side // 4)
-    return images.masked_fill_((rows[..., None] & columns[:, None])[..., None], 0)
-
-
-def _integers(limit: int, images: Tensor) -> Tensor:
-    """A row and a column for each image. -> [2, B, 1]."""
-    return torch.randint(limit, (2, len(images), 1), device=images.device)
-
-
-# The operations. Each is Pillow's, for square float images on any device. None is random: each
-# image has an amount of its own, and the amounts are [B, 1, 1, 1].
+# MoCo's operations. Each is torchvision's, but gives each image an amount of its own: [B, 1, 1, 1].
 
 
 def grey(images: Tensor) -> Tensor:
@@ -133,19 +131,12 @@ def brightness(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def saturation(images: Tensor, factor: Tensor) -> Tensor:
-    return _away_from(grey(images), images, factor)
+    return torch.lerp(grey(images), images, factor).clamp_(0, 255)
 
 
 def contrast(images: Tensor, factor: Tensor) -> Tensor:
-    return _away_from(grey(images)[..., :1].mean(dim=(1, 2), keepdim=True), images, factor)
-
-
-def sharpness(images: Tensor, factor: Tensor) -> Tensor:
-    """Away from a 3×3 mean in which the centre counts five times. The border stays."""
-    smooth, rows = images.clone(), images[:, :-2] + images[:, 1:-1] + images[:, 2:]
-    square = rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]
-    smooth[:, 1:-1, 1:-1] = (square + 4 * images[:, 1:-1, 1:-1]) / 13
-    return _away_from(smooth, images, factor)
+    mean = grey(images)[..., :1].mean(dim=(1, 2), keepdim=True)
+    return torch.lerp(mean, images, factor).clamp_(0, 255)
 
 
 def hue(images: Tensor, turns: Tensor) -> Tensor:
@@ -159,60 +150,12 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     return top - chroma * sixths.minimum(4 - sixths).clamp(0, 1)
 
 
-def invert(images: Tensor) -> Tensor:
-    return 255 - images
-
-
 def solarise(images: Tensor, threshold: Tensor) -> Tensor:
     return torch.where(images < threshold, images, 255 - images)
 
 
-def posterise(images: Tensor, step: Tensor) -> Tensor:
-    return (images / step).floor() * step
-
-
-def autocontrast(images: Tensor) -> Tensor:
-    """Stretch each channel to 0..255, unless it is flat."""
-    low, high = images.amin(dim=(1, 2), keepdim=True), images.amax(dim=(1, 2), keepdim=True)
-    return torch.where(high > low, (images - low) * 255 / (high - low), images)
-
-
-def equalise(images: Tensor) -> Tensor:
-    """Flatten each channel's histogram: a level becomes the number of darker pixels, scaled."""
-    levels = images.flatten(1, 2).long()
-    counts = images.new_zeros(len(images), 256, 3)
-    counts.scatter_add_(1, levels, torch.ones_like(levels, dtype=counts.dtype))
-    darker = counts.cumsum(dim=1) - counts
-    step = darker.gather(1, levels.amax(dim=1, keepdim=True)) // 255
-    table = ((darker + step // 2) // step.clamp(min=1)).clamp(max=255)
-    return torch.where(step[:, None] > 0, table.gather(1, levels).view_as(images), images)
-
-
 def mirror(images: Tensor) -> Tensor:
     return images.flip(2)
-
-
-def translate(images: Tensor, up: Tensor, left: Tensor) -> Tensor:
-    y, x = _centres(images)
-    return _filled(_at(images, y + up, x + left), y + up, x + left)
-
-
-def rotate(images: Tensor, radians: Tensor) -> Tensor:
-    """Anticlockwise, about the middle."""
-    middle, cos, sin = images.shape[1] / 2, radians.cos(), radians.sin()
-    y, x = (centres - middle for centres in _centres(images))
-    y, x = middle + cos * y + sin * x, middle + cos * x - sin * y
-    return _filled(_at(images, y, x), y, x)
-
-
-def shear(images: Tensor, slope: Tensor) -> Tensor:
-    """Move column x up by slope · x, through a cubic on the four nearest rows."""
-    y, x = _centres(images)
-    y = y + slope * x
-    a, b, c, d = (_at(images, y + offset, x) for offset in (-1.5, -0.5, 0.5, 1.5))
-    t = (y - 0.5) % 1
-    cubic = b + t * (c - a + t * (2 * (a - b) + c - d + t * (b - a + d - c)))
-    return _filled(cubic.clamp(0, 255), y, x)
 
 
 def zoom(images: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor) -> Tensor:
@@ -237,27 +180,6 @@ def blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
     return _mixed(images, weights, weights)
 
 
-def _away_from(plain: Tensor, images: Tensor, factor: Tensor) -> Tensor:
-    return torch.lerp(plain, images, factor).clamp_(0, 255)
-
-
 def _mixed(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """New rows and columns as weighted sums of the old. Weights: [B, new, old]."""
     return torch.einsum("bxj,byjc->byxc", columns, torch.einsum("byi,bijc->byjc", rows, images))
-
-
-def _centres(images: Tensor) -> tuple[Tensor, Tensor]:
-    """The y and x of the pixels' centres. -> [H, 1, 1] and [W, 1]."""
-    centres = torch.arange(images.shape[1], device=images.device) + 0.5
-    return centres[:, None, None], centres[:, None]
-
-
-def _at(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """The pixel nearest to each point."""
-    side = images.shape[1]
-    index = y.clamp(0, side - 1).long() * side + x.clamp(0, side - 1).long()
-    return images.flatten(1, 2).gather(1, index.flatten(1, 2).expand(-1, -1, 3)).view_as(images)
-
-
-def _filled(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    return images.masked_fill((y.minimum(x) < 0) | (y.maximum(x) >= images.shape[1]), _FILL)

@@ -15,7 +15,7 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
-from cilref.files import replacing
+from cilref.data.files import replacing
 
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 Settings = tuple[Config, Probing]

@@ -220,7 +220,7 @@ def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.de
 
     # Runs of earlier releases stored only the first word, which does not see every change.
     outline = digest([[digest([*map(listing, pair)]) for pair in items], totals.sum()])
-    return _image_data(source, classes, parts, totals[0], outline, device)
+    return _image_data(source, classes, parts, totals[0], f"{outline} {digest(checksums)}", device)
 
 
 def labels_for(counts: list[int]) -> Tensor:

@@ -1,27 +1,31 @@
 """The study's three learners. None keeps an image of an old class."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import LARGE_IMAGES, Config
 from cilref.extensions import initial
-from cilref.extensions.feature_cache import features_by_class
+from cilref.extensions.initial import features_by_class
 from cilref.interactions import as_float64
 from cilref.learners import Learner
-from cilref.networks import drop_last_relu
 from cilref.training import Schedule, Step, fit
 
 
-class _Initialised(Learner):
-    """`--init` says how the first step is learned."""
+class ExemplarFree(Learner):
+    """`--init` says how the first step is learned, and `initial.schedule` at which rate."""
+
+    def adapt(self, schedule: Schedule) -> Schedule:
+        return schedule
 
     @classmethod
     def epochs_in_step(cls, config: Config, first: bool) -> int:
         return initial.epochs(config) if first else super().epochs_in_step(config, first)
 
 
-class BSIL(_Initialised):
+class BSIL(ExemplarFree):
     """LUCIR (Hou et al. 2019) without a memory, under a balanced softmax (Jodelet et al. 2021).
 
     At later steps the whole backbone trains.
@@ -29,11 +33,11 @@ class BSIL(_Initialised):
 
     first = later = initial.SUPERVISED
 
-    def __init__(self, config: Config, backbone: nn.Sequential, width: int) -> None:
+    def __init__(self, config: Config, backbone: Any, width: int) -> None:
         super().__init__(config, backbone, width)
         self.network.head = self.head = CosineHead(width)
         if config.init == "scratch":  # other weights were learned with that ReLU, and keep it
-            drop_last_relu(backbone)
+            backbone[-2][-1].rectified = False
 
     def grow(self, n_new: int) -> None:
         self.head.grow(n_new)
@@ -96,7 +100,7 @@ class CosineHead(nn.Module):
         self.imprint(features)
 
 
-class _OnFrozenFeatures(_Initialised):
+class _OnFrozenFeatures(ExemplarFree):
     """The backbone learns at the first step at most. After that, only the head changes."""
 
     first, later = initial.SUPERVISED, Schedule(0)

@@ -5,18 +5,22 @@ or are fine-tuned on the step's labels, partly or fully. Each such training is d
 among the runs that would repeat it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
 from cilref import __version__
-from cilref.config import LARGE_IMAGES, Config, digest
-from cilref.data.sources import cache
-from cilref.files import Damaged, digests, read_tensors, write_tensors
+from cilref.config import LARGE_IMAGES, Config, RunError, digest
+from cilref.data.files import Damaged, digests, read_tensors, write_tensors
+from cilref.data.sources import cache, cached
+from cilref.data.tensors import Data
+from cilref.enumeration.calling import exact_mode
 from cilref.learners import cross_entropy_of
 from cilref.networks import Network, linear
 from cilref.training import Batches, Schedule, Step, fit
@@ -89,6 +93,39 @@ def tune(network: Network, step: Step) -> None:
 
     _once(network, step, config.init == "scratch", train)
     backbone.requires_grad_(True)
+
+
+def features_by_class(
+    network: Network,
+    data: Data,
+    part: str,
+    classes: Sequence[Tensor],
+    config: Config,
+    keep: bool = True,
+) -> list[Tensor]:
+    """What the head reads for each class's images of the "train" or "test" part. -> [N, D] each.
+
+    A frozen backbone's features are cached a class at a time, so runs share them however their
+    steps divide the classes.
+    """
+
+    def compute(images: Tensor) -> np.ndarray:
+        with exact_mode(network):
+            batches = data.batches(getattr(data, part), images.split(config.batch_size))
+            features = torch.cat([network.features(x) for x, _ in batches])
+        if not features.isfinite().all():
+            raise RunError("the backbone's features are not all finite")
+        return features.cpu().numpy()
+
+    if not keep:
+        return [torch.from_numpy(compute(images)).to(data.device) for images in classes]
+    weights = [digests(module.state_dict()) for module in (network.trunk, network.branches)]
+    same = digest([weights, config.source, config.batch_size, data.fingerprint, data.device.type])
+    arrays = (
+        cached(f"features/{same}/{part}-{digest(images.tolist())}", partial(compute, images))
+        for images in classes
+    )
+    return [torch.from_numpy(array).to(data.device) for array in arrays]
 
 
 def fit_head(head: nn.Module, features: list[Tensor], step: Step) -> None:

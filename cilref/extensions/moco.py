@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms as T
 
-from cilref.data import pixels
+from cilref.data import augment
 from cilref.data.augment import change
 from cilref.training import Batches, Schedule, Step, fit
 
@@ -93,17 +93,17 @@ class _View:
         def between(low: float, high: float) -> Tensor:
             return torch.empty(count).uniform_(low, high)
 
-        change(images, chance(1), pixels.zoom, *_boxes(count, self.size))
-        change(images, chance(0.5), pixels.mirror)
+        change(images, chance(1), augment.zoom, *_boxes(count, self.size))
+        change(images, chance(0.5), augment.mirror)
         jittered = chance(0.8)
         for turn in torch.rand(4, count).argsort(dim=0):  # each image has its own order
-            change(images, jittered & (turn == 0), pixels.brightness, between(0.6, 1.4))
-            change(images, jittered & (turn == 1), pixels.contrast, between(0.6, 1.4))
-            change(images, jittered & (turn == 2), pixels.saturation, between(0.8, 1.2))
-            change(images, jittered & (turn == 3), pixels.hue, between(-0.1, 0.1))
-        change(images, chance(0.2), pixels.grey)
-        change(images, chance(self.blur), partial(pixels.blur, radius=radius), between(*sigma))
-        change(images, chance(self.solarise), pixels.solarise, torch.full((count,), 128))
+            change(images, jittered & (turn == 0), augment.brightness, between(0.6, 1.4))
+            change(images, jittered & (turn == 1), augment.contrast, between(0.6, 1.4))
+            change(images, jittered & (turn == 2), augment.saturation, between(0.8, 1.2))
+            change(images, jittered & (turn == 3), augment.hue, between(-0.1, 0.1))
+        change(images, chance(0.2), augment.grey)
+        change(images, chance(self.blur), partial(augment.blur, radius=radius), between(*sigma))
+        change(images, chance(self.solarise), augment.solarise, torch.full((count,), 128))
         return images
 
     def _blurring(self) -> tuple[int, tuple[float, float]]:
@@ -134,8 +134,8 @@ class Lars(torch.optim.SGD):
     Biases and BatchNorm's scales get neither that scaling nor weight decay.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float) -> None:
-        super().__init__(parameters, momentum=0.9)
+    def __init__(self, groups: Iterable[dict[str, Any]], weight_decay: float) -> None:
+        super().__init__([weight for group in groups for weight in group["params"]], momentum=0.9)
         self.decay = weight_decay
 
     @torch.no_grad()

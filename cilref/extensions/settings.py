@@ -1,4 +1,4 @@
-"""What `--init` names, and the settings that only this study's learners have. No torch here."""
+"""What `--init` names, and the settings of the exemplar-free learners. No torch here."""
 
 import hashlib
 import re
@@ -20,11 +20,11 @@ class Init:
     tuning: str
 
     @classmethod
-    def parse(cls, text: str) -> "Init":
+    def parse(cls, text: str, default_tuning: str = "frozen") -> "Init":
         """SOURCE or SOURCE:TUNING. A path that exists goes before a hub name."""
         source, _, tuning = text.rpartition(":")
         if not source or tuning not in _TUNINGS:
-            source, tuning = text, "full" if text == "scratch" else "frozen"
+            source, tuning = text, "full" if text == "scratch" else default_tuning
         if source == "scratch" and tuning != "full":
             raise InputError(f"--init {text}: from scratch, the whole backbone is trained")
         if source in ("scratch", "moco"):
@@ -44,30 +44,33 @@ class Init:
 
 def apply(options: Options, config: Config) -> tuple[Options, Config]:
     """As everywhere, a setting that can have no effect stays at its default."""
-    init = Init.parse(options.init)
-    if options.learner not in EXEMPLAR_FREE:
-        if init.kind != "scratch":
-            raise InputError(f"--init is for {', '.join(EXEMPLAR_FREE)}, not {options.learner}")
-        return options, config
-    config = replace(config, init=str(init), memory=0)
+    exemplar_free = options.learner in EXEMPLAR_FREE
+    init = Init.parse(options.init, "frozen" if exemplar_free else "full")
+    if init.kind == "moco" and not exemplar_free:
+        raise InputError(f"--init moco is for {', '.join(EXEMPLAR_FREE)}, not {options.learner}")
+    config = replace(config, init=str(init), memory=0 if exemplar_free else config.memory)
     if options.learner == "bsil":
         config = replace(config, pseudo_count=options.pseudo_count)
     if options.learner == "fetril":
         config = replace(config, donor=options.donor)
-    if init.kind in ("scratch", "moco"):
-        config = replace(config, init_epochs=options.init_epochs)
-    else:
+    if init.kind in ("hub", "path"):
         config = replace(config, backbone="pretrained")
+    elif exemplar_free:
+        config = replace(config, init_epochs=options.init_epochs)
     if init.kind == "path":
         path = Path(init.source)
-        folder = path.parent if path.is_file() else path
-        files = [path] if path.is_file() else [f for s in _WEIGHTS for f in path.glob(f"*{s}")]
-        if not path.is_file() or path.name in HUB_FILES:
-            files += folder.glob("*config.json")
         name = f"./{path.resolve().name if path.is_dir() else path.name}"  # never taken for "moco"
-        content = [_content(file, file.stat().st_mtime_ns) for file in sorted(files)]
-        config = replace(config, init=str(replace(init, source=name)), source=digest(content))
+        content = digest([_content(file, file.stat().st_mtime_ns) for file in model_files(path)])
+        source = f"{config.source}+{content}" if config.source else content  # after a user's code
+        config = replace(config, init=f"{name}:{init.tuning}", source=source)
     return replace(options, init=str(init)), config
+
+
+def model_files(path: Path) -> list[Path]:
+    """The weights that this file or folder stands for, and the files that describe them."""
+    if path.is_file():
+        return sorted([path, *(path.parent.glob("*config.json") if path.name in HUB_FILES else [])])
+    return sorted(file for end in (*_WEIGHTS, "config.json") for file in path.glob(f"*{end}"))
 
 
 @cache

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from cilref.config import ANALYSED, ANALYZE_OPTIONS, RUNS, InputError, Options, digest
 from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
+from cilref.data.files import digests
 from cilref.data.tensors import Data, as_normalisation
 from cilref.enumeration.calling import measurable
-from cilref.files import digests
 from cilref.runs import experiment, naming, planning, setup
 from cilref.runs.images import DataImages
 from cilref.runs.measuring import Foreign

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from cilref.config import ANALYSED, MAX_VARIABLES, Config, InputError, Options, Probing
+from cilref.data.files import digests
 from cilref.enumeration.calling import baseline_like, measurable
 from cilref.external import waiting
 from cilref.external.loaders import LoaderImages, Pass, TrackedStep, labels_of, own_randomness
-from cilref.files import digests
 from cilref.interactions import GRID, patch_cells, patch_variables
 from cilref.runs.measuring import Foreign
 from cilref.runs.probes import Probes

@@ -17,7 +17,7 @@ from statsmodels.graphics.gofplots import ProbPlot
 from statsmodels.stats.anova import anova_lm
 
 from cilref.config import InputError, defined
-from cilref.files import replacing
+from cilref.data.files import replacing
 
 ALPHA = 0.05
 _MAX_LEVELS = 200

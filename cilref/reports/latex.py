@@ -4,7 +4,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from cilref.files import replacing
+from cilref.data.files import replacing
 from cilref.reports.report import Report, Table
 
 _GREEK = (

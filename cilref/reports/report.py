@@ -9,7 +9,7 @@ from statistics import stdev
 from typing import Any
 
 from cilref.config import Config, Probing, digest
-from cilref.files import slug, write_csv, write_json
+from cilref.data.files import slug, write_csv, write_json
 from cilref.runs.results import Results, Values
 
 # A model that learns less seems to forget less, so FM never stands alone.
@@ -215,8 +215,3 @@ def duration(seconds: float) -> str:
 def _sd(samples: Values | None) -> float | None:
     known = [sample for sample in samples or () if sample is not None]
     return stdev(known) if samples and len(known) == len(samples) > 1 else None
-
-
-def past_rounding_floor(runs: list[Results]) -> list[int]:
-    """Only until the terminal UI calls `views.strength_chart`."""
-    return [m for r in runs for m, share in enumerate(r.rounding or [], 1) if (share or 0) > 0.1]

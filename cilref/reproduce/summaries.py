@@ -250,8 +250,3 @@ _EVIDENCE: dict[int, Sequence[Section]] = {
     6: [strengths_both_ways],
     7: [_parts_by_learner],
 }
-
-
-def in_brief(full: Report, request: Request, plans: Sequence[Plan]) -> Report:
-    """Only until cli.py prints the report itself."""
-    return full

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from cilref.config import RunError
-from cilref.files import Damaged, digests, read_tensors, write_tensors
+from cilref.data.files import Damaged, digests, read_tensors, write_tensors
 from cilref.runs.estimates import Costs
 from cilref.runs.progress import Progress
 from cilref.runs.store import Run

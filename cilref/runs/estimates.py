@@ -196,8 +196,3 @@ def _clock() -> float:
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
     return timeit.default_timer()
-
-
-def share_of_a_probe(plan: Plan, probing: object) -> float:
-    steps = len(plan.config.steps)
-    return 1 / (plan.probing.probes * (steps * (steps + 3) / 2 - 1) or 1)

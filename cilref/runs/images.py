@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cilref.config import Config, Probing
 from cilref.data.tensors import Data, draw_probes, sample_by_class
-from cilref.extensions.feature_cache import features_by_class
+from cilref.extensions.initial import features_by_class
 from cilref.networks import Network, is_frozen
 from cilref.splits import step_classes
 from cilref.training import features_of

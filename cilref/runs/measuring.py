@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from cilref.config import LEARNERS, Config, Probing, digest
+from cilref.data.files import digests
 from cilref.enumeration.calling import exact_mode, measurable
 from cilref.enumeration.paths import all_outputs
-from cilref.files import digests
 from cilref.forgetting import extended_head
 from cilref.interactions import log_odds, mask
 from cilref.networks import Network

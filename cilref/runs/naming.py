@@ -7,7 +7,7 @@ from typing import Any
 
 from cilref import splits
 from cilref.config import PENALTIES, Config, changed, digest
-from cilref.files import slug
+from cilref.data.files import slug
 from cilref.runs.store import Saved
 
 

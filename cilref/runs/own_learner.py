@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cilref.config import OWN_LEARNER, InputError, digest
-from cilref.files import load_object, python_file
+from cilref.data.files import load_object, python_file
 
 _PLAIN = bool, int, float, str, tuple, list, type(None)
 

@@ -19,9 +19,9 @@ from cilref.config import (
     flag,
 )
 from cilref.data.choosing import chosen_classes
+from cilref.data.files import slug
 from cilref.data.sources import Source
 from cilref.extensions import settings
-from cilref.files import slug
 from cilref.runs import own_learner
 from cilref.runs.naming import folder_name
 from cilref.runs.store import Run

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cilref import forgetting, interactions
 from cilref.config import InputError, Probing, RunError, defined
-from cilref.files import Damaged, read_checked, write_array, write_arrays
+from cilref.data.files import Damaged, read_checked, write_array, write_arrays
 from cilref.runs.results import Fall, Pair, Parts
 from cilref.runs.store import Run
 

@@ -8,13 +8,12 @@ from torch import nn
 
 from cilref import learners
 from cilref.config import EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, InputError
-from cilref.data.ave_files import Ave
+from cilref.data.arrays import Ave
+from cilref.data.files import require
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
-from cilref.data.tensors import Data, in_memory
+from cilref.data.tensors import Data, in_memory, streamed
 from cilref.extensions import ave, exemplar_free, pretrained
-from cilref.extensions.settings import Init
-from cilref.files import require
 from cilref.learners import Learner
 from cilref.networks import resnet
 from cilref.runs import own_learner
@@ -31,21 +30,35 @@ def device(name: str | None, local_rank: int = 0) -> torch.device:
     if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         raise InputError(f"--device is cpu, cuda, cuda:N or mps, not {name!r}")
     count = torch.cuda.device_count()
+    if not (count or torch.version.cuda or torch.version.hip):
+        raise InputError(
+            f"--device {name}: this build of torch is for the CPU only. https://pytorch.org has "
+            "builds for CUDA"
+        )
     index = int(cuda[1]) if cuda[1] else local_rank % max(count, 1)
     if index >= count:
         raise InputError(f"--device {name}: torch finds {count} CUDA devices here")
     torch.cuda.set_device(index)
+    try:  # a card may be found, and yet be too old for this build's kernels
+        torch.ones(1, device=torch.device("cuda", index)).add(1).item()
+    except RuntimeError as error:
+        raise InputError(
+            f"torch cannot compute on {torch.cuda.get_device_name(index)}: "
+            f"{str(error).splitlines()[0]}. Install a build of torch that supports this card "
+            "(https://pytorch.org), or pass --device cpu"
+        ) from error
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     return torch.device("cuda", index)
 
 
 def check(plan: Plan, on: torch.device, download: bool = True) -> None:
-    config = plan.config
-    learner_class(plan)
+    config, kind = plan.config, learner_class(plan)
     if config.learner in ("dslda", "fetril"):
-        require("sklearn")
+        require("factors", "sklearn")
+    if isinstance(plan.source, Ave) and config.init != "scratch":
+        raise InputError("--init gives a backbone for images, and AVE's clips are features")
     if download and config.backbone == "pretrained":
-        _pretrained(plan)
+        pretrained.for_learner(kind, plan.options.init, config.size)
     if config.mixed_precision and on.type != "cuda":
         raise InputError("--mixed-precision needs a CUDA GPU")
 
@@ -57,15 +70,16 @@ def data(plan: Plan, on: torch.device) -> Data:
 def learner_class(plan: Plan) -> type[Learner]:
     if isinstance(plan.source, Ave):
         return ave.LEARNERS[plan.config.learner]
-    return _learner_class(plan.options.learner, plan.config.source)
+    code = (plan.config.source or "").partition("+")[0]  # a digest of weights may follow it
+    return _learner_class(plan.options.learner, code)
 
 
-def learner(plan: Plan, data: Data, download: bool = True) -> Learner:
+def learner(plan: Plan, data: Data) -> Learner:
     config, kind = plan.config, learner_class(plan)
     if isinstance(plan.source, Ave):
         return kind(config, ave.AudioVisual(width := data.average.shape[1]), width)
     if config.backbone == "pretrained":
-        return kind(config, *(_pretrained(plan) if download else stand_in(config.backbone)))
+        return kind(config, *pretrained.for_learner(kind, plan.options.init, config.size))
     return kind(config, *resnet(config.backbone, config.size))
 
 
@@ -76,17 +90,11 @@ def stand_in(backbone: str) -> tuple[nn.Module, int]:
     return resnet("resnet50", LARGE_IMAGES) if backbone == "pretrained" else resnet(backbone)
 
 
-def _pretrained(plan: Plan) -> tuple[nn.Sequential, int]:
-    return pretrained.backbone(Init.parse(plan.options.init).source, plan.config.size)
-
-
 @lru_cache(1)
 def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> Data:
     if isinstance(source, Ave):
         return ave.load(source, classes, on)
     if isinstance(source, Folder) and size >= LARGE_IMAGES:
-        from cilref.data.streaming import streamed  # torchvision takes seconds to import
-
         return streamed(source, classes, size, on)
     return in_memory(source, classes, size, on)
 

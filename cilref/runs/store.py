@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from cilref.config import Config, InputError, Options, Probing, changed, digest
-from cilref.files import Damaged, read_checked, write_json
+from cilref.data.files import Damaged, read_checked, write_json
 from cilref.runs.results import Results
 
 FORMAT = 1

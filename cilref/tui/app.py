@@ -1,4 +1,4 @@
-"""The application: its screens, and the keys that work everywhere."""
+"""The application, and the keys that work everywhere: help, the equations, and quitting."""
 
 import asyncio
 from collections.abc import Iterable
@@ -7,28 +7,48 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
 from textual import work
-from textual.app import SystemCommand
+from textual.app import ComposeResult, SystemCommand
 from textual.binding import Binding
-from textual.screen import Screen
+from textual.screen import ModalScreen, Screen
+from textual.widgets import Static
 
 from cilref.config import InputError
 from cilref.reports.report import Report
-from cilref.reports.topics import TOPICS, Topic
 from cilref.runs.store import Run, find_runs
-from cilref.tui.dialogs import Quitting, equation_sheet, help_sheet
-from cilref.tui.home import Home
-from cilref.tui.page import Launcher, Target
-from cilref.tui.progress import JobPage
-from cilref.tui.reading import Reading
-from cilref.tui.watch import Watch
+from cilref.tui.listing import Home, JobPage
+from cilref.tui.page import Launcher, Sheet, Target
+from cilref.tui.reading import ReportPage
+from cilref.tui.topics import TOPICS, Topic
+from cilref.tui.watch import RunPage
+
+
+class Quitting(ModalScreen[bool | None]):
+    """Gives True to stop what is running, False to leave it going, and None to stay."""
+
+    BINDINGS: ClassVar = [
+        Binding("s", "dismiss(True)", "Stop and quit"),
+        Binding("l", "dismiss(False)", "Leave running and quit"),
+        Binding("escape", "dismiss(None)", "Stay"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        yield Static(
+            "[b]Something is still running.[/]\n\n"
+            "[b $accent]s[/]    stop it and quit; it can resume\n"
+            "[b $accent]l[/]    leave it going and quit\n"
+            "[b $accent]Esc[/]  stay"
+        )
 
 
 class CilrefApp(Launcher):
     TITLE = "cilref"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (80, "wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "short"), (36, "tall")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "short"), (40, "tall")]  # noqa: RUF012
     BINDINGS: ClassVar = [
         Binding("question_mark,f1", "help", "Help", tooltip="This screen, and its keys"),
         Binding("t", "light_or_dark", "Theme", show=False, tooltip="Light or dark"),
@@ -40,10 +60,10 @@ class CilrefApp(Launcher):
 
     def page_of(self, target: Target) -> Screen[None]:
         if isinstance(target, Path):
-            return Reading(partial(Report.load, target))
+            return ReportPage(partial(Report.load, target))
         if isinstance(target, Run):
-            return Watch(target)
-        return Watch(target.runs[0]) if target.runs and not target.report else JobPage(target)
+            return RunPage(target)
+        return RunPage(target.runs[0]) if target.runs and not target.report else JobPage(target)
 
     async def action_quit(self) -> None:
         if not isinstance(self.screen, Quitting):
@@ -72,12 +92,21 @@ class CilrefApp(Launcher):
         return live
 
     def action_help(self) -> None:
-        keys = [(self.get_key_display(binding), binding) for _, binding in self._keys(self.screen)]
-        self.push_screen(help_sheet(getattr(self.screen, "ABOUT", ""), self._topic(), keys))
+        keys = Table.grid(padding=(0, 2))
+        for _, key in self._keys(self.screen):
+            keys.add_row(Text(self.get_key_display(key), "bold"), key.tooltip or key.description)
+        topic, about = self._topic(), getattr(self.screen, "ABOUT", "")
+        chart = ["", Text(topic.title, "bold"), Text(topic.meaning)] if topic else []
+        self.push_screen(Sheet("Help", Group(Text(about), "", keys, *chart)))
 
     def action_equation(self) -> None:
+        from rich.syntax import Syntax  # Pygments would delay the first paint
+
         if topic := self._topic():
-            self.push_screen(equation_sheet(topic, self.current_theme.dark))
+            theme = "monokai" if self.current_theme.dark else "friendly"
+            source = Syntax(topic.source(), "python", theme=theme, word_wrap=True)
+            parts = Text(topic.meaning), "", Text(topic.equation, "bold"), "", source
+            self.push_screen(Sheet(topic.title, Group(*parts)))
 
     def action_light_or_dark(self) -> None:
         self.theme = "textual-light" if self.current_theme.dark else "textual-dark"
@@ -91,7 +120,7 @@ class CilrefApp(Launcher):
         return TOPICS.get(getattr(self.focused, "topic", ""))
 
     def _keys(self, screen: Screen[Any]) -> list[tuple[Any, Binding]]:
-        """The keys that a screen and the application declare, and that work now. One an action."""
+        """For each action that works now, its first key and the widget that owns it."""
         declared = (b for owner in (screen, self) for b in Binding.make_bindings(owner.BINDINGS))
         active, keys = screen.active_bindings, dict[str, tuple[Any, Binding]]()
         for binding in (b for b in declared if b.key in active):

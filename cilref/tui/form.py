@@ -1,7 +1,6 @@
-"""Set up a run, a table or a figure. The form writes a command, which its parser checks."""
+"""The form for a run, a table or a figure. It writes a command, and the parser checks that."""
 
 import shlex
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from textual.widgets import Input, Label, Select, Static
 from cilref import config
 from cilref.reproduce import targets
 from cilref.tui import jobs
-from cilref.tui.page import BACK, Page, explain
+from cilref.tui.page import BACK, Page, in_words
 
 
 class Form(Page):
@@ -25,10 +24,8 @@ class Form(Page):
         "does the same from a shell. Any other flag of train or reproduce goes in the last field."
     )
     BINDINGS: ClassVar = [
-        Binding(
-            "ctrl+r", "start", "Start", tooltip="Run the command; Enter in a text field does too"
-        ),
-        replace(BACK, show=True),
+        Binding("ctrl+r", "start", "Start", tooltip="Run the command, as Enter in a field does"),
+        BACK,
     ]
 
     def body(self) -> ComposeResult:
@@ -89,7 +86,7 @@ class Form(Page):
 
     def failed(self, error: Exception) -> None:
         self.query_one("#verdict").add_class("bad")
-        self.show("#verdict", f"✗ {explain(error)}")
+        self.show("#verdict", f"✗ {in_words(error)}")
         self.show("#command", "")
 
 

@@ -1,41 +1,36 @@
-"""One probe image: its salient interactions, and Theorem 2 by hand."""
+"""The image screen: one prediction, built up from its interactions, under two networks."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from rich.text import Text
+import numpy as np
 from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal
-from textual.widgets import DataTable, Static
+from textual.widgets import Static
 
-from cilref.reports.portrait import portrait
-from cilref.reports.terminal import bar, cell_text
+from cilref.reports.portrait import Term, portrait, waterfall
 from cilref.runs.store import Run
-from cilref.tui.page import BACK, EQUATION, VIM_KEYS, Page
+from cilref.tui.page import BACK, EQUATION, Page, Panel
 
 if TYPE_CHECKING:
     from cilref.reports.explaining import Explanation
 
-_LISTED = 300
 
-
-class _Interactions(DataTable[Text]):
-    topic = "interactions"
-    BINDINGS: ClassVar = VIM_KEYS
-
-
-class Inspect(Page):
+class ImagePage(Page):
     ABOUT = (
-        "Moving through the list lights up an interaction's patches. Type a patch's capital letter "
-        "to mask or show it, or press Enter to show only the lit ones: the output f(x_S) always "
-        "equals the sum of the interactions among the visible patches."
+        "Each bar starts where the one above it ends, so the interactions add up to the network's "
+        "output. Click a patch, or type its capital letter, to mask or show it. The interactions "
+        "that need it then drop out, and the others still add up to the output."
     )
     BINDINGS: ClassVar = [
-        Binding("n", "probe(1)", "Next image", tooltip="The next probe of this step"),
+        Binding("down,j", "move(1)", "Term", tooltip="Choose a term, and light up its patches"),
+        Binding("up,k", "move(-1)", "Previous term", show=False),
+        Binding("enter", "isolate", "Isolate", show=False, tooltip="Show only the lit patches"),
+        Binding("x", "mask_all", "Mask all", tooltip="Mask every patch, or show them all again"),
+        Binding("n", "probe(1)", "Next image", tooltip="The next probe image of this step"),
         Binding("b", "probe(-1)", "Previous image", show=False),
-        Binding("p", "pair", "Pair", tooltip="The next pair of steps (k, t)"),
-        Binding("x", "reset", "Mask all/none", tooltip="Mask every patch, or show them all"),
+        Binding("p", "pair", "Pair", tooltip="The next pair of steps"),
         EQUATION,
         BACK,
     ]
@@ -44,103 +39,86 @@ class Inspect(Page):
         super().__init__()
         self._run, self._pairs, self._pair = run, pairs, pair
         self._probe: int | None = None
-        self.found: Explanation | None = None
-        self.masked: set[str] = set()
-        self._rows: list[list[Any]] = []
+        self._found: Explanation | None = None
+        self._masked: set[str] = set()
+        self._terms: list[Term] = []
+        self._chosen = 0
 
     def body(self) -> ComposeResult:
-        self.table = _Interactions(cursor_type="row")
         yield Static("Computing the interactions…", id="message", classes="shown")
         with Horizontal(id="probe"):
             yield Static(id="portrait")
-            yield self.table
-        yield Static(id="fate")
-        yield Static(id="theorem")
+            yield Panel("interactions", id="sum")
+        yield Static(id="caption")
 
     @on(events.Mount)
     def _load(self) -> None:
-        def read() -> tuple["Explanation", list[list[Any]]]:
+        def read() -> "Explanation":
             from cilref.reports.explaining import Explanation  # torch: not on the UI's thread
 
-            found = Explanation.of(self._run, self._pair, self._probe)
-            return found, found.salient()[:_LISTED]
+            return Explanation(self._run, self._pair, self._probe)
 
-        self.follow(read, self._fill, None)
+        def keep(found: "Explanation") -> None:
+            self._found, self._probe = found, found.probe
+            self.heading(found.title, f"{found.results.data}, {found.results.scale} scale")
+            self._draw()
 
-    def _fill(self, loaded: tuple["Explanation", list[list[Any]]]) -> None:
-        found, self._rows = loaded
-        self.found, self._probe = found, found.probe
-        self.heading(found.title, f"{found.results.data}, {found.results.scale} scale")
-        self._list(min(len(self._rows) - 1, 1))
-
-    def on_resize(self) -> None:
-        self._list(self.table.cursor_row)
-
-    def _list(self, cursor: int) -> None:
-        """Each interaction under both networks, on one scale. I(∅), an offset, has no bar."""
-        if not (found := self.found):
-            return
-        values = [value or 0 for row in self._rows[1:] for value in row[2:4]]
-        scale, names = (min([*values, 0]), max([*values, 0])), max(len(r[0]) for r in self._rows)
-        room = max((self.size.width - 8 * self._cell - min(max(names, 2), 5) - 26) // 2, 2)
-        self.table.clear(columns=True)
-        self.table.add_column("S", width=min(max(names, 2), 5))
-        self.table.add_columns(f"I(S) at step {found.k}", f"at step {found.t}")
-        for letters, _, *effects, _, _ in self._rows:
-            cells = [Text(cell_text(value, "+.3f").rjust(6)) for value in effects]
-            for i in (0, 1) if letters != "∅" else ():
-                cells[i] += bar(effects[i] or 0, None, scale, room, 2 + i)
-            self.table.add_row(Text(letters, overflow="ellipsis"), *cells)
-        self.table.move_cursor(row=cursor)
-        self._draw()
+        self.follow(read, keep, None)
 
     @property
     def _cell(self) -> int:
-        return max(min((self.size.height - 7) // 8, self.size.width // 36) * 2, 2)
+        """The width of a grid cell in characters: the largest even one that leaves room."""
+        return 2 * max(min((self.size.height - 8) // 8, self.size.width // 40), 1)
 
-    @on(DataTable.RowHighlighted)
+    @on(events.Resize)
     def _draw(self) -> None:
-        if not (found := self.found):
+        if not (found := self._found):
             return
-        lit, _, before, _, forgotten, preserved = self._rows[self.table.cursor_row]
-        share = f" ({forgotten / abs(before):.0%})" if before and forgotten is not None else ""
-        lost, kept = cell_text(forgotten, ".3f"), cell_text(preserved, ".3f")
-        fate = f"{lit}: forgotten {lost}{share}, preserved {kept}"
-        if lit == "∅":
-            lit, fate = "", "I(∅) is f with every patch masked. Every sum starts from it."
-        self.show("#fate", Text(fate, "bold"))
+        letters = "".join(letter for letter in found.patches if letter not in self._masked)
+        visible = found.subset(letters)
+        self._terms = found.terms(visible, max(4 * self._cell - 5, 5))
+        self._chosen = min(max(self._chosen, 0), len(self._terms) - 1)
+        term, width = self._terms[self._chosen], self.size.width - 2
         if found.image is not None:
-            masked = "".join(self.masked)
-            self.show("#portrait", portrait(found.image, found.patches, lit, masked, self._cell))
-        visible = "".join(letter for letter in found.patches if letter not in self.masked)
-        subset, lines = (
-            found.subset(visible),
-            [f"S = {visible or '∅'}   (capital letters mask and show)"],
-        )
-        for (step, *sums, _), says in zip(
-            found.theorem_2(subset), found.verdicts(subset), strict=True
-        ):
-            f, total = (cell_text(value, "+.3f") for value in sums)
-            lines.append(f"{step}: f(x_S) {f}  Σ I(U) {total}  {says}")
-        self.show("#theorem", "\n".join([*lines, found.unit]))
+            masked, width = "".join(self._masked), width - 8 * self._cell - 1
+            picture = portrait(found.image, found.patches, term.letters, masked, self._cell)
+            self.show("#portrait", picture)
+        heads = [f"after step {step}" for step in found.steps]
+        self.show("#sum", waterfall(self._terms, heads, width, self._chosen))
+        hint = f"S = {letters or '∅'}. Click a patch or type its capital letter to mask or show it."
+        self.show("#caption", "\n".join([term.meaning, *found.verdicts(visible), hint, found.unit]))
 
-    def on_data_table_row_selected(self) -> None:
-        if self.found:
-            self.masked = set(self.found.patches) - set(self._rows[self.table.cursor_row][0])
-            self._draw()
-
-    def on_key(self, event: events.Key) -> None:
-        if self.found and event.character in self.found.patches:
-            self.masked ^= {str(event.character)}
-            self._draw()
-
-    def action_reset(self) -> None:
-        self.masked = set() if self.masked or not self.found else set(self.found.patches)
+    def _mask(self, letters: set[str]) -> None:
+        self._masked = letters
         self._draw()
 
+    def on_key(self, event: events.Key) -> None:
+        if self._found and event.character in self._found.patches:
+            self._mask(self._masked ^ {str(event.character)})
+
+    @on(events.Click, "#portrait")
+    def _click(self, event: events.Click) -> None:
+        if self._found:
+            x, y = event.screen_offset - self.query_one("#portrait").content_region.offset
+            cell = 8 * (2 * y // self._cell) + x // self._cell
+            hit = {name for name, cells in self._found.patches.items() if cell in np.ravel(cells)}
+            self._mask(self._masked ^ hit)
+
+    def action_move(self, by: int) -> None:
+        self._chosen += by
+        self._draw()
+
+    def action_isolate(self) -> None:
+        if self._found and (letters := self._terms[self._chosen].letters):
+            self._mask(set(self._found.patches) - set(letters))
+
+    def action_mask_all(self) -> None:
+        if self._found:
+            self._mask(set() if self._masked else set(self._found.patches))
+
     def action_probe(self, by: int) -> None:
-        if self.found:
-            self._probe = ((self._probe or 1) + by - 1) % self.found.probes + 1
+        if self._found:
+            self._probe = ((self._probe or 1) + by - 1) % self._found.probes + 1
             self._load()
 
     def action_pair(self) -> None:

@@ -16,7 +16,6 @@ from cilref.config import LEARNERS, InputError, Options
 from cilref.data import cifar
 from cilref.data.choosing import open_source
 from cilref.data.sources import cache
-from cilref.reports.report import file_stem
 from cilref.reproduce import targets
 from cilref.runs import naming, planning
 from cilref.runs.store import Run, find_runs
@@ -33,8 +32,8 @@ class Job:
     words: list[str]  # its arguments
     log: Path
     runs: list[Run] = field(default_factory=list)
-    report: Path | None = None  # what a table or figure saves at its end
-    base: Run | None = None  # what its run is compared with at its end
+    report: Path | None = None  # where a table or figure is saved at the end
+    base: Run | None = None  # the baseline that its run is compared with at the end
     stopped: bool = False
     _process: subprocess.Popen[bytes] | None = None
 
@@ -81,7 +80,7 @@ class Job:
 
 
 def command(words: Sequence[str]) -> str:
-    """As the user would type it."""
+    """The command line as the user would type it."""
     program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "cilref"
     quote = _quote_for_windows if sys.platform == "win32" else shlex.quote
     return " ".join([program, *map(quote, words)])
@@ -115,7 +114,8 @@ def prepare(words: list[str], out: Path) -> Job:
         return _training(words, naming.title(plan.config), plan.run)
     request = grammar.request(arguments)
     plans, _ = targets.runs_of(request, out)
-    stem = file_stem(request.file_name, plans[0].config.data, options.scale)
+    report = targets.heading(request, plans)
+    stem = (report.with_sd() if arguments.sd else report).stem
     words = [*words, *_out(out)]
     runs = [plan.run for plan in plans]
     return Job(request.name.capitalize(), words, out / f"{stem}.log", runs, out / f"{stem}.json")
@@ -155,7 +155,7 @@ def resumption(run: Run) -> Job:
 
 
 def check_resumable(run: Run) -> None:
-    """A folder may be someone else's, so nothing that it names is ever run from here."""
+    """A run folder may be someone else's, so the UI never runs code that the folder names."""
     saved, words = run.saved(), resumption(run).words
     if not saved.config.trained_here:
         raise InputError("These networks were trained elsewhere: repeat your analyze command.")

@@ -1,30 +1,28 @@
-"""What all full screens share: a heading, a footer, launching, and reading that blocks no key."""
+"""What all screens share: a heading, a footer, panels, launching, and reading in a thread."""
 
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from rich.console import RenderableType
 from rich.text import Text
 from textual import work
 from textual.app import App, ComposeResult
-from textual.binding import Binding, BindingType
-from textual.screen import Screen
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.screen import ModalScreen, Screen
 from textual.widgets import Footer, Static
 
-from cilref.config import InputError, Options
+from cilref.config import Options
+from cilref.reports.report import printable
 from cilref.runs.store import Run
 from cilref.tui.jobs import Job
 
 _T = TypeVar("_T")
 Target = Run | Job | Path  # what a page shows; a Path is a saved report
-BACK = Binding("escape", "app.pop_screen", "Back", show=False, tooltip="Go back; runs keep going")
+BACK = Binding("escape", "app.pop_screen", "Back", tooltip="Go back; runs keep going")
 EQUATION = Binding("e", "app.equation", "Equation", tooltip="The focused chart's equation and code")
-VIM_KEYS: list[BindingType] = [
-    Binding("j", "cursor_down", "Down", show=False),
-    Binding("k", "cursor_up", "Up", show=False),
-]
 STATUS_STYLES = {
     "running": "bold #3b8fd4",
     "failed": "bold #d9574e",
@@ -54,16 +52,16 @@ class Launcher(App[None]):
             try:
                 job = await asyncio.to_thread(self._start, prepare)
             except Exception as error:
-                self.notify(explain(error), severity="error", markup=False, timeout=15)
-                return
+                return self.complain(error)
             show = self.switch_screen if self.screen is instead_of else self.push_screen
             await show(self.page_of(job))
+
+    def complain(self, error: Exception) -> None:
+        self.notify(in_words(error), severity="error", markup=False, timeout=15)
 
     def _start(self, prepare: Callable[[], Job]) -> Job:
         job = prepare()
         if same := next((j for j in self.jobs if j.log == job.log and j.status == "running"), None):
-            if job.report and same.words != job.words:
-                raise InputError(f"{job.title} is already running on this data, with other flags.")
             return same
         if job.report or not any(run.status() == "running" for run in job.runs):
             job.start()
@@ -87,12 +85,11 @@ class Page(Screen[None]):
         yield from ()
 
     def heading(self, title: str, context: str = "") -> None:
-        self.show("#heading", Text.assemble((title, "bold"), f"  {context}"))
+        self.show("#heading", Text.assemble((printable(title), "bold"), "  ", printable(context)))
 
     def show(self, target: str | Static, content: RenderableType) -> None:
-        """A string is shown as it is, never as markup."""
         if isinstance(content, str):
-            content = Text(content)
+            content = as_text(content)
         else:
             self.app.console.render_lines(content)  # damaged data must fail here, not when painted
         (self.query_one(target, Static) if isinstance(target, str) else target).update(content)
@@ -135,20 +132,48 @@ class Page(Screen[None]):
     def failed(self, error: Exception) -> None:
         """Reading or drawing failed: the screen stays up, and says why."""
         for message in self.query("#message").results(Static):
-            message.update(Text(explain(error), "bold"))
+            message.update(Text(in_words(error), "bold"))
             message.display = True
 
 
 class Panel(Static, can_focus=True):
     """A framed chart or table. Its topic is what help and the equation key explain."""
 
-    def __init__(self, topic: str, title: str = "", id: str | None = None) -> None:
+    def __init__(self, topic: str, title: str = "", foot: str = "", id: str | None = None) -> None:
         super().__init__(id=id, markup=False)
-        self.topic, self.border_title = topic, Text(title)
+        self.topic, self.border_title, self.border_subtitle = topic, Text(title), foot
 
 
-def explain(error: Exception) -> str:
-    return str(error) if isinstance(error, ValueError | OSError) else f"This is damaged: {error!r}"
+class Sheet(ModalScreen[None]):
+    """Text over a screen: help, an equation or a log."""
+
+    BINDINGS: ClassVar = [
+        Binding("escape,q,question_mark,e,l", "dismiss", "Close"),
+        Binding("j", "scroll(1)", "Down"),
+        Binding("k", "scroll(-1)", "Up"),
+    ]
+
+    def __init__(self, title: str, content: RenderableType) -> None:
+        super().__init__()
+        self._title, self._content = title, content
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll() as sheet:
+            sheet.border_title, sheet.border_subtitle = Text(self._title), "↑↓ scroll, Esc closes"
+            yield Static(self._content)
+
+    def action_scroll(self, lines: int) -> None:
+        self.query_one(VerticalScroll).scroll_relative(y=lines, animate=False)
+
+
+def as_text(string: str) -> Text:
+    """Names come from users' files, so neither markup nor control characters may take effect."""
+    return Text("\n".join(printable(string.split("\n"))))
+
+
+def in_words(error: Exception) -> str:
+    expected = isinstance(error, ValueError | OSError)
+    return as_text(str(error) if expected else f"This is damaged: {error!r}").plain
 
 
 def _attempt(action: Callable[[], _T]) -> _T | Exception:

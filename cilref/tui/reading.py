@@ -1,4 +1,4 @@
-"""A report: a saved table or figure, or a comparison that follows its runs."""
+"""The report screen: a saved table or figure, or a comparison that follows its runs."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -15,7 +15,7 @@ from cilref.runs.store import Run
 from cilref.tui.page import BACK, EQUATION, Page, Panel
 
 
-class Reading(Page):
+class ReportPage(Page):
     ABOUT = "Tab moves to the next chart or table, and e shows the equation of the focused one."
     BINDINGS: ClassVar = [
         Binding("tab,j", "app.focus_next", "Next chart", tooltip="Focus the next chart or table"),
@@ -49,10 +49,10 @@ class Reading(Page):
         self.show("#notes", "\n".join(report.notes))
 
 
-def compared(runs: list[Run]) -> Reading:
+def compared(runs: list[Run]) -> ReportPage:
     def read() -> Report:
         from cilref.reports.comparing import comparison  # this loads torch: not on the UI's thread
 
         return comparison(runs)
 
-    return Reading(read)
+    return ReportPage(read)

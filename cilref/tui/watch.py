@@ -1,28 +1,28 @@
-"""One run, live or finished."""
+"""The run screen: one run, live or finished, as its folder and its job show it."""
 
-import asyncio
 from contextlib import suppress
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
+from rich.table import Table
 from rich.text import Text
-from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
 from cilref.reports import views
-from cilref.reports.report import Chart, duration, past_rounding_floor
-from cilref.reports.terminal import Bars, Matrix, cell_text
-from cilref.runs.results import VIEWS, Results
+from cilref.reports.report import Chart, duration, printable
+from cilref.reports.terminal import Bars, Matrix
+from cilref.runs.naming import title
+from cilref.runs.results import Results
 from cilref.runs.store import Run
 from cilref.tui import jobs
-from cilref.tui.dialogs import Sheet
-from cilref.tui.follower import Follower, State
-from cilref.tui.inspector import Inspect
-from cilref.tui.page import BACK, EQUATION, STATUS_STYLES, Page, Panel
+from cilref.tui.inspector import ImagePage
+from cilref.tui.page import BACK, EQUATION, STATUS_STYLES, Page, Panel, Sheet, as_text
 from cilref.tui.reading import compared
 
+_ORDER = "order = how many patches act together"
 _STORY = {
     "first": "Step 1: a new network learns the first classes. Watch the loss fall.",
     "learning": "Step {step}: the same network learns new classes. Watch row 1 of the accuracy, "
@@ -34,33 +34,123 @@ _STORY = {
 }
 
 
+@dataclass(frozen=True)
+class _State:
+    """What is known of the run at one moment."""
+
+    status: str = "starting"
+    title: str = ""
+    context: str = ""
+    device: str = ""
+    command: str = ""
+    steps: int = 0
+    tracked: bool = False  # a user's own loop writes it, so the UI cannot stop or resume it
+    cause: str = ""  # of a failure
+    trace: str = ""
+    progress: dict[str, Any] = field(default_factory=dict)  # the latest such event
+    losses: dict[tuple[int, int, int], float] = field(default_factory=dict)  # by step, phase, epoch
+    results: Results | None = None
+    controls: views.Controls = field(default_factory=dict)
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(self.results.later_pairs) if self.results else []
+
+    def after(self, event: dict[str, Any]) -> "_State":
+        match event["event"]:
+            case "start":
+                return replace(self, device=event.get("device", ""), cause="", trace="")
+            case "epoch":
+                moment = event["step"], event["phase"], event["epoch"]
+                return replace(self, losses=self.losses | {moment: event["loss"]})
+            case "progress":
+                return replace(self, progress=event)
+            case "failed":
+                return replace(self, cause=event["cause"], trace=event.get("trace", ""))
+        return self
+
+
+class _Follower:
+    """Reads the state again and again, in a thread. It repeats slow work only after a change."""
+
+    def __init__(self, run: Run, started: list[jobs.Job]) -> None:
+        self._run, self._jobs = run, started
+        self._offset, self._state = 0, _State()
+        self._stored: Results | None = None
+        self._controls_are_old = False
+
+    @property
+    def job(self) -> jobs.Job | None:
+        """The latest job of this UI that is for this run alone."""
+        return next((j for j in self._jobs[::-1] if j.runs == [self._run] and not j.report), None)
+
+    def read(self) -> _State:
+        job = self.job
+        alive = job and job.status  # asked first, so that all that an ended job wrote is read below
+        if job and not self._run.has_begun():
+            state = _State("stopped", job.title, command=jobs.command(job.words))
+        else:
+            state = self._with_results(self._with_settings(self._state))
+        events, self._offset = self._run.events(self._offset)
+        for event in events:
+            state = state.after(event)
+        self._state = state
+        if alive == "running" and state.status in ("stopped", "failed"):
+            return replace(state, status="starting")
+        if job and alive == "failed" and state.status != "running":
+            return replace(state, status="failed", cause=job.cause)
+        return state
+
+    def _with_settings(self, state: _State) -> _State:
+        config = (saved := self._run.saved()).config
+        return replace(
+            state,
+            status=self._run.status(),
+            title=title(config),
+            context=f"{config.data}, {saved.scale} scale",
+            command=jobs.command(jobs.resumption(self._run).words) if config.trained_here else "",
+            steps=len(config.steps),
+            tracked=config.tracked,
+        )
+
+    def _with_results(self, state: _State) -> _State:
+        """The seed control may import torch, so it waits until the results have been drawn."""
+        if (stored := self._run.results()) != self._stored:
+            self._stored, self._controls_are_old = stored, True
+            results = stored and views.with_chance(self._run, stored)
+            same_orders = results and state.results and results.probing == state.results.probing
+            return replace(state, results=results, controls=state.controls if same_orders else {})
+        if self._controls_are_old and state.results:
+            self._controls_are_old = False
+            with suppress(Exception):  # a damaged neighbour must not hide this run
+                return replace(state, controls=views.seed_controls(self._run, state.results))
+        return state
+
+
 class _Loss(Sparkline, can_focus=True):
     topic = "loss"
 
 
-class Watch(Page):
-    ABOUT = "One run. Tab moves between its charts. Leaving this screen does not stop it."
+class RunPage(Page):
+    ABOUT = "This is one run. Tab moves between its charts. Leaving the screen does not stop it."
     BINDINGS: ClassVar = [
-        Binding("v", "view", "View", tooltip="Shares, the paper's mean per subset, or totals"),
-        Binding("p", "pair(1)", "Pair", tooltip="All step pairs, then each pair (k, t) in turn"),
+        Binding("v", "view", "View", tooltip="The next chart of the interactions"),
+        Binding("p", "pair(1)", "Pair", tooltip="Each pair of steps in turn, then all of them"),
         Binding("P", "pair(-1)", "Previous pair", show=False),
-        Binding("i", "inspect", "Inspect", tooltip="One probe image and its interactions"),
-        Binding(
-            "m", "remedy", "Method", tooltip="Run DER, which forgets less, and compare the two"
-        ),
+        Binding("i", "inspect", "Image", tooltip="One image, and its interactions adding up"),
+        Binding("m", "remedy", "Method", tooltip="Train DER, which forgets less, and compare"),
         EQUATION,
         Binding("s", "stop", "Stop", tooltip="Stop the run; it can resume"),
         Binding("r", "resume", "Resume", tooltip="Go on from the last saved point"),
-        Binding("a", "swap", "Accuracy", show=False, tooltip="When narrow, swap the panes"),
         Binding("l", "log", "Log", show=False, tooltip="The command, its output and its errors"),
         BACK,
     ]
 
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.state = run, State()
-        self._view, self._pair = "share", (0, 0)  # (0, 0) is all pairs
-        self._controls: views.Controls = {}
+        self._run, self._state = run, _State()
+        self._view = 0
+        self._pair: tuple[int, int] | None = None  # None is all pairs
 
     def body(self) -> ComposeResult:
         with Horizontal(id="state"):
@@ -69,177 +159,163 @@ class Watch(Page):
         yield Static(id="message")
         yield Static(id="story")
         with Horizontal(id="panes"):
-            with Vertical(id="left"):
-                yield Panel("forgetting", "Forgotten and preserved", id="bars")
-                yield Panel("strength", "Strength of each order", id="strength")
+            with VerticalScroll(id="left", can_focus=False):
+                yield Panel("forgetting", "Forgotten and preserved", _ORDER, id="view")
+                yield Panel("forgetting", "", _ORDER, id="next-view")
             with VerticalScroll(id="right", can_focus=False):
                 yield Panel("fm", "Accuracy on step k", id="accuracy")
-                yield Panel("fm", "Classes", id="classes")
                 yield _Loss([], id="loss")
-        yield Static(id="scores")
-        yield Static(id="remark")
+                yield Panel("fm", "Classes of each step", id="classes")
+                yield Panel("forgetting", "Notes", id="remarks")
+        yield Static(id="fall")
 
     def on_mount(self) -> None:
-        self.query_one("#loss").border_title = "Loss"
-        self._follower = Follower(self.run, self.ui.jobs)
+        self.query_one(_Loss).border_title = "Loss"
+        self._follower = _Follower(self._run, self.ui.jobs)
         self.follow(self._follower.read, self._draw, 0.25)
 
-    def _draw(self, state: State) -> None:
-        before, self.state = self.state, state
-        results = state.results
-        if (results and results.probing) != (before.results and before.results.probing):
-            self._controls = {}
-        if state.pairs != before.pairs:
-            self._find_controls()
+    def _draw(self, state: _State) -> None:
+        self._state, job = state, self._follower.job
         self.heading(state.title, state.context)
         self._draw_status(state)
-        self._draw_bars()
-        self.show("#story", _story(state, self._can_remedy, self._base))
-        if results:
-            self._draw_scores(results)
+        self._draw_charts()
+        self.show("#story", self._story(state))
+        notes = []
+        if results := state.results:
+            self.show("#accuracy", Matrix(results))
+            self.show("#classes", _classes(results))
+            notes = [views.among_old_sentence(results), *results.notes]
+            notes += views.seed_note(results, state.controls)
+        self.show("#remarks", "\n".join(filter(None, [*notes, state.command])))
         if losses := [loss for _, loss in sorted(state.losses.items())]:
             curve = self.query_one(_Loss)
             curve.data = losses
-            curve.border_subtitle = f"{max(losses):.2f} at most, {losses[-1]:.2f} now"
-        notes = views.seed_note(results, self._controls) + results.notes if results else []
-        self.show("#remark", "\n".join([*notes, f"$ {state.command}"] if state.command else notes))
+            curve.border_subtitle = f"{max(losses):z.2f} at most, {losses[-1]:z.2f} now"
         self.refresh_bindings()
-        if (base := self._base) and state.status == "finished" and self._follower.job:
-            self._follower.job.base = None
-            self.app.switch_screen(compared([base, self.run]))
+        if job and job.base and state.status == "finished":
+            base, job.base = job.base, None
+            self.app.switch_screen(compared([base, self._run]))
 
-    @property
-    def _base(self) -> Run | None:
-        return job.base if (job := self._follower.job) else None
+    def _story(self, state: _State) -> str:
+        """What is happening and what to watch, and at the end what the run showed."""
+        if state.status == "finished" and state.results:
+            offer = " Press m for a method that helps." if self.check_action("remedy", ()) else ""
+            return views.outcome(state.results) + offer
+        if state.tracked or state.status not in ("starting", "running"):
+            return ""
+        if (job := self._follower.job) and job.base:
+            return _STORY["remedy"]
+        step = state.progress.get("step", 1)
+        doing = "measuring" if state.progress.get("doing") == "measuring" else "learning"
+        return _STORY["first" if step == 1 else doing].format(step=step)
 
-    @property
-    def _can_remedy(self) -> bool:
-        results = self.state.results
-        is_baseline = results and results.learner == "finetune" and results.later_pairs
-        return bool(is_baseline) and self.state.status == "finished"
-
-    @work(exclusive=True, group="controls")
-    async def _find_controls(self) -> None:
-        """Apart from the other reading, since it may import torch. It can be done without."""
-        controls: views.Controls = {}
-        if results := self.state.results:
-            with suppress(Exception):
-                controls = await asyncio.to_thread(views.seed_controls, self.run, results)
-        if controls != self._controls:
-            self._controls = controls
-            self._present(self.state, self._draw)
-
-    def on_screen_resume(self) -> None:
-        self._find_controls()  # a second seed may have finished meanwhile
-
-    def _draw_status(self, state: State) -> None:
-        status = Text.assemble((state.status, STATUS_STYLES.get(state.status, "bold")))
+    def _draw_status(self, state: _State) -> None:
+        details = f" on {state.device}" if state.device else ""
         if state.status == "running" and (now := state.progress):
             if state.tracked:
-                status.append(f" step {now['step']}, {now['doing']}")
+                details += f": step {now['step']}, {now['doing']}"
             else:
-                left = duration(now["left"])
-                status.append(f" step {now['step']}/{state.steps}, {now['doing']}, {left} left")
-        self.show("#status", status)
-        done = 1 if state.status == "finished" else state.progress.get("done", 0)
+                details += f": step {now['step']}/{state.steps}, {now['doing']}"
+                details += f", {duration(now['left'])} left"
+        status = state.status, STATUS_STYLES.get(state.status, "bold")
+        self.show("#status", Text.assemble(status, printable(details)))
+        done = 1 if state.status == "finished" else state.progress.get("done")
         self.query_one(ProgressBar).progress = done or 0
-        self.query_one(ProgressBar).display = self.query_one(_Loss).display = not state.tracked
+        self.query_one(ProgressBar).display = not state.tracked
+        self.query_one(_Loss).display = bool(state.losses)
         self.query_one("#message").display = state.status == "failed"
         again = "" if state.tracked else ", or r to try again"
         self.show("#message", f"{state.cause}\nPress l for the log{again}.")
 
-    def _draw_scores(self, results: Results) -> None:
-        self.show("#accuracy", Matrix(results))
-        self.show("#classes", _classes(results))
-        fm, new, last = map(cell_text, (results.fm, results.just_learned, results.last_accuracy))
-        self.show("#scores", f"FM {fm}, just learned {new}, last {last}; a shows more")
-        if strength := results.strength:
-            chart = Chart(
-                "", {"strength": strength}, "strength", rounded=past_rounding_floor([results])
+    def _draw_charts(self) -> None:
+        """The chosen view and, on a tall screen, the next one too."""
+        state = self._state
+        self.query_one("#next-view").set_class(bool(state.pairs), "filled")
+        if not (state.pairs and state.results):
+            waiting = "An interaction is an effect that needs some patches of an image together. "
+            if state.status in ("starting", "running"):
+                return self.show("#view", waiting + "Bars appear once a second step is measured.")
+            return self.show(
+                "#view", waiting + "None is measured: that takes two steps and probes."
             )
-            self.show("#strength", Bars(chart))
-
-    def _draw_bars(self) -> None:
-        pairs, panel = self.state.pairs, self.query_one("#bars", Panel)
-        if not (pairs and self.state.results):
-            text = "Nothing is measured: forgetting needs two steps, and probes."
-            if self.state.status in ("starting", "running"):
-                text = "Bars appear after the second step or, with frozen backbones, the last."
-            return self.show("#bars", text)
-        pair = self._pair if self._pair in pairs else None
-        chart = views.forgetting_chart(self.state.results, self._controls, pair, self._view)
-        panel.border_title = Text(chart.title)
-        self.show(panel, Bars(chart))
+        pair = self._pair if self._pair in state.pairs else None
+        charts = _views(state.results, state.controls, pair)
+        for place, panel in enumerate(self.query("#left Panel").results(Panel)):
+            chart = charts[(self._view + place) % len(charts)]
+            panel.topic, panel.border_title = chart.topic, Text(chart.title)
+            self.show(panel, Bars(chart))
+        self.show("#fall", views.fall_sentence(state.results, pair))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "remedy":
-            return self._can_remedy
-        if action in ("view", "pair", "inspect"):
-            return bool(self.state.pairs)
-        usable = {"stop": ("starting", "running"), "resume": ("stopped", "failed")}
-        if self.state.tracked and action in usable:
-            return False
-        return self.state.status in usable.get(action, [self.state.status])
+        state = self._state
+        match action:
+            case "view" | "pair" | "inspect":
+                return bool(state.pairs)
+            case "remedy":
+                is_baseline = state.results is not None and state.results.learner == "finetune"
+                return is_baseline and bool(state.pairs) and state.status == "finished"
+            case "stop":
+                return not state.tracked and state.status in ("starting", "running")
+            case "resume":
+                return not state.tracked and state.status in ("stopped", "failed")
+        return True
 
     def action_view(self) -> None:
-        names = list(VIEWS)
-        self._view = names[(names.index(self._view) + 1) % len(names)]
-        self._draw_bars()
+        self._view += 1
+        self._draw_charts()
 
     def action_pair(self, by: int) -> None:
-        pairs = [(0, 0), *self.state.pairs]
+        pairs = [None, *self._state.pairs]
         place = pairs.index(self._pair) + by if self._pair in pairs else 0
         self._pair = pairs[place % len(pairs)]
-        self._draw_bars()
-
-    def action_swap(self) -> None:
-        self.toggle_class("swapped")
-        self.query_one("#accuracy" if self.has_class("swapped") else "#bars").focus()
+        self._draw_charts()
 
     def action_inspect(self) -> None:
-        pairs = list(self.state.pairs)
-        first = self._pair if self._pair in pairs else max(pair for pair in pairs if pair[0] == 1)
-        self.app.push_screen(Inspect(self.run, pairs, first))
+        pairs = self._state.pairs
+        longest = max(pair for pair in pairs if pair[0] == 1)
+        chosen = next((pair for pair in pairs if pair == self._pair), longest)
+        self.app.push_screen(ImagePage(self._run, pairs, chosen))
 
     def action_remedy(self) -> None:
-        self.ui.launch(lambda: jobs.remedy(self.run, self.ui.out))
+        self.ui.launch(lambda: jobs.remedy(self._run, self.ui.out))
 
     def action_stop(self) -> None:
         if (job := self._follower.job) and job.status == "running":
             self.app.run_worker(job.stop, thread=True)
-        elif self.state.status == "running":
+        elif self._state.status == "running":
             try:
-                self.run.request_stop()
+                self._run.request_stop()
             except OSError as error:
-                self.notify(str(error), severity="error", markup=False)
+                self.ui.complain(error)
 
     def action_resume(self) -> None:
         def job() -> jobs.Job:
             if self._follower.job:  # the user's own command
                 return self._follower.job
-            jobs.check_resumable(self.run)
-            return jobs.resumption(self.run)
+            jobs.check_resumable(self._run)
+            return jobs.resumption(self._run)
 
         self.ui.launch(job, instead_of=self)
 
     def action_log(self) -> None:
-        log = jobs.tail(self.run.folder / "log.txt") or f"$ {self.state.command}"
-        self.app.push_screen(Sheet("Log", Text("\n\n".join([log, self.state.trace]).strip())))
+        log = jobs.tail(self._run.folder / "log.txt") or f"$ {self._state.command}"
+        self.app.push_screen(Sheet("Log", as_text(f"{log}\n\n{self._state.trace}".strip())))
 
 
-def _story(state: State, can_remedy: bool, base: Run | None) -> str:
-    """What is happening and what to watch, and at the end what the run showed."""
-    if state.status == "finished" and state.results:
-        return views.outcome(state.results) + (" Press m for a method that helps." * can_remedy)
-    if state.tracked or state.status not in ("starting", "running"):
-        return ""
-    step = state.progress.get("step", 1)
-    doing = "measuring" if state.progress.get("doing") == "measuring" else "learning"
-    return _STORY["remedy" if base else "first" if step == 1 else doing].format(step=step)
+def _views(results: Results, controls: views.Controls, pair: tuple[int, int] | None) -> list[Chart]:
+    """The charts that the key v goes through. An older run has none among the old classes."""
+    charts = [
+        views.forgetting_chart(results, controls, pair, "share"),
+        views.forgetting_chart(results, controls, pair, "mean"),
+        views.among_old_chart(results, pair),
+        views.strength_chart(results),
+        views.forgetting_chart(results, controls, pair, "total"),
+    ]
+    return [chart for chart in charts if chart]
 
 
-def _classes(results: Results) -> Text:
-    text = Text()
+def _classes(results: Results) -> Table:
+    table = Table.grid(padding=(0, 1))
     for k, names in enumerate(views.classes_by_step(results), 1):
-        text.append(f"{k:>2} ", "dim").append(", ".join(names) + "\n")
-    return text
+        table.add_row(Text(str(k), "bold"), Text(printable(", ".join(names)), overflow="fold"))
+    return table

@@ -39,8 +39,9 @@ def test_help_and_the_ui_import_no_torch():
 @pytest.mark.slow
 def test_bench_runs_a_named_row(cli):
     assert "no row 'nope'" in cli("bench", "--only", "nope", code=2)
-    cli("bench", "--only", "resnet8-n8", "--out", ".")
-    assert blocks("bench", ".")[0]["rows"][0][0] == "resnet8, n = 8"
+    cli("bench", "--only", "resnet8-padded", "--out", ".")
+    [(name, *_, plain_error, our_error)] = blocks("bench", ".")[0]["rows"]
+    assert name == "resnet8-padded" and 0 < our_error < 4 * plain_error
 
 
 @pytest.mark.parametrize(("flags", "size"), [([], 224), (["--size", "32"], 32), (["--size=9"], 9)])

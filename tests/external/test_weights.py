@@ -16,8 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from cilref.config import InputError
-from cilref.external.weights import in_order, load_weights
-from cilref.files import Damaged, read_tensors
+from cilref.data.files import Damaged, read_tensors
+from cilref.data.weights import in_order, load_weights
 
 
 def net(classes=4):

@@ -17,7 +17,9 @@ from cilref.tui import jobs
 from cilref.tui.app import CilrefApp
 
 every_size = pytest.mark.parametrize(
-    "size", [(60, 20), pytest.param((80, 24), marks=pytest.mark.slow), (120, 40)], ids=str
+    "size",
+    [(80, 24), *(pytest.param(size, marks=pytest.mark.slow) for size in [(60, 20), (120, 40)])],
+    ids=str,
 )
 
 
@@ -45,7 +47,7 @@ class Driver:
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
 
     async def until(self, condition):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 30
         while not condition():
             assert time.monotonic() < deadline, self.text
             await self.pilot.pause(0.03)
@@ -54,7 +56,8 @@ class Driver:
         await self.until(lambda: all(text in self.text for text in texts))
 
     def orders(self):
-        return [int(m) for m in re.findall(r"^│ +~?(\d+) +-?\d+\.\d+\S* .*│", self.text, re.M)][:12]
+        """Those that the charts on the screen have a line for."""
+        return [int(m) for m in re.findall(r"^│ +~?(\d+) +-?\d+\.\d+\S* .*│", self.text, re.M)]
 
 
 @asynccontextmanager

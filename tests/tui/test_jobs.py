@@ -13,10 +13,9 @@ from cilref.runs.store import Run
 from cilref.tui import jobs
 
 
-@every_size
 @in_a_loop
-async def test_launching(size, launched):
-    async with ui("out", size) as d:
+async def test_launching(launched):
+    async with ui("out") as d:
         await d.sees("start a quick run")
         await d.press("r")
         await d.sees("finetune, resnet8w8")
@@ -68,6 +67,7 @@ async def test_following_stopping_resuming_and_failing(size, out, launched):
         await d.sees("line 7 of [red]")
 
 
+@pytest.mark.slow
 @in_a_loop
 async def test_one_real_run(npz):
     async with ui("out", data=str(npz)) as d:
@@ -85,6 +85,7 @@ async def test_one_real_run(npz):
     assert results(folder)["finished"] and kinds.count("start") == 2 and "stopped" in kinds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["s", "l"])
 @in_a_loop
 async def test_quitting_stops_a_job_or_leaves_it(key):

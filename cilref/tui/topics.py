@@ -4,15 +4,13 @@ import ast
 from dataclasses import dataclass
 from importlib.resources import files
 
-from cilref.reports.report import SEED_CONTROL
-
 
 @dataclass(frozen=True)
 class Topic:
     title: str
     meaning: str
     equation: str
-    functions: dict[str, str]  # for each file, their names
+    functions: dict[str, str]  # for each file, the names of those that compute it
 
     def source(self) -> str:
         """Read from the installed files, since importing them would load torch."""
@@ -30,12 +28,13 @@ class Topic:
 TOPICS = {
     "forgetting": Topic(
         "Forgotten and preserved interactions (Eq. 4 and 5)",
-        "An interaction of order m is an effect that needs m patches together. Of those that "
-        "network k used for its own classes, a later network t preserves the part that it shares, "
-        "in sign and in size. The rest is forgotten. Order m has C(n, m) subsets, so the mean per "
-        "subset and the total look very different. ○ is the chance level: what would count as "
-        "preserved if the later network's signs were coin flips. "
-        f"{SEED_CONTROL} A run's or a figure's chart draws it as ◆, given a second seed.",
+        "An interaction of order m is an effect that needs m patches together. Network k learned "
+        "some for its own classes. The part that a later network t shares, in sign and in size, is "
+        "preserved, and the rest is forgotten. The paper draws the mean per subset. Shares divide "
+        "that by the order's strength |I_k|, and totals multiply it by the number of subsets.\n\n"
+        "○ is what would count as preserved if the later network's signs were coin flips. ◆ "
+        "appears when a second seed has been run. It is Eq. 4 between two networks of one step "
+        "that were trained independently.",
         "preserve(S) = Γ · min(|I_k(S)|, |I_t(S)|),  Γ = 1 if signs agree, else 0\n"
         "forget(S)   = |I_k(S)| − preserve(S)\n"
         "chance(S)   = ½ · min(|I_k(S)|, |I_t(S)|)\n"
@@ -45,6 +44,15 @@ TOPICS = {
             "mean_over_steps totals shares",
             "runs/noise.py": "seed_control",
         },
+    ),
+    "among_old": Topic(
+        "What was lost, and what was only outvoted",
+        "In Eq. 1, new classes compete with the true one. So even a network that has not changed "
+        "seems to forget when it gains classes. The second series takes the later network's "
+        "log-odds among the classes that the earlier one knew. It is not in the paper.",
+        "all classes:      f_t = z_y − logsumexp(z of every other class)\n"
+        "old classes only: f_t = z_y − logsumexp(z of network k's other classes)",
+        {"interactions.py": "log_odds", "forgetting.py": "forgotten_and_preserved shares"},
     ),
     "delta_forget": Topic(
         "The difference in forgotten interactions (Eq. 6)",
@@ -63,15 +71,16 @@ TOPICS = {
     ),
     "strength": Topic(
         "The strength of each order (Figure 5)",
-        "How much each network relies on interactions of each order, for the classes that it has "
-        "just learned. Interactions are divided by the normaliser of Appendix H.",
+        "This shows how much the networks rely on each order, for the classes that they have just "
+        "learned. It covers every step, so it differs from |I_k| in the other charts, which covers "
+        "only the old steps. Interactions are divided by the normaliser of Appendix H.",
         "I(m) = mean over steps, images and |S| = m of |I(S)| / E|f(x) − f(x_∅)|",
         {"forgetting.py": "strength", "interactions.py": "normaliser"},
     ),
     "sparsity": Topic(
         "Sparsity (Theorem 1, Figure 8)",
-        "Each image's interactions, sorted by strength. If a few are salient and they match the "
-        "output on every masked image, then those few explain the prediction.",
+        "Each image's interactions are sorted by strength. If only a few are strong, and they "
+        "match the output on every masked image, then those few explain the prediction.",
         "Ω = {S : |I(S)| ≥ τ},   f(x_S) ≈ Σ_{U ⊆ S, U ∈ Ω} I(U)",
         {"interactions.py": "salient matching_error"},
     ),
@@ -91,8 +100,8 @@ TOPICS = {
         "Accuracy and the forgetting measure (Eq. 11)",
         "Row k is the accuracy on step k's classes, and column i is the network after step i. FM "
         "is the mean fall from a row's best accuracy to its last. A model that learns less seems "
-        "to forget less, so read FM beside the just-learned accuracy. Within a step, a network "
-        "chooses only among that step's classes.",
+        "to forget less, so read FM beside the just-learned accuracy. 'Within step' is FM when a "
+        "network may choose only among the classes of the image's own step.",
         "FM = mean over k < T of  max_{k ≤ i < T} Acc(k, i) − Acc(k, T)",
         {"forgetting.py": "forgetting_measure best_and_final delta_fm"},
     ),
@@ -107,8 +116,8 @@ TOPICS = {
     ),
     "loss": Topic(
         "The training loss (Eq. 9 and 10)",
-        "The mean loss of each epoch. It jumps when new classes arrive. Under the penalty it "
-        "includes minus the entropy of Eq. 9, and so can be negative.",
+        "This is the mean loss of each epoch. It jumps when new classes arrive. A penalised run "
+        "subtracts the entropy of Eq. 9, so its loss can be negative.",
         "L = L_classification − α · L_inter(m₁, m₂)",
         {"penalty.py": "penalised_loss interaction_loss", "training.py": "fit"},
     ),

@@ -1,7 +1,6 @@
 """Writing a file whole or not at all, and loading weights and code. torch is imported late."""
 
 import csv
-import gc
 import hashlib
 import importlib.util
 import io
@@ -140,20 +139,10 @@ def slug(text: str) -> str:
     return re.sub(r"[^\w+.]+", "-", text).strip("-.")[:40]
 
 
-def preload(module: str) -> None:
-    """Import a large library. Its objects stay for good, so the collector is spared them all."""
-    if module not in sys.modules and gc.isenabled():
-        gc.disable()
-        try:
-            importlib.import_module(module)
-            gc.freeze()
-        finally:
-            gc.enable()
-
-
-def require(module: str) -> None:
+def require(extra: str, module: str) -> None:
+    """Refuse to go on without this module, which that optional extra installs."""
     if not importlib.util.find_spec(module):
-        raise InputError(f'this needs {module}, from the factors extra: pip install ".[factors]"')
+        raise InputError(f'this needs {module}, from an extra: pip install ".[{extra}]"')
 
 
 def python_file(spec: str) -> tuple[Path, str]:

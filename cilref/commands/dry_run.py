@@ -1,3 +1,0 @@
-from cilref.commands.capacity import dry_run as report
-
-__all__ = ["report"]
