@@ -22,7 +22,8 @@ _GREY = 128  # fills the gap that a moved image leaves
 def batch(images: Tensor, augmentation: Augmentation) -> Tensor:
     """uint8 -> float. "two views" doubles the batch: all first views, then all second ones."""
     if not isinstance(augmentation, str):
-        return torch.cat([view.batch(images.float()) for view in augmentation])
+        views: Sequence[Any] = augmentation
+        return torch.cat([view.batch(images.float()) for view in views])
     if augmentation == "none":
         return images.float()
     if augmentation == "standard":

@@ -232,7 +232,8 @@ def _check(train: _Classes, train_at: Path, test: _Classes, test_at: Path | None
 
 def _check_are_classes(folders: dict[Path, list[str]]) -> None:
     """Refuse folders, given with their images, that are splits or days, or that hold splits."""
-    holders = defaultdict(list)  # for each name of an inner folder, the class folders that have it
+    # For each name of an inner folder, the class folders that have it.
+    holders: dict[Any, list[Path]] = defaultdict(list)
     for folder, paths in folders.items():
         inner = {Path(place).relative_to(folder) for place in {*map(os.path.dirname, paths)}}
         shared = defaultdict(list)  # the names that this class folder has in common with another

@@ -56,13 +56,12 @@ def outputs(
     while done < len(subsets):
         run.subsets = filled[done : done + batch]
         try:
-            logits = model(_wrap(run.table(layout, x.shape[1], True, inputs), run, x))
+            logits: Any = model(_wrap(run.table(layout, x.shape[1], True, inputs), run, x))
         except TooManySubsets:
             batch = size
         else:
-            yield (logits.table().rows if kept_apart(logits) else _dense(logits))[
-                : len(subsets) - done
-            ]
+            rows = logits.table().rows if kept_apart(logits) else _dense(logits)
+            yield rows[: len(subsets) - done]
             done += batch
         run.computed, run.tables = max(run.computed, run.tables), 0
 

@@ -78,8 +78,8 @@ def plan_for(options: Options, networks: int, name: str | None = None) -> Plan:
         )
     if options.data == "cifar100":
         cifar.download()
-    untrained = {"epochs": None, "memory": 0, "head_decay": "plain"}
-    config = replace(plan.config, learner=ANALYSED, backbone="external", name=name, **untrained)
+    config = replace(plan.config, learner=ANALYSED, backbone="external", name=name)
+    config = replace(config, epochs=None, memory=0, head_decay="plain")
     return replace(plan, config=config)
 
 

@@ -65,7 +65,7 @@ def _escaped(text: str) -> str:
 def _character(sign: str) -> str:
     if sign in _ESCAPES or sign.isascii():
         return _ESCAPES.get(sign, sign)
-    letter, *marks = unicodedata.normalize("NFD", sign)
+    letter, *marks = list(unicodedata.normalize("NFD", sign))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     # XeLaTeX and LuaLaTeX set the character. pdfLaTeX has no font for it, and shows its number.

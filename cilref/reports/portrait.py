@@ -30,7 +30,8 @@ def portrait(
 
     `cell` is the width of a grid cell in characters, and is even.
     """
-    side, labels = 8 * cell, {}
+    side = 8 * cell
+    labels: dict[tuple[int, int], str] = {}
     pixels = np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
     for letter, number in ((name, int(c)) for name in patches for c in np.ravel(patches[name])):
         top, left = (cell * place for place in divmod(number, 8))

@@ -13,6 +13,7 @@ from cilref.config import OWN_LEARNER, InputError, digest
 from cilref.data.files import load_object, python_file
 
 _PLAIN = bool, int, float, str, tuple, list, type(None)
+_MAY_HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef
 
 
 def name(spec: str) -> str:
@@ -102,8 +103,7 @@ def _tree(file: Path) -> ast.Module:
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{file} failed to load: {type(error).__name__}: {error}") from error
     for node in ast.walk(tree):
-        may_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-        if may_have_one and ast.get_docstring(node):
+        if isinstance(node, _MAY_HAVE_DOCSTRINGS) and ast.get_docstring(node):
             del node.body[0]
     return tree
 

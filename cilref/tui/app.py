@@ -96,7 +96,7 @@ class CilrefApp(Launcher):
         for _, key in self._keys(self.screen):
             keys.add_row(Text(self.get_key_display(key), "bold"), key.tooltip or key.description)
         topic, about = self._topic(), getattr(self.screen, "ABOUT", "")
-        chart = ["", Text(topic.title, "bold"), Text(topic.meaning)] if topic else []
+        chart = [Text(), Text(topic.title, "bold"), Text(topic.meaning)] if topic else []
         self.push_screen(Sheet("Help", Group(Text(about), "", keys, *chart)))
 
     def action_equation(self) -> None:

@@ -68,8 +68,8 @@ def test_each_operation_of_the_policy_is_pillows_at_every_level(name):
     images[0, ..., 0], images[1] = 77, images[1] // 100 * 100  # a flat channel, and few levels
     pairs = zip(images, levels.tolist(), strict=True)
     expected = torch.stack([through_pillow(partial(PILLOW[name], v=v), x) for x, v in pairs])
-    operation = augment._operations(levels.abs() / 9, levels / 9, 32)[name]
-    augment.change(images, torch.ones(19, dtype=torch.bool), *operation)
+    each = zip(images.byte().permute(0, 3, 1, 2).split(1), levels.tolist(), strict=True)
+    images = torch.cat([augment.policy_operation(x, name, v) for x, v in each]).permute(0, 2, 3, 1)
     rounds = name in ("AutoContrast", "Brightness", "Color", "Contrast", "Sharpness", "ShearY")
     wrong = (images - expected).abs() > (1.5 if rounds else 0)
     on_an_edge = name in ("Rotate", "ShearY")  # a point between two pixels may go either way
@@ -143,13 +143,10 @@ def test_each_image_draws_its_own_pair_of_the_policy(monkeypatch):
     """Each operation leaves its number in the image, so that the pair can be read off."""
     names = list(PILLOW)
 
-    def numbered(level, signed, side):
-        return {
-            name: (lambda x, v, i=i: 200 * x + 10 * i + (9 * v).round(), level)
-            for i, name in enumerate(names, 1)
-        }
+    def numbered(x, name, level):
+        return 200 * x + 10 * names.index(name) + 10 + abs(level)
 
-    monkeypatch.setattr(augment, "_operations", numbered)
+    monkeypatch.setattr(augment, "policy_operation", numbered)
     found = augment.auto_augment(torch.zeros(50_000, 1, 1, 1)).flatten().long()
     expected = torch.zeros(200**2)
     for pair in T.AutoAugment(T.AutoAugmentPolicy.CIFAR10).policies:

@@ -14,7 +14,7 @@ from cilref.config import Config
 from cilref.extensions import moco
 from cilref.extensions.exemplar_free import DSLDA, FeTrIL
 from cilref.networks import resnet
-from cilref.training import Schedule, _rate
+from cilref.training import Schedule
 
 CONFIG = Config("data", (), (), "dslda", "resnet8", 8)
 
@@ -157,7 +157,7 @@ def test_lars_and_the_warm_up_by_hand():
         before.weight - layer.weight, torch.ones(2, 3) * 0.002 * before.weight.norm() / 6**0.5
     )
     assert_close(before.bias - layer.bias, torch.full((2,), 100.0))
-    rates = [_rate(Schedule(100, lr=1, warm_up=0.1), CONFIG, e) for e in (0, 9, 10, 55)]
+    rates = [Schedule(100, lr=1, warm_up=0.1).rates()[e] for e in (0, 9, 10, 55)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5])
 
 
