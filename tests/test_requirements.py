@@ -13,6 +13,9 @@ from conftest import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 REQUIRED, EXTRAS = PROJECT["dependencies"], PROJECT["optional-dependencies"]
+OPTIONAL = [
+    r for extra in ("plots", "pretrained", "factors") for r in EXTRAS[extra] if "[" not in r
+]
 MODULES = {"pillow": "PIL", "scikit-learn": "sklearn"}  # that are not named as their package
 AT_THE_FLOORS = (  # between them, these use every dependency
     "test_interactions.py enumeration/test_classifiers.py commands/test_workers.py "
@@ -35,7 +38,7 @@ def test_whatever_is_imported_is_declared():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     imported -= {"cilref", *sys.stdlib_module_names}
-    assert imported == modules([*REQUIRED, *EXTRAS["plots"], *EXTRAS["factors"]])
+    assert imported == modules([*REQUIRED, *OPTIONAL])
     listed = (ROOT / "requirements.txt").read_text("utf-8").split()
     assert listed == [*REQUIRED, "pytest", "pytest-xdist"]
 
@@ -46,7 +49,7 @@ def test_the_oldest_versions_work():
     """On Linux, they take about 7 GB."""
     venv.create("floors", with_pip=True)
     python = Path("floors", "Scripts" if sys.platform == "win32" else "bin", "python").absolute()
-    floors = [r.replace(">=", "==") for r in (*REQUIRED, *EXTRAS["plots"], *EXTRAS["factors"])]
+    floors = [r.replace(">=", "==") for r in (*REQUIRED, *OPTIONAL)]
     install = [python, "-m", "pip", "install", "--no-compile", "pytest", "pytest-xdist"]
     subprocess.run([*install, *floors], check=True)
     tests = [f"tests/{name}" for name in AT_THE_FLOORS]

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 
-from cilref.reports.report import Report, Table, duration
+from cilref.reports.report import Report, Table
 from cilref.runs import estimates, experiment, setup
 from cilref.runs.naming import model_name, other_rulings
 from cilref.runs.planning import Plan
+from cilref.runs.progress import duration
 from cilref.splits import split_name
 
 

@@ -17,9 +17,10 @@ from rich.text import Text
 from cilref.config import InputError, Options
 from cilref.data import cifar
 from cilref.reports import latex, terminal
-from cilref.reports.report import Report, duration, printable
+from cilref.reports.report import Report, printable
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
+from cilref.runs.progress import duration
 
 BAD_INPUT = InputError, PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError
 SoFar = Callable[[], Report | None] | None  # gives the table of the runs that have ended

@@ -19,7 +19,7 @@ from rich.console import Console
 
 from cilref.commands import capacity
 from cilref.commands.showing import Meter, SoFar, column, say
-from cilref.config import InputError, RunError
+from cilref.config import EXEMPLAR_FREE, InputError, RunError
 from cilref.runs import estimates, experiment, setup
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
@@ -47,8 +47,16 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
     _check(plans, torch.device("cpu") if jobs > 1 else _device(plans[0]), console)
     columns = [column(plan) for plan in plans]
     missing = [plan for plan in plans if not experiment.is_finished(plan)]
-    # A column's longest runs go first, so that no worker idles for long at the end.
-    missing.sort(key=lambda plan: (columns.index(column(plan)), -estimates.work(plan)))
+
+    def turn(plan: Plan) -> tuple[int, str, float]:
+        """A column's longest runs go first, so that no worker idles for long at the end.
+
+        Exemplar-free learners go one after another, or each would wait for their shared start.
+        """
+        learner = plan.config.learner if plan.config.learner in EXEMPLAR_FREE else ""
+        return columns.index(column(plan)), learner, -estimates.work(plan)
+
+    missing.sort(key=turn)
     queue = [(plan, plan.run.events()[1]) for plan in missing]
     for plan in (plan for plan in missing if plan.run.status() == "running"):
         say(console, f"Another process has already begun {title(plan.config)}.")

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from tokenize import TokenError
 from typing import IO, Any
 
@@ -116,7 +117,10 @@ def read_tensors(path: Path) -> Any:
     """Onto the CPU, without running any code from the file."""
     import torch
 
-    return torch.load(read_checked(path), map_location="cpu", weights_only=True)
+    try:
+        return torch.load(read_checked(path), map_location="cpu", weights_only=True)
+    except (UnpicklingError, RuntimeError) as error:
+        raise Damaged(path) from error
 
 
 def _checksum(raw: bytes) -> bytes:

@@ -126,7 +126,8 @@ def _sets(saved: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str
         dicts = {key.rpartition("/")[0] for key in keys.values()}
         for key in (key for key in saved if key.startswith(prefix) and key not in taken):
             name = _unwrapped(key.removeprefix(prefix))
-            if key.rpartition("/")[0] in dicts or name.partition(".")[0] in children:
+            is_beside = key.rpartition("/")[0] in dicts or name.partition(".")[0] in children
+            if is_beside and name != "n_averaged":  # the counter of torch's AveragedModel
                 keys[name] = key
     return {prefix[:-1].replace("/", ".") or ".": keys for prefix, keys in sets.items()}
 

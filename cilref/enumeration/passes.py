@@ -41,9 +41,8 @@ class Table:
 
     def images(self) -> Tensor:
         """Of a table that is `by_image`. -> [B, C, H, W]."""
-        return self.rows.view(-1, self.layout.height, self.layout.width, self.channels).movedim(
-            3, 1
-        )
+        shape = self.layout.height, self.layout.width, self.channels
+        return self.rows.view(-1, *shape).movedim(3, 1)
 
 
 @dataclass
@@ -150,11 +149,8 @@ class Pass:
         dense = len(after.sees) * subsets * inputs
         if weight.is_cpu and _suits_winograd(conv):
             return table if shared < _WINOGRAD * dense else self.cut(table, full=True)
-        return (
-            table
-            if shared < dense or (len(after.sees) == 1 and table.whole)
-            else self.by_image(table)
-        )
+        is_pooled = len(after.sees) == 1 and table.whole
+        return table if shared < dense or is_pooled else self.by_image(table)
 
     def convolve(self, conv: Convolution, plus: Table | None = None) -> Table:
         source, layout, number = conv.source, conv.source.layout, self.tables + 1

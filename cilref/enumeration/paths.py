@@ -24,6 +24,7 @@ _TABLE = 2**26  # elements in the largest table that covers all subsets
 _halvings: Counter[torch.device] = Counter()  # how often each device has run out of memory
 # Only CUDA raises an error of its own kind. These are the words of the CPU's allocator and of mps.
 _OUT_OF_MEMORY = ("out of memory", "not enough memory", "can't allocate memory", "bad_alloc")
+_INTO_PYTHON = "item tolist numpy equal allclose __bool__ __int__ __float__ __index__".split()
 
 
 def extract_interactions(
@@ -171,6 +172,24 @@ class _ImagesMix(Exception):
     """The outputs for an image depend on the other images in its batch."""
 
 
+class _Watched(Tensor):
+    """A batch, and all that is computed from it. It notes when its values steer the model.
+
+    A branch or a choice of rows applies to the whole batch, whichever image decided it.
+    """
+
+    has_steered = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__getitem__":
+            rows = args[1][0] if isinstance(args[1], tuple) else args[1]
+            cls.has_steered |= isinstance(args[0], cls) and isinstance(rows, cls)
+        cls.has_steered |= name in _INTO_PYTHON
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def _test_batching(
     f: _Model, x: Tensor, baseline: Tensor, variables: Tensor, n: int
 ) -> dict[int, Tensor]:
@@ -193,10 +212,11 @@ def _test_batching(
     images = torch.cat([masked, low.lerp(high, shade), high.lerp(low, shade)])
     # Two images far outside that range magnify any leak. Their own outputs are not compared.
     glaring = 1000 * (images[2:3] - images[5:6])
-    batch = torch.cat([glaring, images, -glaring])
-    together = _within_memory(lambda: map(f, batch.split(_batch_size(x))), x.device)[1:-1]
-    alone = [_alone(f, image) for image in images]
-    if not _agree(together, torch.cat(alone), x, slack=4):
+    batch = torch.cat([glaring, images, -glaring]).as_subclass(_Watched)
+    _Watched.has_steered = False
+    together = _within_memory(lambda: map(f, batch.split(_batch_size(x))), x.device)
+    together, alone = together.as_subclass(Tensor)[1:-1], [_alone(f, image) for image in images]
+    if _Watched.has_steered or not _agree(together, torch.cat(alone), x, slack=4):
         raise _ImagesMix
     return dict(zip(subsets, alone, strict=False))
 

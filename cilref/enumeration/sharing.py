@@ -43,10 +43,8 @@ def outputs(
     inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout, n)
     subsets = subsets.to(x.device)
     if total > len(subsets) > total // 2:  # consecutive subsets share more, so all cost no more
-        every = torch.arange(total)
-        yield torch.cat(list(outputs(model, x, baseline, variables, n, every, size, limit)))[
-            subsets
-        ]
+        every = outputs(model, x, baseline, variables, n, torch.arange(total), size, limit)
+        yield torch.cat(list(every))[subsets]
         return
     while -len(subsets) % size > max(len(subsets) // 8, 8):  # the last batch is filled up
         size //= 2

@@ -11,9 +11,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from torch import Tensor
 
 from cilref.config import Probing
-from cilref.reports.report import duration
 from cilref.runs.measuring import Foreign
-from cilref.runs.progress import Listener
+from cilref.runs.progress import Listener, duration
 
 LONG = 120  # seconds for a step
 _LONG_PROBE = 10  # seconds, past which the first probe is not waited for

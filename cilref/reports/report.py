@@ -205,13 +205,6 @@ def file_stem(*words: str) -> str:
     return "_".join(slug(word) for word in words if word)
 
 
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.{0 if unit == 'min' else 1}f} {unit}"
-    return f"{seconds:.0f} s"
-
-
 def _sd(samples: Values | None) -> float | None:
     known = [sample for sample in samples or () if sample is not None]
     return stdev(known) if samples and len(known) == len(samples) > 1 else None

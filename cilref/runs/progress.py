@@ -49,3 +49,10 @@ class Progress:
             self.advance(share * self._measuring, step, "measuring")
         else:
             self.skip(share * self._measuring)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.{0 if unit == 'min' else 1}f} {unit}"
+    return f"{seconds:.0f} s"

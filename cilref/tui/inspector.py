@@ -96,10 +96,10 @@ class ImagePage(Page):
         if self._found and event.character in self._found.patches:
             self._mask(self._masked ^ {str(event.character)})
 
-    @on(events.Click, "#portrait")
-    def _click(self, event: events.Click) -> None:
-        if self._found:
-            x, y = event.screen_offset - self.query_one("#portrait").content_region.offset
+    def on_click(self, event: events.Click) -> None:
+        picture = self.query_one("#portrait").content_region
+        if self._found and event.screen_offset in picture:
+            x, y = event.screen_offset - picture.offset
             cell = 8 * (2 * y // self._cell) + x // self._cell
             hit = {name for name, cells in self._found.patches.items() if cell in np.ravel(cells)}
             self._mask(self._masked ^ hit)

@@ -12,9 +12,10 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
 from cilref.reports import views
-from cilref.reports.report import Chart, duration, printable
+from cilref.reports.report import Chart, printable
 from cilref.reports.terminal import Bars, Matrix
 from cilref.runs.naming import title
+from cilref.runs.progress import duration
 from cilref.runs.results import Results
 from cilref.runs.store import Run
 from cilref.tui import jobs

@@ -118,7 +118,7 @@ def test_runs_that_share_their_initial_training_take_turns(npz, taken):
     cells = study.grid(Options(), [str(npz)], ["scratch", "moco:frozen"], [], 1, 1, Path())
     workers.run_all([cell.plan for cell in cells], Console(), jobs=1)
     trainings = [(config.init, config.steps[0]) for config in taken]
-    assert len(trainings) == 12 and len(set(trainings[:4])) == 4
+    assert len(trainings) == 12 and trainings[0] != trainings[1]
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -257,8 +257,7 @@ def test_a_model_that_is_reached_without_calling_it():
     holder = SimpleNamespace(net=Flagged(768, 3))
     for net, call in [
         (merging, lambda x: merging.forward(x)),
-        (scripted, lambda x: scripted.forward(x)),
-        (scripted, scripted.forward),
+        (scripted, lambda x: scripted(x)),
         (holder.net, holder.net.predict),
         (holder.net, functools.partial(lambda h, x: h.net.predict(x), holder)),
     ]:

@@ -149,7 +149,7 @@ def test_mocos_loss_and_its_moving_average():
 
 def test_lars_and_the_warm_up_by_hand():
     layer = nn.Linear(3, 2)
-    before, optimiser = copy.deepcopy(layer), moco.Lars(layer.parameters(), weight_decay=0)
+    before, optimiser = copy.deepcopy(layer), moco.Lars([{"params": layer.parameters()}], 0)
     optimiser.param_groups[0]["lr"] = 2
     layer(torch.ones(3)).sum().mul(50).backward()
     optimiser.step()

@@ -38,7 +38,7 @@ def saved(kind):
 
 def features(source, pixels):
     """Of images in 0..1, which cilref normalises as CIFAR's."""
-    return pretrained.backbone(str(Path(source).absolute()), pixels.shape[2])[0](
+    return pretrained.backbone(str(Path(source).absolute()), pixels.shape[2])(
         normalised(pixels, CIFAR_STATISTICS)
     )
 
@@ -66,33 +66,48 @@ def test_a_backbone_gives_its_models_own_features(kind):
     assert torch.equal(features(f"{kind}/model.safetensors", x), features(kind, x))
 
 
-@pytest.mark.parametrize("kind", ["vit", "dinov2"])
-def test_a_transformer_as_its_authors_saved_it(kind):
-    """The reference is the published architecture, written out on the authors' names."""
-    linear, norm = torch.nn.functional.linear, torch.nn.functional.layer_norm
-    shapes = {"norm1": (64,), "attn.qkv": (192, 64), "attn.proj": (64, 64), "norm2": (64,)}
-    shapes = {
-        f"blocks.0.{k}": v
-        for k, v in (shapes | {"mlp.fc1": (256, 64), "mlp.fc2": (64, 256)}).items()
-    }
-    shapes |= {"patch_embed.proj": (64, 3, 8, 8), "norm": (64,), "head": (10, 64)}
-    pairs = {k: (0.2 * torch.randn(s), torch.randn(s[0])) for k, s in shapes.items()}
-    w = {
-        f"{k}.{part}": t
-        for k, p in pairs.items()
-        for part, t in zip(("weight", "bias"), p, strict=True)
-    }
-    w |= {"cls_token": torch.randn(1, 1, 64), "pos_embed": torch.randn(1, 5, 64)}
-    w |= {f"blocks.0.ls{i}.gamma": torch.randn(64) for i in (1, 2) if kind == "dinov2"}
-    torch.save({"model": w}, "vit.pth")
-    x, p = torch.rand(1, 3, 16, 16), {k.removeprefix("blocks.0."): v for k, v in pairs.items()}
-    h = torch.conv2d(normalised(x), *p["patch_embed.proj"], stride=8).flatten(2).mT
-    h = torch.cat([w["cls_token"], h], dim=1) + w["pos_embed"]
-    q, k, v = linear(norm(h, (64,), *p["norm1"], 1e-6), *p["attn.qkv"]).chunk(3, dim=2)
-    h = h + w.get("blocks.0.ls1.gamma", 1) * linear((q @ k.mT / 8).softmax(2) @ v, *p["attn.proj"])
-    hidden = torch.nn.functional.gelu(linear(norm(h, (64,), *p["norm2"], 1e-6), *p["mlp.fc1"]))
-    h = h + w.get("blocks.0.ls2.gamma", 1) * linear(hidden, *p["mlp.fc2"])
-    assert_close(features("vit.pth", x), norm(h, (64,), *p["norm"], 1e-6)[:, 0], atol=1e-4, rtol=0)
+def saved_by_timm(name, **settings):
+    """In the hub's format, with a normalisation that is neither CIFAR's nor ImageNet's."""
+    timm = pytest.importorskip("timm")
+    model = timm.create_model(name, num_classes=0, **settings).eval()
+    model.pretrained_cfg |= {"mean": [0.5] * 3, "std": [0.25] * 3}
+    timm.models._hub.save_for_hf(model, name, model_args=settings, safe_serialization=True)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("resnet10t", {}), ("vit_small_patch16_224", {"depth": 4, "num_heads": 12, "embed_dim": 48})],
+)
+def test_a_timm_folder_gives_timms_own_features(name, settings):
+    """The ViT has 12 heads, as MoCo v3's has, which its weights alone do not show."""
+    model, x = saved_by_timm(name, **settings), torch.rand(2, 3, 224, 224)
+    expected = model((x - 0.5) / 0.25)
+    found = pretrained.backbone(str(Path(name).absolute()), 224)(normalised(x))
+    assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_bare_transformer_is_refused(train):
+    torch.save(saved("vit").state_dict(), "vit.pth")
+    assert "config.json" in train("run", "--init", "vit.pth", code=2)
+
+
+@pytest.mark.parametrize("learner", ["finetune", "replay", "lwf", "icarl", "der"])
+def test_any_learner_tunes_only_the_last_part_of_a_partial_backbone(learner, train):
+    saved("dinov2")
+    start = pretrained.backbone(str(Path("dinov2").absolute()), 16).state_dict()
+    train("run", "--learner", learner, "--init", "dinov2:partial", "--probes", 0)
+    last = backbones("run")[-1]
+    assert {k[19] for k in last if not torch.equal(last[k], start[k[19:]])} == {"2"}
+
+
+@pytest.mark.parametrize(
+    ("learner", "init", "cause"),
+    [("der", "dinov2:frozen", "a frozen copy"), ("tagfex", "dinov2", "is a transformer")],
+)
+def test_a_learner_that_cannot_use_a_backbone_says_why(learner, init, cause, train):
+    saved("dinov2")
+    assert cause in train("run", "--learner", learner, "--init", init, code=2)
 
 
 def test_a_resnet_as_trainers_save_it(train):
@@ -108,14 +123,14 @@ def test_a_resnet_as_trainers_save_it(train):
     Path("config.json").write_text("{}")  # a trainer's own, which is no model's
     for file, method in (("byol.pth.tar", "byol"), ("sorted.safetensors", "supervised")):
         assert_close(features(file, x), model(normalised(x)), atol=1e-4, rtol=1e-4)
-        assert pretrained.backbone(str(Path(file).absolute()), 16)[0].pretraining == method
+        assert pretrained.backbone(str(Path(file).absolute()), 16).pretraining == method
     torch.save({k: v for k, v in state.items() if k != "layer2.0.bn1.bias"}, "short.pth")
     torch.save(state | {"layer1.0.se.weight": torch.ones(3)}, "more.pth")
     save_file({k.replace("layer", "stage"): v for k, v in state.items()}, "renamed.safetensors")
     for file, cause in (
-        ("short.pth", "no whole ResNet"),
-        ("more.pth", "it has layer1.0.se.weight"),
-        ("renamed.safetensors", "no whole ResNet"),  # sorted by name, so their order says nothing
+        ("short.pth", "no plain ResNet"),
+        ("more.pth", "no plain ResNet"),
+        ("renamed.safetensors", "no plain ResNet"),  # sorted by name, so their order says nothing
     ):
         assert cause in train("run", "--learner", "bsil", "--init", file, code=2)
 
@@ -124,7 +139,7 @@ def test_a_resnet_as_trainers_save_it(train):
 @pytest.mark.parametrize(("tuning", "parts"), [("frozen", ""), ("partial", "2"), ("full", "12")])
 def test_what_each_tuning_changes(kind, tuning, parts, train):
     saved(kind)
-    start = pretrained.backbone(str(Path(kind).absolute()), 16)[0].state_dict()
+    start = pretrained.backbone(str(Path(kind).absolute()), 16).state_dict()
     for learner in ("dslda", "bsil"):
         train(
             learner,
@@ -190,7 +205,7 @@ def test_initial_training_is_shared_and_changes_no_result(train, monkeypatch):
     [
         (["--init", "missing/byol.pth"], "file or folder that exists"),
         (["--init", "scratch:frozen"], "whole backbone"),
-        (["--init", "moco", "--learner", "lwf"], "--init is for bsil"),
+        (["--init", "moco", "--learner", "lwf"], "--init moco is for bsil"),
         (["--init", "text.pth"], "text.pth is damaged"),
         (["--init", "."], "cannot be loaded"),
         (["--init", "nobody/nothing"], "nobody/nothing could not be downloaded"),

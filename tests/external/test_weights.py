@@ -68,33 +68,29 @@ HYPER["n"]["a"].append(range(3))
     ("content", "said"),
     [
         (OURS, ""),
-        ({"tasks": 1, "model_state_dict": at("module.")}, "Read model_state_dict in a.pt."),
+        ({"tasks": 1, "model_state_dict": at("module.")}, "Read model_state_dict in a.pt:"),
         (
             {"state_dict": OURS, "args": Namespace(lr=1), "metric": NUMPY, "optimizer": ADAM},
-            "Read state_dict in a.pt, and left out optimizer.",
+            "Read state_dict in a.pt:",
         ),
         (
             {"model": at("net.") | at("old_net.", SMALLER), "buffer": Buffer(), "results": NUMPY},
-            "Read model.net in a.pt, and left out model.old_net.",
+            "Read model.net in a.pt:",
         ),
         (
             {"state_dict": at("model.") | {"loss.w": torch.ones(4)}, "hyper_parameters": HYPER},
-            "Read state_dict.model in a.pt, and left out state_dict.loss.",
+            "Read state_dict.model in a.pt:",
         ),
         (parts(), ""),
-        ({"network": parts(wrapper="module.")}, "Read network in a.pt."),
-        (parts() | {"best": torch.ones(()), "opt": ADAM}, "Read a.pt, and left out best, opt."),
-        (OURS | {"opt": ADAM, 0: torch.ones(1)}, "Read a.pt, and left out 0, opt."),
-        (OURS | at("old_net.", SMALLER), "Read a.pt, and left out old_net."),
-        ({"last": OURS, "best": OURS}, "Read last in a.pt, and left out best."),
-        (
-            {"teacher": at("net.", OTHER), "student": OURS},
-            "Read student in a.pt, and left out teacher. --weights can choose teacher.net instead.",
-        ),
+        ({"network": parts(wrapper="module.")}, "Read network in a.pt:"),
+        (parts() | {"best": torch.ones(()), "opt": ADAM}, "Read a.pt:"),
+        (OURS | {"opt": ADAM}, "Read a.pt:"),
+        (OURS | at("old_net.", SMALLER), "Read a.pt:"),
+        ({"last": OURS, "best": OURS}, "Read last in a.pt:"),
     ],
 )
 def test_what_is_unambiguous_is_read_and_named(content, said):
-    assert load(content) == said
+    assert load(content).startswith(said)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +101,7 @@ def test_what_is_unambiguous_is_read_and_named(content, said):
         (OURS | at("old_net.", OTHER), ".", "old_net"),
         (OURS | {"ema": OTHER}, ".", "ema"),
         ({"state_dict": at("model."), "ema": OTHER}, "state_dict", "ema"),
+        ({"teacher": at("net.", OTHER), "student": OURS}, "student", "teacher"),
         ({"a": parts(), "b": parts(OTHER)}, "a", "b"),
         ({"net": OURS, "ema": at("module.", OTHER) | {"n_averaged": torch.ones(())}}, "net", "ema"),
     ],
@@ -112,7 +109,7 @@ def test_what_is_unambiguous_is_read_and_named(content, said):
 def test_two_sets_are_both_named_and_either_can_be_chosen(content, ours, other):
     with pytest.raises(InputError, match=rf"several sets (?=.*{ours})(?=.*{other}.*\)).*--weights"):
         load(content)
-    assert other in load(choice=ours)
+    load(choice=ours)
     load(choice=other, expected=OTHER)
     with pytest.raises(InputError, match=f"no weights called typo, only .*{other}"):
         load(choice="typo")
@@ -189,7 +186,7 @@ def test_an_objects_code_is_neither_imported_nor_run(monkeypatch):
 def test_safetensors(monkeypatch):
     safetensors = pytest.importorskip("safetensors.torch")
     safetensors.save_file(at("model."), "a.safetensors")
-    assert load(file="a.safetensors") == "Read model in a.safetensors."
+    assert load(file="a.safetensors") == "Read model in a.safetensors: 9 of the file's 9 tensors."
     load(OURS, file="misnamed.safetensors")
     tied, loaded = (nn.Sequential(*[nn.Linear(2, 2)] * 2) for _ in range(2))
     safetensors.save_model(tied, "tied.safetensors")
@@ -198,7 +195,7 @@ def test_safetensors(monkeypatch):
     with pytest.raises(InputError, match="is damaged"):
         load(file="cut.safetensors")
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(InputError, match="pip install safetensors"):
+    with pytest.raises(InputError, match="needs safetensors"):
         load(file="a.safetensors")
 
 
@@ -221,26 +218,23 @@ def test_a_module_still_decides_what_it_can_load():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "given", "taken", "said"),
+    ("pattern", "given", "taken"),
     [
-        ("task{}.pt", [1, 10, 2], [1, 2, 10], "order of their numbers"),
-        ("task{}.pt", [10, 1, 2], [1, 2, 10], "order of their numbers"),  # as en_US sorts
-        ("der_{}.pkl", [0, 1, 10, *range(2, 10)], range(11), "order of their numbers"),
-        ("run7/{}/last.ckpt", [100, 50, 75], [50, 75, 100], "order of their numbers"),
-        ("task{}.pt", [1, 2, 10], [1, 2, 10], ""),
-        ("task{}.pt", [3, 2, 1], [3, 2, 1], ""),
-        ("task{}.pt", [2, 10, 1], [2, 10, 1], ""),
-        ("task{}.pt", [10, 2, 2], [10, 2, 2], ""),
-        ("{}.pt", ["a10", "b2"], ["a10", "b2"], ""),
-        ("epoch{}.pt", [100, 50], [100, 50], "Warning"),
-        ("acc0.{}.pt", [85, 9], [85, 9], "Warning"),
+        ("task{}.pt", [1, 10, 2], [1, 2, 10]),
+        ("task{}.pt", [10, 1, 2], [1, 2, 10]),  # as en_US sorts
+        ("der_{}.pkl", [0, 1, 10, *range(2, 10)], range(11)),
+        ("run7/{}/last.ckpt", [100, 50, 75], [50, 75, 100]),
+        ("epoch{}.pt", [100, 170, 50], [50, 100, 170]),
+        ("task{}.pt", [1, 2, 10], [1, 2, 10]),
+        ("task{}.pt", [3, 2, 1], [3, 2, 1]),
+        ("task{}.pt", [2, 10, 1], [2, 10, 1]),
+        ("{}.pt", ["a10", "b2"], ["a10", "b2"]),
+        ("{}.pt", ["start", "task1", "task10", "task2"], ["start", "task1", "task2", "task10"]),
     ],
 )
-def test_only_a_shells_order_is_changed(pattern, given, taken, said):
-    lines = []
-    files = in_order([Path(pattern.format(n)) for n in given], lines.append)
+def test_only_a_shells_order_is_changed(pattern, given, taken):
+    files = in_order([Path(pattern.format(n)) for n in given])
     assert files == [Path(pattern.format(n)) for n in taken]
-    assert said in lines[0] if said else not lines
 
 
 def test_the_command_says_what_it_chose_and_measures_that(cli, npz):

@@ -15,8 +15,8 @@ from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for
 from torch.testing import assert_close
 
 import cilref
-from cilref import files
 from cilref.config import LEARNERS
+from cilref.data import files
 from cilref.runs import checkpoints
 from cilref.runs.store import Run
 

@@ -121,8 +121,8 @@ class Simulated(TorchFunctionMode):
 
     def _means_device(self, device):
         kind = torch.device(device).type
-        assert kind in ("cpu", self.device.type), f"{kind} is not simulated here"
-        return kind != "cpu"
+        assert kind in ("cpu", "meta", self.device.type), f"{kind} is not simulated here"
+        return kind == self.device.type
 
 
 class Kernels(TorchDispatchMode):

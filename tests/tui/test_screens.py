@@ -169,13 +169,13 @@ async def test_following_a_tracker_with_low_orders_and_odd_names():
     classes = ["\x1b[2Ja", "\x1b[2Jb", "c", "d"]
     settings = {"probes": 1, "variables": 3, "max_order": 1, "name": "[b]mine", "classes": classes}
     tracker = cilref.Tracker("out/run", **settings)
-    x, y = torch.randn(4, 1, 8, 8), torch.arange(4)
+    x, y, weights = torch.randn(4, 1, 8, 8), torch.arange(4), torch.randn(64, 4)
     async with ui("out", (120, 40)) as d:
         await d.sees("running", "[b]mine")
         await d.press("enter")
         await d.sees("step 1, training")
         for t in (2, 4):
-            tracker.add(lambda x, t=t: x.flatten(1).cumsum(1)[:, ::15][:, :t], (x[:t], y[:t]))
+            tracker.add(lambda x, t=t: x.flatten(1) @ weights[:, :t], (x[:t], y[:t]))
         await d.sees("step 3, training", "not measured", r"\x1b[2Ja")
         assert "Stop" not in d.text and "\x1b" not in d.text
         tracker.close()
