@@ -6,7 +6,7 @@ masked input x_∅, and the last entry is x itself.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsInt
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +24,8 @@ def log_odds(logits: Tensor, label: int) -> Tensor:
         raise ValueError("log-odds need the logits of at least two classes")
     if not 0 <= label < classes:
         raise ValueError(f"label {label} is not one of the model's {classes} classes")
-    z = as_float64(logits)
-    others = torch.cat([z[..., :label], z[..., label + 1 :]], dim=-1)
-    return z[..., label] - others.logsumexp(dim=-1)
+    others = torch.cat([logits[..., :label], logits[..., label + 1 :]], dim=-1)
+    return as_float64(logits[..., label]) - as_float64(others).logsumexp(dim=-1)
 
 
 def harsanyi_literal(values: Tensor) -> Tensor:
@@ -148,7 +147,7 @@ def patch_cells(patch: Any) -> list[int]:
     """The cells of one patch, given as a whole number or as a list, set or array of them."""
     group = patch.tolist() if hasattr(patch, "tolist") else patch
     group = list(group) if isinstance(group, Iterable) else [group]
-    if not group or not all(isinstance(cell, SupportsInt) and int(cell) == cell for cell in group):
+    if not group or not all(hasattr(cell, "__int__") and int(cell) == cell for cell in group):
         raise ValueError(f"a patch is a cell's number, or a list of one or more, not {patch!r}")
     return [int(cell) for cell in group]
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -60,6 +61,7 @@ def split_name(sizes: Sequence[int]) -> str:
     return "+".join(map(str, sizes))
 
 
+@cache
 def draw_patches(n: int = 12, seed: int = 0) -> tuple[int, ...]:
     """Appendix H: n of the central 6×6 cells of the 8×8 grid, as sorted row-major ids."""
     central = [8 * row + column for row in range(1, 7) for column in range(1, 7)]

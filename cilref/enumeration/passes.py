@@ -23,6 +23,7 @@ from cilref.enumeration.layouts import Layout, Window
 # What moving one number costs, in multiply-adds: to write a product, and to gather it into a sum.
 _WRITE, _GATHER = 20, 30
 _WINOGRAD = 0.4  # its time, as a share of a dense convolution's
+_FEWEST = 1024  # leaving a whole table costs about as much as this many subsets would
 
 
 class TooManySubsets(BaseException):
@@ -143,7 +144,8 @@ class Pass:
         if table.whole and rows * max(len(weight), 64) > self.limit:
             table = self.cut(table)
         layout, after = table.layout, layouts.slide(table.layout, window)
-        subsets, inputs = self.needed if table.whole else len(self.subsets), table.channels
+        subsets = max(self.needed, _FEWEST) if table.whole else len(self.subsets)
+        inputs = table.channels
         # Multiply-adds for each tap and output channel.
         shared = layout.rows * (inputs + _WRITE) / math.prod(window.stride) + after.rows * _GATHER
         dense = len(after.sees) * subsets * inputs
