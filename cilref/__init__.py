@@ -7,7 +7,7 @@ docs/library.md lists the public interface.
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
 _NAMES = {

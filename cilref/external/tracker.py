@@ -36,7 +36,7 @@ _OPEN: "weakref.WeakValueDictionary[Path, Tracker]" = weakref.WeakValueDictionar
 
 
 class Tracker:
-    """Call `add` after each step of your own training. docs/own-models.md has examples.
+    """Call `add` after each step of your own training. docs/library.md has examples.
 
     probes: the images measured for each step. name, seed: what lists and legends call the run; the
     name defaults to the folder's. classes: classes[label] is that class's name. baseline: what a

@@ -11,7 +11,7 @@ from itertools import combinations, product
 
 from torch import Tensor
 
-from cilref.config import PENALTIES, defined
+from cilref.config import LEARNERS, PENALTIES, defined
 from cilref.reports.comparing import fm_rise, less_forgotten, more_learned, ratio
 from cilref.reports.pooling import (
     BANDS,
@@ -34,6 +34,7 @@ Column = dict[Model, Pool]  # the models of one backbone and split
 DEPENDS = "depends on the reading"
 _AS_AMOUNT_OR_SHARE = RULINGS | {"measure": ("amount", "share")}
 _VERBS = {HOLDS: "holds", OPEN: "is inconclusive", FAILS: "does not hold"}
+_TITLES = LEARNERS | {"dsal": "DS-AL", "icarl": "iCaRL"}
 _QUESTIONS = {  # what each ruling decides
     "normaliser": "which images the normaliser is taken over",
     "probes": "whether misclassified images count",
@@ -126,10 +127,8 @@ def more_is_forgotten(column: Column, reading: Mapping[str, str]) -> Iterator[Pa
 
 def low_orders_most(column: Column, reading: Mapping[str, str]) -> Iterator[Part]:
     for pool in _baselines(column):
-        lead, ruling = (
-            lead_of_low_orders(pool.parts()[0]),
-            {"cross-entropy": pool.config.cross_entropy},
-        )
+        lead = lead_of_low_orders(pool.parts()[0])
+        ruling = {"cross-entropy": pool.config.cross_entropy}
         yield Part("low orders' lead", lead, rounded=_rounded([pool], reading), reading=ruling)
 
 
@@ -177,7 +176,7 @@ class Claim:
     found: str  # a sentence, with a place for each part of one reading
     statistics: Callable[[Column, Mapping[str, str]], Iterator[Part]]
     rulings: Mapping[str, Sequence[str]]  # those that need no other run
-    by_learner: bool = False
+    of_learners: str = ""  # what a learner does if it bears the claim out
 
     def parts(self, column: Column) -> list[Part]:
         """Under every reading, less those that have nothing to measure."""
@@ -195,18 +194,24 @@ class Claim:
         """What our reading gives, and then whether the other readings agree."""
         ours = [part for part in parts if part.reading == parts[0].reading]
         said = self.found.format(*ours)
-        if self.by_learner and len(learners := by_subject(ours)) > 1:
-            names = {k: [n for n, own in learners.items() if verdict(own) == k] for k in _VERBS}
-            said = f"{len(names[HOLDS])} of the {len(learners)} learners bear it out: it "
-            said += "; it ".join(f"{_VERBS[k]} for {', '.join(n)}" for k, n in names.items() if n)
-            said += "."
+        if self.of_learners and len(learners := by_subject(ours)) > 1:
+            said = self._by_learner({name: verdict(own) for name, own in learners.items()})
         each = [found for _, found in by_reading(parts)]
         others = [f"{_VERBS[k]} under {each.count(k)}" for k in _VERBS if k in {*each} - {each[0]}]
         if not others:
-            return f"{said} No other reading changes this." if len(each) > 1 else said
-        said += f" Of the {len(each)} readings, the claim {' and '.join(others)}"
+            return f"{said} No other way to read the paper changes this." if each[1:] else said
+        said += f" Of the {len(each)} ways to read the paper, the claim {' and '.join(others)}."
         rulings = deciding(parts)
-        return f"{said}, depending most on {_QUESTIONS[rulings[0]]}." if rulings else f"{said}."
+        return f"{said} That depends most on {_QUESTIONS[rulings[0]]}." if rulings else said
+
+    def _by_learner(self, found: Mapping[str, str]) -> str:
+        def names(verdict: str) -> list[str]:
+            return [_TITLES.get(name, name) for name in found if found[name] == verdict]
+
+        said = f"{len(names(HOLDS))} of the {len(found)} learners {self.of_learners}"
+        said += f": {', '.join(names(HOLDS))}." if names(HOLDS) else "."
+        said += f" This is not so for {', '.join(names(FAILS))}." if names(FAILS) else ""
+        return said + (f" We cannot tell for {', '.join(names(OPEN))}." if names(OPEN) else "")
 
 
 CLAIMS = {
@@ -225,7 +230,8 @@ CLAIMS = {
     ),
     3: Claim(
         "Low orders are forgotten most",
-        "Low orders lose {0:.3f} more per subset than middle or high orders do.",
+        "An interaction of low order loses {0:.3f} more of its strength than one of middle or high "
+        "order does.",
         low_orders_most,
         _AS_AMOUNT_OR_SHARE,
     ),
@@ -235,7 +241,7 @@ CLAIMS = {
         "the others.",
         learners_forget_less,
         _AS_AMOUNT_OR_SHARE,
-        by_learner=True,
+        of_learners="forget less than finetuning, most at low orders",
     ),
     5: Claim(
         "MEMO forgets and learns more high-order interactions",
@@ -254,10 +260,11 @@ CLAIMS = {
     ),
     7: Claim(
         "A model held to high orders forgets more than one held to low orders",
-        "ΔFM_high − ΔFM_low is {0:.3f} for {0.about}, where the paper has it above 0.",
+        "With {0.about}, the high-order model's FM minus the low-order model's is {0:.3f}. The "
+        "paper has it above 0.",
         high_order_is_less_stable,
         {"accuracy": ("all seen", "within step")},
-        by_learner=True,
+        of_learners="forget more when held to high orders",
     ),
 }
 

@@ -109,8 +109,8 @@ TOPICS = {
         "Verdicts on the paper's claims",
         "Each part of a claim is one number for each seed. It holds if its 95% interval lies "
         "inside the claimed range, does not hold if it lies outside, and is otherwise "
-        "inconclusive. A verdict stands only if every reading of the paper gives it. Low orders "
-        "are those up to 0.3n, and high ones those from 0.7n.",
+        "inconclusive. The verdict is under our reading of the paper, and its sentence says "
+        "whether other readings change it. Low orders are up to 0.3n, and high ones from 0.7n.",
         "interval = mean ± t(0.975, seeds − 1) · sd / √seeds",
         {"runs/noise.py": "interval", "reproduce/rules.py": "Part verdict deciding"},
     ),
