@@ -38,6 +38,8 @@ BACKBONES = {  # name: (blocks in each stage, width of the first stage)
 ANALYSED = "analysed"  # stands for the learner of networks that were trained elsewhere
 # The paper names a penalised model after the orders that it keeps.
 PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
+TUNINGS = ("frozen", "partial", "full")
+WEIGHT_FILES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 
 RUNS = Path("runs")  # the default --out
 ANALYZE_OPTIONS = (  # those that apply to networks trained elsewhere
@@ -282,6 +284,37 @@ class Probing:
         return self.max_order or len(self.patches)
 
 
+@dataclass(frozen=True)
+class Init:
+    """What `--init` names: where a backbone's weights come from, and how much of it is trained."""
+
+    kind: str  # scratch, moco, hub or path
+    source: str  # a path is absolute
+    tuning: str
+
+    @classmethod
+    def parse(cls, text: str, default_tuning: str = "frozen") -> "Init":
+        """SOURCE or SOURCE:TUNING. A path that exists goes before a hub name."""
+        source, _, tuning = text.rpartition(":")
+        if not source or tuning not in TUNINGS:
+            source, tuning = text, "full" if text == "scratch" else default_tuning
+        if source == "scratch" and tuning != "full":
+            raise InputError(f"--init {text}: from scratch, the whole backbone is trained")
+        if source in ("scratch", "moco"):
+            return cls(source, source, tuning)
+        if source and (path := Path(source).expanduser()).exists():
+            return cls("path", str(path.absolute()), tuning)
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(WEIGHT_FILES):
+            return cls("hub", source, tuning)
+        raise InputError(
+            f"--init {text} is not scratch, moco, a hub name such as facebook/dinov2-small, or a "
+            f"file or folder that exists. It may end in :{', :'.join(TUNINGS)}"
+        )
+
+    def __str__(self) -> str:
+        return "scratch" if self.kind == "scratch" else f"{self.source}:{self.tuning}"
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -297,11 +330,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def defined(value: Any) -> Any:
+def for_json(value: Any) -> Any:
     """Numbers, or tensors of them, as JSON should hold them: what is undefined is None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list):
-        items = [defined(item) for item in value]
+        items = [for_json(item) for item in value]
         return items if any(item is not None for item in items) else None
     return value if value is not None and math.isfinite(value) else None
 

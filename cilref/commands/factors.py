@@ -9,9 +9,8 @@ from typing import Any
 from rich.console import Console
 
 from cilref.commands import grammar, showing
-from cilref.config import RUNS, InputError, Options, changed, digest, flag
+from cilref.config import RUNS, Init, InputError, Options, changed, digest, flag
 from cilref.data.files import write_csv, write_json
-from cilref.extensions.settings import Init
 from cilref.factors import spreadsheet, study
 from cilref.factors.regression import ALPHA, Regression
 from cilref.reports.report import Report, Table, file_stem

@@ -14,13 +14,15 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
 from tokenize import TokenError
 from typing import IO, Any
 
-from cilref.config import InputError, digest
+from cilref.config import WEIGHT_FILES, InputError, digest
 
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")  # their config.json lies beside them
 _BAD_CONTENT = ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error
 
 
@@ -173,3 +175,21 @@ def load_object(spec: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{path} defines no {name}")
     return getattr(module, name)
+
+
+def model_files(path: Path) -> list[Path]:
+    """The weights that this file or folder stands for, and the files that describe them."""
+    if path.is_file():
+        return sorted([path, *(path.parent.glob("*config.json") if path.name in HUB_FILES else [])])
+    return sorted(file for end in (*WEIGHT_FILES, "config.json") for file in path.glob(f"*{end}"))
+
+
+def model_digest(path: Path) -> str:
+    return digest([_content(file, file.stat().st_mtime_ns) for file in model_files(path)])
+
+
+@cache
+def _content(file: Path, modified: int) -> str:
+    """`modified` only keeps the cache fresh."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

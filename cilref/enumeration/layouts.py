@@ -104,9 +104,9 @@ class Band(NamedTuple):
     bags: Bags
 
 
-def of_input(variables: Tensor, everywhere: int) -> Layout:
-    """The layout of the masked inputs: a pixel sees its own variable, and the bits `everywhere`."""
-    return _layout(len(variables), len(variables[0]), (variables | everywhere).flatten().tolist())
+def of_input(variables: Tensor) -> Layout:
+    """The layout of the masked inputs, in which a pixel sees only its own variable."""
+    return _layout(len(variables), len(variables[0]), variables.flatten().tolist())
 
 
 @lru_cache(_CACHED)

@@ -31,7 +31,7 @@ class TooManySubsets(BaseException):
 
 
 @dataclass
-class Table:
+class FeatureMap:
     layout: Layout
     channels: int
     whole: bool  # it covers all subsets, and not just this batch
@@ -50,7 +50,7 @@ class Table:
 class Convolution:
     """One that is not yet computed, so that a BatchNorm and a residual sum can fold into it."""
 
-    source: Table
+    source: FeatureMap
     window: Window
     weight: Tensor
     bias: Tensor | None
@@ -72,18 +72,18 @@ class Pass:
     tables: int = 0  # made so far in this pass
     computed: int = 0  # in earlier passes
     kept: dict[Any, Any] = field(default_factory=dict)  # from earlier passes, by table number
-    alive: WeakValueDictionary[int, Table] = field(default_factory=WeakValueDictionary)
+    alive: WeakValueDictionary[int, FeatureMap] = field(default_factory=WeakValueDictionary)
 
     def table(
         self, layout: Layout, channels: int, whole: bool, compute: Callable[[], Tensor]
-    ) -> Table:
+    ) -> FeatureMap:
         self.tables += 1
         number = self.tables
         rows = self.kept.get(number) if whole and number <= self.computed else compute()
-        self.alive[number] = table = Table(layout, channels, whole, number, rows)
+        self.alive[number] = table = FeatureMap(layout, channels, whole, number, rows)
         return table
 
-    def dense(self, images: Tensor) -> Table:
+    def dense(self, images: Tensor) -> FeatureMap:
         """An ordinary batch [B, C, H, W] as a table."""
         _, channels, height, width = images.shape
         rows = images.movedim(1, 3).contiguous().view(-1, channels)
@@ -91,7 +91,7 @@ class Pass:
         table.by_image = True
         return table
 
-    def cut(self, table: Table, full: bool = False) -> Table:
+    def cut(self, table: FeatureMap, full: bool = False) -> FeatureMap:
         """The part of a table that this batch needs; if `full`, a row for every subset."""
         size, source = len(self.subsets), table.layout
         if not table.whole and not full:
@@ -108,14 +108,14 @@ class Pass:
             rows = self._gather(table, lambda grid: grid[layouts.contents(target, grid.device)])
         return self.table(target, table.channels, False, rows.contiguous)
 
-    def by_image(self, table: Table) -> Table:
+    def by_image(self, table: FeatureMap) -> FeatureMap:
         """This batch's part of a table, as an ordinary batch."""
         if table.by_image:
             return table
         rows, layout = self._gather(table, lambda grid: grid.T), table.layout
         return self.dense(rows.view(-1, layout.height, layout.width, table.channels).movedim(3, 1))
 
-    def aligned(self, parts: list[Table], channels: int) -> tuple[list[Table], Layout]:
+    def aligned(self, parts: list[FeatureMap], channels: int) -> tuple[list[FeatureMap], Layout]:
         """Tables in one form, to be combined into one of `channels`, and that one's layout."""
         if any(part.by_image for part in parts):
             parts = [self.by_image(part) for part in parts]
@@ -124,7 +124,7 @@ class Pass:
             parts = [self.cut(part) for part in parts]
         return parts, reduce(layouts.union, (part.layout for part in parts))
 
-    def _gather(self, table: Table, pick: Callable[[Tensor], Tensor]) -> Tensor:
+    def _gather(self, table: FeatureMap, pick: Callable[[Tensor], Tensor]) -> Tensor:
         """The rows that `pick` takes from this batch's `layouts.grid`."""
         if len(self.subsets) > self.size and len(table.layout.sees) > 1:
             self.kept.update({number: table.rows for number, table in self.alive.items()})
@@ -135,7 +135,7 @@ class Pass:
             rows, subsets = table.rows, torch.arange(len(self.subsets), device=table.rows.device)
         return rows.index_select(0, pick(layouts.grid(table.layout, subsets)).flatten())
 
-    def cheapest(self, conv: Convolution) -> Table:
+    def cheapest(self, conv: Convolution) -> FeatureMap:
         """The form of its input in which this convolution costs least."""
         table, window, weight = conv.source, conv.window, conv.weight
         if conv.groups > 1 or (table.by_image and not _suits_winograd(conv)):
@@ -154,7 +154,7 @@ class Pass:
         is_pooled = len(after.sees) == 1 and table.whole
         return table if shared < dense or is_pooled else self.by_image(table)
 
-    def convolve(self, conv: Convolution, plus: Table | None = None) -> Table:
+    def convolve(self, conv: Convolution, plus: FeatureMap | None = None) -> FeatureMap:
         source, layout, number = conv.source, conv.source.layout, self.tables + 1
 
         batch = not source.whole and layout.rows == len(layout.sees) * len(self.subsets)

@@ -152,20 +152,17 @@ def shared_outputs(
     n: int,
     max_order: int | None = None,
 ) -> Tensor:
-    """The same, computing each distinct activation once. x may be a stack of 2, 4, 8… images."""
-    images, subsets = x.reshape(-1, *baseline.shape), _subsets(n, max_order)
-    subsets = (torch.arange(len(images))[:, None] << n | subsets).flatten()
+    """The same, computing each distinct activation once."""
+    subsets = _subsets(n, max_order)
 
     def passes() -> Iterator[Tensor]:
         size, limit = min(_batch_size(baseline), 2**n), _TABLE >> _halvings[x.device]
-        return sharing.outputs(model, images, baseline, variables, n, subsets, size, limit)
+        return sharing.outputs(model, x, baseline, variables, n, subsets, size, limit)
 
     try:
-        return _by_subset(_within_memory(passes, x.device), subsets.to(x.device), len(images) << n)
+        return _by_subset(_within_memory(passes, x.device), subsets.to(x.device), 2**n)
     except NotImplementedError:  # as on mps, where torch 2.9 lacks a kernel for `embedding_bag`
-        return torch.cat(
-            [plain_outputs(model, y, baseline, variables, n, max_order) for y in images]
-        )
+        return plain_outputs(model, x, baseline, variables, n, max_order)
 
 
 class _ImagesMix(Exception):

@@ -17,9 +17,9 @@ from torch import Tensor
 from cilref.enumeration import layouts, tables
 from cilref.enumeration.calling import say_once
 from cilref.enumeration.layouts import Layout, Window
-from cilref.enumeration.passes import Convolution, Pass, Table, TooManySubsets
+from cilref.enumeration.passes import Convolution, FeatureMap, Pass, TooManySubsets
 
-_POOLED_BATCH = 4096  # subsets of each image that the head takes at once
+_POOLED_BATCH = 4096  # subsets that the head takes at once
 _Function = Callable[..., Tensor]
 
 
@@ -35,12 +35,11 @@ def outputs(
 ) -> Iterator[Tensor]:
     """model(x_S) for each of `subsets`, a batch at a time. `size` and `limit` are those of `Pass`.
 
-    x: [images, C, H, W]; baseline: [C, H, W]; variables: [H, W], on the CPU. The count of images
-    is a power of two, since an image's number is taken as more variables that every pixel sees.
+    x, baseline: [C, H, W]; variables: [H, W], on the CPU.
     """
     tables.keep_freed_memory()
-    layout, total = layouts.of_input(variables, len(x) - 1 << n), len(x) << n
-    inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout, n)
+    layout, total = layouts.of_input(variables), 2**n
+    inputs = partial(tables.tabulate, x, baseline, variables.to(x.device), layout)
     subsets = subsets.to(x.device)
     if total > len(subsets) > total // 2:  # consecutive subsets share more, so all cost no more
         every = outputs(model, x, baseline, variables, n, torch.arange(total), size, limit)
@@ -50,11 +49,11 @@ def outputs(
         size //= 2
     filled = F.pad(subsets, (0, -len(subsets) % size))
     run = Pass(filled, len(filled), len(subsets) == total, limit, size, x.new_full((), torch.nan))
-    done, batch = 0, len(x) * _POOLED_BATCH
+    done, batch = 0, _POOLED_BATCH
     while done < len(subsets):
         run.subsets = filled[done : done + batch]
         try:
-            logits: Any = model(_wrap(run.table(layout, x.shape[1], True, inputs), run, x))
+            logits: Any = model(_wrap(run.table(layout, len(x), True, inputs), run, x[None]))
         except TooManySubsets:
             batch = size
         else:
@@ -73,7 +72,7 @@ class _Shared(Tensor):
     """Its own storage is one NaN, so that code which bypasses `__torch_function__` is noticed."""
 
     run: Pass
-    value: Table | Convolution | Tensor  # a Tensor once it has gone dense
+    value: FeatureMap | Convolution | Tensor  # a Tensor once it has gone dense
     # A view has its own table. So that a write reaches both, it or its base first goes dense.
     view_of: "tuple[_Shared, _Function] | None" = None
     has_views = False
@@ -93,13 +92,13 @@ class _Shared(Tensor):
                 if rule and (result := rule(*args, **kwargs)) is not None:
                     return result
                 if x.shape[2:].numel() > 1:
-                    _say_slower(f"`{getattr(func, '__name__', func)}`")
+                    _say_slower(f"the operation `{getattr(func, '__name__', func)}`")
             return func(*_dense(args), **_dense(kwargs))
 
-    def table(self) -> Table:
+    def table(self) -> FeatureMap:
         if isinstance(self.value, Convolution):
             self.value = self.run.convolve(self.value)
-        assert isinstance(self.value, Table)
+        assert isinstance(self.value, FeatureMap)
         return self.value
 
     def derive(
@@ -128,9 +127,9 @@ class _Shared(Tensor):
         return self
 
 
-def _wrap(value: Table | Convolution, run: Pass, like: Tensor, flat: bool = False) -> _Shared:
+def _wrap(value: FeatureMap | Convolution, run: Pass, like: Tensor, flat: bool = False) -> _Shared:
     """It is [B, C, H, W], or [B, C] if `flat` or if `like` is."""
-    if isinstance(value, Table):
+    if isinstance(value, FeatureMap):
         layout, channels = value.layout, value.channels
     else:
         layout, channels = layouts.slide(value.source.layout, value.window), len(value.weight)
@@ -163,7 +162,7 @@ def _dense(x: Any) -> Any:
 
 
 def _say_slower(operation: str) -> None:
-    say_once(f"the result is exact, but this model's {operation} makes it slower to measure")
+    say_once(f"the result is exact, but this model is slower to measure, as it uses {operation}")
 
 
 # The rules. Each takes its function's arguments, and returns None for a case it doesn't cover.
@@ -183,7 +182,7 @@ def _conv2d(
     window = Window(*map(_pair, (weight.shape[2:], stride, padding, dilation)))
     conv = Convolution(x.table(), window, weight, bias, groups)
     if groups > 1 and not conv.source.by_image:
-        _say_slower("grouped convolution")
+        _say_slower("a grouped convolution")
     x.value = conv.source = x.run.cheapest(conv)
     conv.source.read_later = True
     return _wrap(conv, x.run, x)

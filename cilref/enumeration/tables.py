@@ -29,12 +29,11 @@ def keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
-def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout, n: int) -> Tensor:
-    """The table of the masked inputs. [images, C, H, W], [C, H, W], [H, W] -> [rows, C]."""
+def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> Tensor:
+    """The table of the masked inputs. [C, H, W] twice, and [H, W] -> [rows, C]."""
     position, subset = layouts.contents(layout, x.device)
     absent = variables.flatten()[position] & ~subset != 0
-    visible = x.flatten(2).mT[subset >> n, position]
-    return torch.where(absent[:, None], baseline.flatten(1).T[position], visible)
+    return torch.where(absent[:, None], baseline.flatten(1).T[position], x.flatten(1).T[position])
 
 
 def tap_major(weight: Tensor) -> Tensor:

@@ -16,12 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilref.config import InputError
+from cilref.config import Init, InputError
 from cilref.data import weights
-from cilref.data.files import require
+from cilref.data.files import HUB_FILES, model_files, require
 from cilref.data.tensors import IMAGENET_STATISTICS, pixel_statistics
 from cilref.extensions.exemplar_free import ExemplarFree
-from cilref.extensions.settings import HUB_FILES, Init, model_files
 from cilref.learners import DER, FOSTER, Learner, TagFex
 from cilref.networks import is_frozen
 

@@ -43,8 +43,8 @@ def labels_of(steps: Sequence[TrackedStep]) -> list[int]:
 
 
 @dataclass
-class Pass:
-    """One pass of a model over some data. An image is known by its content, not by its place."""
+class Scored:
+    """A model's logits on some data. An image is known by its content, not by its place."""
 
     data: Any
     names: list[str]  # a digest of each image
@@ -54,7 +54,7 @@ class Pass:
     mean: Tensor  # of the images
 
     @classmethod
-    def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Pass":
+    def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Scored":
         names: list[str] = []
         parts, total, shape = [], torch.zeros((), dtype=torch.float64), None
         for x, y in _batches(data):
@@ -109,7 +109,7 @@ class LoaderImages:
     """The `Images` of a tracked run, once its newest model has passed over each step's data."""
 
     steps: list[TrackedStep]
-    passes: list[Pass]  # one for each step
+    passes: list[Scored]  # one for each step
     baseline: Tensor
     store: Probes
 

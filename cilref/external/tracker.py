@@ -22,7 +22,7 @@ from cilref.config import ANALYSED, MAX_VARIABLES, Config, InputError, Options, 
 from cilref.data.files import digests
 from cilref.enumeration.calling import baseline_like, measurable
 from cilref.external import waiting
-from cilref.external.loaders import LoaderImages, Pass, TrackedStep, labels_of, own_randomness
+from cilref.external.loaders import LoaderImages, Scored, TrackedStep, labels_of, own_randomness
 from cilref.interactions import GRID, patch_cells, patch_variables
 from cilref.runs.measuring import Foreign
 from cilref.runs.probes import Probes
@@ -133,7 +133,7 @@ class Tracker:
     def _add(self, model: Callable[..., Any], data: Any) -> None:
         run, recorded = self._run, self._recorded()
         with measurable(model) as f:
-            newest = Pass.of(data, f)
+            newest = Scored.of(data, f)
             steps = self._steps_until(newest, recorded)
             passes = self._passes(f, newest, steps)
             device = str(f.placed(newest.mean).device)
@@ -214,7 +214,7 @@ class Tracker:
         else:
             self._run.remove("results.json")
 
-    def _steps_until(self, newest: Pass, recorded: list[TrackedStep]) -> list[TrackedStep]:
+    def _steps_until(self, newest: Scored, recorded: list[TrackedStep]) -> list[TrackedStep]:
         """The steps up to the one that this data is of, which a restarted loop may repeat."""
         labels = set(newest.labels.tolist())
         if new := sorted(labels.difference(labels_of(recorded))):
@@ -240,14 +240,18 @@ class Tracker:
             )
         return steps
 
-    def _passes(self, f: Callable[..., Any], newest: Pass, steps: list[TrackedStep]) -> list[Pass]:
+    def _passes(
+        self, f: Callable[..., Any], newest: Scored, steps: list[TrackedStep]
+    ) -> list[Scored]:
         """For each step, a pass over data that holds it. The newest data is best: if it holds the
         older classes too, the older data need be neither read nor kept."""
         passes, older = [], newest
         for k, step in enumerate(steps, 1):
             found = newest
             if newest.fingerprint(step.labels) != step.fingerprint and k in self._data:
-                found = older = older if older.data is self._data[k] else Pass.of(self._data[k], f)
+                if older.data is not self._data[k]:
+                    older = Scored.of(self._data[k], f)
+                found = older
             if found.fingerprint(step.labels) == step.fingerprint:
                 passes.append(found)
             elif k in self._data or found.rows(step.labels).any():
@@ -263,7 +267,7 @@ class Tracker:
                 )
         return passes
 
-    def _baseline_for(self, newest: Pass, t: int) -> Tensor:
+    def _baseline_for(self, newest: Scored, t: int) -> Tensor:
         """It is fixed at the first step."""
         if t > 1 and self._probing.probes:
             return baseline_like(Probes.of(self._run, self._probing).baseline(), newest.mean)

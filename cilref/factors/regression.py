@@ -16,7 +16,7 @@ from statsmodels.formula.api import ols
 from statsmodels.graphics.gofplots import ProbPlot
 from statsmodels.stats.anova import anova_lm
 
-from cilref.config import InputError, defined
+from cilref.config import InputError, for_json
 from cilref.data.files import replacing
 
 ALPHA = 0.05
@@ -58,8 +58,8 @@ class Regression:
             "within": {factor: self.within(factor) for factor in within},
             "diagnostics": {
                 "max_leverage": rows["leverage"].max(),
-                "max_cook": defined(np.nanmax(rows["cook"])),
-                "max_abs_studentised": defined(np.nanmax(abs(rows["studentised"]))),
+                "max_cook": for_json(np.nanmax(rows["cook"])),
+                "max_abs_studentised": for_json(np.nanmax(abs(rows["studentised"]))),
             },
         }
 
@@ -67,7 +67,7 @@ class Regression:
         """Each variable alone, by falling R²."""
         fits = {name: self._model([name]).fit() for name in self._columns}
         ranked = sorted(fits.items(), key=lambda item: -item[1].rsquared)
-        return {name: _quality(fit) | {"p": defined(fit.f_pvalue)} for name, fit in ranked}
+        return {name: _quality(fit) | {"p": for_json(fit.f_pvalue)} for name, fit in ranked}
 
     def candidates(self) -> list[dict[str, Any]]:
         """All sums of the four best variables with p < 0.05, then their sum with each product.
@@ -93,7 +93,7 @@ class Regression:
         names += [(factor, level) for factor, own in self.levels.items() for level in own[1:]]
         numbers = zip(self.fit.params, self.fit.bse, self.fit.pvalues, strict=True)
         return [
-            {"factor": factor, "level": level, "value": value, "se": defined(se), "p": defined(p)}
+            {"factor": factor, "level": level, "value": value, "se": for_json(se), "p": for_json(p)}
             for (factor, level), (value, se, p) in zip(names, numbers, strict=True)
         ]
 
@@ -104,7 +104,7 @@ class Regression:
             ss, df, f, p = table.loc[self._terms[name], ["sum_sq", "df", "F", "PR(>F)"]]
             shares = {"eta2": ss / self.fit.centered_tss, "partial_eta2": ss / (ss + self.fit.ssr)}
             numbers = {"ss": ss, "df": df, "F": f, "p": p} | shares
-            terms[name] = {key: defined(value) for key, value in numbers.items()}
+            terms[name] = {key: for_json(value) for key, value in numbers.items()}
         return terms
 
     def gains(self, factor: str) -> list[dict[str, Any]]:
@@ -119,7 +119,7 @@ class Regression:
             numbers = map(np.ravel, (test.effect, test.sd, test.pvalue))
             for over, gain, se, p in zip(levels, *numbers, strict=False):
                 tested = {"gain": gain, "se": se, "p": p, "p_bonferroni": np.minimum(p * pairs, 1)}
-                tested = {key: defined(value) for key, value in tested.items()}
+                tested = {key: for_json(value) for key, value in tested.items()}
                 found.append({"level": levels[i], "over": over} | tested)
         return found
 
@@ -212,4 +212,4 @@ def _full_rank(model: Any) -> bool:
 
 
 def _quality(fit: Any) -> dict[str, Any]:
-    return {"r2": fit.rsquared, "adj_r2": fit.rsquared_adj, "aic": defined(fit.aic)}
+    return {"r2": fit.rsquared, "adj_r2": fit.rsquared_adj, "aic": for_json(fit.aic)}

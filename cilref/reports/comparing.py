@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cilref import forgetting
-from cilref.config import defined
+from cilref.config import for_json
 from cilref.reports import pooling
 from cilref.reports.pooling import BANDS, Pool, chart, table
 from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table, run_label
@@ -107,13 +107,13 @@ def forgotten_and_preserved(pools: Sequence[Pool], view: str = "mean") -> Blocks
     """Figure 2, with the chance level and the seed control."""
     for pool in pools:
         forget, preserve, chance = pool.parts(view)
-        levels = {"chance": defined(chance.mean(dim=0))}
+        levels = {"chance": for_json(chance.mean(dim=0))}
         if (seeds := pool.seed_control) is not None:
             n = len(pool.probing.patches)
             each = [as_parts(means, n).view(view)[0] or [None] * means.shape[1] for means in seeds]
-            levels["control"] = defined(tensor(each).mean(dim=0))
+            levels["control"] = for_json(tensor(each).mean(dim=0))
         if view == "share":
-            levels["whole"] = defined(pool.parts()[:2].sum(dim=0).mean(dim=0))
+            levels["whole"] = for_json(pool.parts()[:2].sum(dim=0).mean(dim=0))
         title = f"Figure 2{' as shares' if view == 'share' else ''}: what {pool.name} forgets"
         series = {"forgotten": forget, "preserved": preserve}
         yield chart(title, series, "forgetting", [pool], unit=VIEWS[view], **levels)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cilref.config import InputError, defined
+from cilref.config import InputError, for_json
 from cilref.data.files import replacing
 from cilref.forgetting import forgotten_and_preserved
 from cilref.interactions import harsanyi, orders, patch_cells, patch_variables
@@ -72,7 +72,7 @@ class Explanation:
         output, rest = self._outputs[:, visible], ranked[count:]
 
         def term(name: str, values: Tensor, meaning: str) -> Term:
-            return Term(name, [*map(defined, values)], meaning)
+            return Term(name, [*map(for_json, values)], meaning)
 
         empty = "I(∅) is the output with every patch masked. It has no order, so Eq. 5 omits it."
         terms = [term("I(∅)", effects[:, 0], empty), *map(self._interaction, ranked[:count])]
@@ -93,7 +93,7 @@ class Explanation:
     def _interaction(self, S: Tensor) -> Term:
         letters = "".join(letter for i, letter in enumerate(self.patches) if S >> i & 1)
         forgotten, preserved = forgotten_and_preserved(*self._normalised[:, S])
-        share = cell_text(defined(forgotten / (forgotten + preserved)), ".0%")
+        share = cell_text(for_json(forgotten / (forgotten + preserved)), ".0%")
         meaning = f"I({letters}) has order {len(letters)}. Eq. 4 calls {share} of it forgotten."
         return Term(f"I({letters})", self._effects[:, S].tolist(), meaning, letters)
 

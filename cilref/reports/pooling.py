@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cilref.config import Config, InputError, Probing, defined
+from cilref.config import Config, InputError, Probing, for_json
 from cilref.forgetting import mean_over_steps
 from cilref.reports.report import Chart, Table
 from cilref.reports.views import ROUNDING_LIMIT, order_marks, with_chance
@@ -188,9 +188,9 @@ def chart(
 ) -> Chart:
     """Each series is [seeds, orders], and becomes its mean and its interval."""
     spreads = {name: noise.interval(values) for name, values in series.items()}
-    means = {name: defined(mean) for name, (mean, _) in spreads.items()}
-    errors = {name: e for name, (_, half) in spreads.items() if (e := defined(half))}
-    samples = {name: each for name, values in series.items() if (each := defined(values.T))}
+    means = {name: for_json(mean) for name, (mean, _) in spreads.items()}
+    errors = {name: e for name, (_, half) in spreads.items() if (e := for_json(half))}
+    samples = {name: each for name, values in series.items() if (each := for_json(values.T))}
     marks = order_marks([results for pool in pools for results in pool.results if results])
     return Chart(title, means, topic, errors=errors, samples=samples, **marks, **rest)
 
@@ -202,7 +202,7 @@ def table(
 
     def estimate(value: Any) -> Sequence[Any]:
         if isinstance(value, Tensor):
-            return [*map(defined, (*noise.interval(value), value))]
+            return [*map(for_json, (*noise.interval(value), value))]
         return value, None, None
 
     cells = [[estimate(value) for value in row] for row in rows]

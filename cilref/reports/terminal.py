@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import ceil, floor, log10
 
 from rich.box import SIMPLE_HEAD
@@ -11,7 +12,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from cilref.reports.report import UNRELIABLE, Chart, Report, Table, cell_text
-from cilref.runs.results import Results
+from cilref.runs.results import VIEWS, Results
 
 # Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.
 _COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226", "#888888")
@@ -98,9 +99,10 @@ class Bars:
         chart = self.chart
         lists = chart.series[name], chart.errors.get(name), chart.level(i)
         value, error, level = (values[line - 1] if values else None for values in lists)
-        number = f" {_number(value):>{8 if scale[0] < 0 else 7}} "
+        text = partial(cell_text, style=".1%") if chart.unit == VIEWS["share"] else _number
+        number = f" {text(value):>{8 if scale[0] < 0 else 7}} "
         if chart.errors:
-            number += f"±{_number(error):<7} "
+            number += f"±{text(error):<7} "
         if scale[0] > 0:
             value, scale = log10((value or scale[0]) / scale[0]), (0, log10(scale[1] / scale[0]))
         return Text(number) + bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
@@ -109,9 +111,9 @@ class Bars:
 def _stacked(chart: Chart, width: int) -> Iterator[Text]:
     """Each order's strength as one bar of full length, so that the weakest read as well."""
     shares, errors = chart.series["preserved"], chart.errors.get("preserved")
-    head = "order   |I_k| " + "share".rjust(9 if errors else 5) + " chance "
+    head = "order   |I_k| " + "kept".rjust(9 if errors else 5) + " chance "
     room = min(max(width - len(head), 4), 60)
-    key = ("█preserved ", _COLOURS[1]), ("░forgotten", _COLOURS[0])
+    key = ("█preserved " if room > 20 else "█kept ", _COLOURS[1]), ("░forgotten", _COLOURS[0])
     yield Text.assemble((head, "dim"), *key, no_wrap=True)
     for i, whole in enumerate(chart.whole or ()):
         lists = shares, errors, chart.chance, chart.control

@@ -11,7 +11,7 @@ from itertools import combinations, product
 
 from torch import Tensor
 
-from cilref.config import LEARNERS, PENALTIES, defined
+from cilref.config import LEARNERS, PENALTIES, for_json
 from cilref.reports.comparing import fm_rise, less_forgotten, more_learned, ratio
 from cilref.reports.pooling import (
     BANDS,
@@ -69,7 +69,7 @@ class Part:
 
     def __format__(self, style: str) -> str:
         """Its mean and its interval, for a sentence."""
-        mean, half = map(defined, interval(self.values))
+        mean, half = map(for_json, interval(self.values))
         return cell_text(mean, style) + (f" ±{half:{style}}" if half is not None else "")
 
 
@@ -230,8 +230,8 @@ CLAIMS = {
     ),
     3: Claim(
         "Low orders are forgotten most",
-        "An interaction of low order loses {0:.3f} more of its strength than one of middle or high "
-        "order does.",
+        "On average, a low-order interaction loses {0:.3f} more than one of middle or high order, "
+        "in normalised log-odds.",
         low_orders_most,
         _AS_AMOUNT_OR_SHARE,
     ),

@@ -13,15 +13,15 @@ from cilref.config import (
     LEARNERS,
     SCALES,
     Config,
+    Init,
     InputError,
     Options,
     Probing,
     flag,
 )
 from cilref.data.choosing import chosen_classes
-from cilref.data.files import slug
+from cilref.data.files import model_digest, slug
 from cilref.data.sources import Source
-from cilref.extensions import settings
 from cilref.runs import own_learner
 from cilref.runs.naming import folder_name
 from cilref.runs.store import Run
@@ -96,7 +96,7 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     if options.learner not in LEARNERS:
         name, code = own_learner.name(options.learner), own_learner.code(options.learner)
         config = replace(config, learner=name, source=code, name=own_learner.label(options.learner))
-    options, config = settings.apply(options, config)
+    options, config = _with_init(options, config)
     probing = Probing(
         probes=scale.probes if options.probes is None else options.probes,
         patches=options.patches or splits.draw_patches(options.variables, options.probe_seed),
@@ -111,6 +111,30 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     with suppress(InputError):  # it holds no run yet
         config = _as_it_began(config, run.saved().config, options)
     return Plan(_from_anywhere(options), source, config, probing, run)
+
+
+def _with_init(options: Options, config: Config) -> tuple[Options, Config]:
+    """Adds `--init`, and the settings of the exemplar-free learners."""
+    exemplar_free = options.learner in EXEMPLAR_FREE
+    init = Init.parse(options.init, "frozen" if exemplar_free else "full")
+    if init.kind == "moco" and not exemplar_free:
+        raise InputError(f"--init moco is for {', '.join(EXEMPLAR_FREE)}, not {options.learner}")
+    config = replace(config, init=str(init), memory=0 if exemplar_free else config.memory)
+    if options.learner == "bsil":
+        config = replace(config, pseudo_count=options.pseudo_count)
+    if options.learner == "fetril":
+        config = replace(config, donor=options.donor)
+    if init.kind in ("hub", "path"):
+        config = replace(config, backbone="pretrained")
+    elif exemplar_free:
+        config = replace(config, init_epochs=options.init_epochs)
+    if init.kind == "path":
+        path = Path(init.source)
+        name = f"./{path.resolve().name if path.is_dir() else path.name}"  # never taken for "moco"
+        content = model_digest(path)
+        source = f"{config.source}+{content}" if config.source else content  # after a user's code
+        config = replace(config, init=f"{name}:{init.tuning}", source=source)
+    return replace(options, init=str(init)), config
 
 
 def _as_it_began(config: Config, stored: Config, options: Options) -> Config:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cilref import forgetting, interactions
-from cilref.config import InputError, Probing, RunError, defined
+from cilref.config import InputError, Probing, RunError, for_json
 from cilref.data.files import Damaged, read_checked, write_array, write_arrays
 from cilref.runs.results import Fall, Pair, Parts
 from cilref.runs.store import Run
@@ -160,9 +160,9 @@ class Tally:
         means = dict(sorted(self._means.items()))
         found: dict[str, Any] = {"pairs": [self._pairs[pair] for pair in means]}
         if own := [mean["paper"] for (k, t), mean in means.items() if t == k]:
-            found["strength"] = defined(torch.stack(own).mean(dim=0))
+            found["strength"] = for_json(torch.stack(own).mean(dim=0))
         if new := [mean["paper"] for (k, t), mean in means.items() if t < k]:
-            found["learned"] = defined(forgetting.mean_learned(torch.stack(new)))
+            found["learned"] = for_json(forgetting.mean_learned(torch.stack(new)))
         if later := {(k, t): mean for (k, t), mean in means.items() if t > k}:
             over_steps = {
                 name: forgetting.mean_over_steps({pair: later[pair][name] for pair in later})
@@ -177,12 +177,12 @@ class Tally:
         if t > k:
             means["among old"] = store.mean(k, t, count, among_old=True)[:2]
             means["fall"] = (store.ends(k, k, count) - ends).mean(dim=0)
-        scale, rest = defined(interactions.normaliser(ends)), self._fields(means) if t > k else {}
+        scale, rest = for_json(interactions.normaliser(ends)), self._fields(means) if t > k else {}
         self._pairs[k, t] = Pair(k=k, t=t, probes=count, normaliser=scale, **rest)
 
     def _fields(self, means: dict[str, Tensor]) -> dict[str, Any]:
         (forget, preserve), (of_empty, fall) = means["among old"], means["fall"]
-        beside = Fall(*map(defined, (forget, preserve, fall, of_empty)))
+        beside = Fall(*map(for_json, (forget, preserve, fall, of_empty)))
         return vars(as_parts(means["paper"], self._store.n)) | vars(beside)
 
 
@@ -197,9 +197,9 @@ def as_parts(means: Tensor, n: int | None = None) -> Parts:
     """From `parts_by_order`, [3, orders], to all three views. Give n if it has fewer orders."""
     forget, preserve, chance = means
     shares = *forgetting.shares(forget, preserve), chance / (forget + preserve)
-    return Parts(*map(defined, [*means, *forgetting.totals(means, n), *shares]))
+    return Parts(*map(for_json, [*means, *forgetting.totals(means, n), *shares]))
 
 
 def tensor(values: Any) -> Tensor:
-    """Numbers from results.json, with NaN for None: the inverse of `defined`."""
+    """Numbers from results.json, with NaN for None: the inverse of `for_json`."""
     return torch.from_numpy(np.array(values, dtype=np.float64))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cilref import forgetting, interactions
-from cilref.config import InputError, defined
+from cilref.config import InputError, for_json
 from cilref.runs import noise
 from cilref.runs.probes import Probes, Tally, parts_by_order, tensor
 from cilref.runs.results import RULINGS, Reading, Results
@@ -27,7 +27,7 @@ def completed(run: Run, results: Results) -> Results:
         if not results.readings:
             results = replace(results, readings=_every_reading(store, results))
         if results.salient is None and not results.probing.max_order:
-            _, salient, error = map(defined, sparsity(store, counts))
+            _, salient, error = map(for_json, sparsity(store, counts))
             results = replace(results, salient=salient, matching_error=error)
     return results
 
@@ -43,7 +43,9 @@ def with_other_way(run: Run, results: Results) -> Results:
     ):
         strength = torch.stack([other.mean(k, k, n) for k, n in counts.items()]).mean(dim=0)
         floor = noise.rounding_floor(run, probing, results)
-        results = replace(results, other_strength=defined(strength), other_rounding=defined(floor))
+        results = replace(
+            results, other_strength=for_json(strength), other_rounding=for_json(floor)
+        )
     return results
 
 
@@ -121,4 +123,4 @@ def _reading(choices: tuple[str, ...], pairs: dict[tuple[int, int], Tensor], n: 
     parts = forgetting.mean_over_steps(later) if later else undefined
     new, old, _ = forgetting.mean_learned(torch.stack(earlier)) if earlier else undefined
     values = *parts, new, forgetting.shares(new, old)[0]
-    return Reading(dict(zip(RULINGS, choices, strict=True)), *map(defined, values))
+    return Reading(dict(zip(RULINGS, choices, strict=True)), *map(for_json, values))

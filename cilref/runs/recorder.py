@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cilref.config import LEARNERS, InputError, Probing, RunError, defined
+from cilref.config import LEARNERS, InputError, Probing, RunError, for_json
 from cilref.enumeration.calling import exact_mode
 from cilref.forgetting import forgetting_measure
 from cilref.runs import noise, readings
@@ -115,19 +115,19 @@ class Recorder:
             classes=self._images.class_names,
             steps=list(config.steps),
             steps_done=t,
-            accuracy=[[*map(defined, row)] for row in self._scores[0].tolist()],
-            within_step_accuracy=[[*map(defined, row)] for row in self._scores[1].tolist()],
-            fm=defined(forgetting_measure(accuracy)),
-            fm_within_step=defined(forgetting_measure(within)),
-            just_learned=defined(accuracy.diagonal().mean()),
-            seen_accuracy=defined(overall),
-            last_accuracy=defined(overall[-1]),
-            average_accuracy=defined(overall.mean()),
+            accuracy=[[*map(for_json, row)] for row in self._scores[0].tolist()],
+            within_step_accuracy=[[*map(for_json, row)] for row in self._scores[1].tolist()],
+            fm=for_json(forgetting_measure(accuracy)),
+            fm_within_step=for_json(forgetting_measure(within)),
+            just_learned=for_json(accuracy.diagonal().mean()),
+            seen_accuracy=for_json(overall),
+            last_accuracy=for_json(overall[-1]),
+            average_accuracy=for_json(overall.mean()),
             **self._tally.by_order(),
         )
         if t == len(config.steps) and self._probing.precision == "float32":
             floor = noise.rounding_floor(self._run, self._probing, results)
-            results = replace(results, rounding=defined(floor))
+            results = replace(results, rounding=for_json(floor))
         return replace(results, notes=[*self._notes, *self._findings(results)])
 
     def _score(self, network: Any, t: int) -> Tensor:

@@ -38,7 +38,7 @@ def test_a_folder_is_decoded_once_until_it_changes(monkeypatch):
     assert load("d").fingerprint != first.fingerprint and len(opened) == 5
 
 
-@pytest.mark.parametrize("size", [16])
+@pytest.mark.parametrize("size", [16, 72], ids=["in memory", "streamed"])
 def test_changes_that_keep_names_sizes_and_times_are_seen(size, monkeypatch):
     def write(**shades):
         for folder in write_folders(Path("d")).glob("train/*"):

@@ -17,7 +17,7 @@ from cilref.config import RunError
 from cilref.enumeration import layouts, passes, paths, sharing, tables
 from cilref.enumeration.calling import exact_mode, say_once
 from cilref.enumeration.paths import plain_outputs, shared_outputs
-from cilref.interactions import harsanyi, orders, patch_variables
+from cilref.interactions import harsanyi, patch_variables
 from cilref.splits import draw_patches
 
 
@@ -59,20 +59,6 @@ def test_winograds_rounding_in_one_layer(channels, side):
     assert (found.permute(2, 3, 0, 1) - exact).norm() / exact.norm() < 1e-7 * channels**0.5
 
 
-def test_several_images_share_a_pass():
-    model, (baseline, *x) = classifier("resnet8w8").double(), torch.randn(5, 3, 32, 32).double()
-    x, game = torch.stack(x), (baseline, patch_variables(draw_patches(5), 32, 32), 5)
-    with torch.no_grad():
-        expected = torch.cat([plain_outputs(model, image, *game) for image in x])
-        for limit, count in ((2**26, 1), (70_000, 16)):
-            found = list(sharing.outputs(model, x, *game, torch.arange(128), 8, limit))
-            assert_close(torch.cat(found), expected)
-            assert len(found) == count
-        low = (orders(torch.empty(32)) % 5 <= 1).repeat(4)[:, None]  # and the whole image
-        found = shared_outputs(model, x, *game, max_order=1)
-        assert_close(found, expected.where(low, torch.nan), equal_nan=True)
-
-
 def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
     """It then still folds BatchNorm, and computes channels-last."""
     forms, convolve = [], passes.Pass.convolve
@@ -85,8 +71,8 @@ def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
         return convolve(run, conv, plus)
 
     monkeypatch.setattr(passes.Pass, "convolve", noting)
-    x, variables = torch.randn(1, 3, 32, 32), patch_variables(draw_patches(8), 32, 32)
-    game = x, x[0] * 0, variables, 8, torch.arange(256)
+    x, variables = torch.randn(3, 32, 32), patch_variables(draw_patches(8), 32, 32)
+    game = x, x * 0, variables, 8, torch.arange(256)
     with torch.no_grad():
         assert len(next(sharing.outputs(classifier("resnet32"), *game, 16, 2**26))) == 16
     dense = [by_image for by_image, _ in forms[-33:]]  # of the pass that reached the end

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from cilref.config import InputError, Options, digest
 from cilref.data.choosing import open_source
@@ -80,3 +81,15 @@ def test_a_folder_of_the_first_release_resumes_as_it_began():
     config = replace(new.config, source=whole_text, head_decay="plain")
     Run(Path("old")).save(Saved(config, new.probing, new.options, ""))
     assert plan(folder=Path("old")).config == config
+
+
+def test_a_finetune_that_keeps_exemplars_is_replay(train):
+    Path("kept.py").write_text(
+        "from cilref.learners import Finetune, Replay\n"
+        "class Kept(Finetune):\n"
+        "    keeps_exemplars, later = True, Replay.later\n"
+    )
+    train("mine", "--learner", "kept.py:Kept", "--probes", 0)
+    train("ours", "--learner", "replay", "--probes", 0)
+    mine, ours = (torch.load(f"{folder}/step-3.pt") for folder in ("mine", "ours"))
+    torch.testing.assert_close(mine, ours, atol=0, rtol=0)

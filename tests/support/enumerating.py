@@ -51,7 +51,7 @@ def check(model, size=(32, 32), patches=PATCHES, batch=4, limit=2**26, max_order
     found = cilref.extract_interactions(model, x, 1, patches, baseline, max_order)
     assert_close(found, expected.where(low, torch.nan), atol=1e-9, rtol=0, equal_nan=True)
     if batch:
-        game = x[None], baseline, patch_variables(patches, *size), n, low.nonzero()[:, 0]
+        game = x, baseline, patch_variables(patches, *size), n, low.nonzero()[:, 0]
         with torch.no_grad():
             logits = torch.cat(list(sharing.outputs(model, *game, min(batch, 2**n), limit)))
         assert_close(log_odds(logits, 1), subset_sums(expected)[low], atol=1e-9, rtol=0)
