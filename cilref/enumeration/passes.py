@@ -23,7 +23,6 @@ from cilref.enumeration.layouts import Layout, Window
 # What moving one number costs, in multiply-adds: to write a product, and to gather it into a sum.
 _WRITE, _GATHER = 20, 30
 _WINOGRAD = 0.4  # its time, as a share of a dense convolution's
-_FEWEST = 1024  # leaving a whole table costs about as much as this many subsets would
 
 
 class TooManySubsets(BaseException):
@@ -63,7 +62,7 @@ class Pass:
     """The model's current pass, and what earlier ones left for it."""
 
     subsets: Tensor  # those of this pass
-    needed: int  # how many subsets all the passes cover
+    needed: int  # how many subsets a whole table spares computing
     consecutive: bool  # they are all the subsets, so a batch differs only in its lowest variables
     limit: int  # elements in the largest whole table
     size: int  # the most subsets for which a map may be cut from its table
@@ -144,8 +143,7 @@ class Pass:
         if table.whole and rows * max(len(weight), 64) > self.limit:
             table = self.cut(table)
         layout, after = table.layout, layouts.slide(table.layout, window)
-        subsets = max(self.needed, _FEWEST) if table.whole else len(self.subsets)
-        inputs = table.channels
+        subsets, inputs = self.needed if table.whole else len(self.subsets), table.channels
         # Multiply-adds for each tap and output channel.
         shared = layout.rows * (inputs + _WRITE) / math.prod(window.stride) + after.rows * _GATHER
         dense = len(after.sees) * subsets * inputs

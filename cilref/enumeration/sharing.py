@@ -20,6 +20,7 @@ from cilref.enumeration.layouts import Layout, Window
 from cilref.enumeration.passes import Convolution, FeatureMap, Pass, TooManySubsets
 
 _POOLED_BATCH = 4096  # subsets that the head takes at once
+_FEWEST = 1024  # a few scattered subsets, run densely, cost about as much as this many
 _Function = Callable[..., Tensor]
 
 
@@ -48,7 +49,8 @@ def outputs(
     while -len(subsets) % size > max(len(subsets) // 8, 8):  # the last batch is filled up
         size //= 2
     filled = F.pad(subsets, (0, -len(subsets) % size))
-    run = Pass(filled, len(filled), len(subsets) == total, limit, size, x.new_full((), torch.nan))
+    needed = min(max(len(filled), _FEWEST), total)
+    run = Pass(filled, needed, len(subsets) == total, limit, size, x.new_full((), torch.nan))
     done, batch = 0, _POOLED_BATCH
     while done < len(subsets):
         run.subsets = filled[done : done + batch]
