@@ -11,10 +11,11 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
@@ -22,12 +23,14 @@ sys.path.insert(0, str(HERE.parents[1]))
 from cilref.config import Config, Options  # noqa: E402
 from cilref.reports import comparing, pooling  # noqa: E402
 from cilref.reports.report import ACCURACIES, Report, Table  # noqa: E402
+from cilref.reports.views import LOSSES  # noqa: E402
 from cilref.reproduce import rules, summaries, targets  # noqa: E402
 from cilref.reproduce.rules import CLAIMS, Column  # noqa: E402
 from cilref.runs import readings  # noqa: E402
 from cilref.runs.naming import folder_name, model_name, other_rulings  # noqa: E402
 from cilref.runs.planning import Plan  # noqa: E402
 from cilref.runs.store import Run, find_runs  # noqa: E402
+from cilref.splits import class_order  # noqa: E402
 
 PAGES = HERE.parent / "results.md", HERE.parent / "learners.md", HERE.parents[1] / "README.md"
 TABLE_1 = targets.Request("table 1", Options(scale="small"), seeds=3)
@@ -35,7 +38,7 @@ TABLE_1 = targets.Request("table 1", Options(scale="small"), seeds=3)
 
 def record(run: Run) -> None:
     saved, results = run.saved(), readings.completed(run, run.scored())
-    config = replace(saved.config, data="cifar100")
+    config = as_built_in(saved.config)
     copy = Run(HERE / set_of(config) / folder_name(config))
     in_table_1 = copy in [plan.run for plan in table_1_plans()]
     if not (run.status() == "finished" and (in_table_1 or results.readings)):
@@ -49,10 +52,22 @@ def record(run: Run) -> None:
         copy.log("finished")
 
 
+def as_built_in(config: Config) -> Config:
+    """Class folders name the classes, where the download numbers them in the same order."""
+    ids = tuple(map(str, class_order(100)[: len(config.classes)]))
+    if not (config.classes == ids or ranks(config.classes) == ranks([*map(int, ids)])):
+        sys.exit("only CIFAR-100 in the default class order is recorded")
+    return replace(config, data="cifar100", classes=ids)
+
+
+def ranks(values: Sequence[Any]) -> list[int]:
+    return [sorted(values).index(value) for value in values]
+
+
 def set_of(config: Config) -> str:
     if len(config.classes) == 100:
         return "table1"
-    return "recipe" if config.epochs is None else "long" if config.epochs == 40 else "learners"
+    return {None: "recipe", 40: "long", 30: "learners", 8: "demo"}[config.epochs]
 
 
 @cache
@@ -110,6 +125,8 @@ def tables() -> Iterator[tuple[str, Table]]:
         yield f"claim {claim}", summaries.estimates("", distinct)
     yield "claim 4", each_learner(parts[4])
     yield from recipe()
+    losses = [[p.name, *map(p.number, LOSSES.values())] for p in column("demo").values()]
+    yield "losses", pooling.table("", ["Model", *LOSSES], losses, "")
 
     for name in ("long", "learners"):
         scores = [[p.name, *map(p.number, ACCURACIES.values())] for p in column(name).values()]
