@@ -147,7 +147,7 @@ def outcome(results: Results) -> str:
     said += ": the expected collapse." if collapsed else "."
     kept, chance = (values and values[0] for values in results.view("share")[1:])
     if kept and chance:
-        said += f" Order 1 preserved {kept:.0%} of its strength, where chance gives {chance:.0%}."
+        said += f" Order 1 kept {kept:.0%} of its strength; chance keeps {chance:.0%}."
     return said
 
 

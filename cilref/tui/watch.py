@@ -200,7 +200,7 @@ class RunPage(Page):
     def _story(self, state: _State) -> str:
         """What is happening and what to watch, and at the end what the run showed."""
         if state.status == "finished" and state.results:
-            offer = " Press m for a method that helps." if self.check_action("remedy", ()) else ""
+            offer = " Press m to try a remedy." if self.check_action("remedy", ()) else ""
             return views.outcome(state.results) + offer
         if state.tracked or state.status not in ("starting", "running"):
             return ""
