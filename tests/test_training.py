@@ -74,6 +74,15 @@ def test_a_short_schedule_shrinks_the_old_rows_as_the_full_recipe_does(train):
     torch.testing.assert_close(after[:5], before, rtol=0.01, atol=0)
 
 
+@pytest.mark.parametrize("learner", ["lwf", "foster"])
+def test_the_learners_that_the_larger_decay_harms_get_it_only_when_asked(learner):
+    def decay(**flags):
+        options = Options("shapes", learner=learner, **flags)
+        return planning.plan(options, open_source(options), Path()).config.head_decay
+
+    assert (decay(), decay(head_decay="matched")) == ("plain", "matched")
+
+
 def test_the_papers_own_schedules_keep_their_decay_and_their_names():
     options = Options("shapes", "paper")
     plan = planning.plan(options, open_source(options), Path())

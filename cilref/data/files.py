@@ -121,7 +121,7 @@ def read_tensors(path: Path) -> Any:
 
     try:
         return torch.load(read_checked(path), map_location="cpu", weights_only=True)
-    except (UnpicklingError, RuntimeError) as error:
+    except UnpicklingError as error:
         raise Damaged(path) from error
 
 

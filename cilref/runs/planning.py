@@ -92,7 +92,9 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     if options.learner == "finetune" or options.learner not in LEARNERS:
         config = replace(config, cross_entropy=options.cross_entropy)
     if config.epochs and options.learner not in ("dsal", *EXEMPLAR_FREE):  # no linear head learns
-        config = replace(config, head_decay=options.head_decay or "matched")
+        is_harmed = options.learner in ("lwf", "foster")  # docs/choices.md has the measurements
+        usual = "plain" if is_harmed else "matched"
+        config = replace(config, head_decay=options.head_decay or usual)
     if options.learner not in LEARNERS:
         name, code = own_learner.name(options.learner), own_learner.code(options.learner)
         config = replace(config, learner=name, source=code, name=own_learner.label(options.learner))

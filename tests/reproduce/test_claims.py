@@ -178,8 +178,8 @@ def test_a_finding_gives_our_number_and_then_the_other_readings():
     parts = parts_of(2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}})
     assert rules.CLAIMS[2].finding(parts) == (
         "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. Of the 12 "
-        "readings, the claim holds under 4, depending most on which images the normaliser is "
-        "taken over."
+        "ways to read the paper, the claim holds under 4. That depends most on which images the "
+        "normaliser is taken over."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
     assert rules.CLAIMS[4].finding(parts) == (
