@@ -127,16 +127,17 @@ def _delta_fm(column: Column, learner: str) -> dict[str, Tensor]:
 
 def what_the_table_shows(found: Columns) -> str:
     """In how many columns ΔFM_high exceeds ΔFM_low, and whether that says anything."""
-    excesses, collapsed = [], 0
+    excesses, count, collapsed = [], 0, 0
     for _, (plain, low, high) in _by_learner(found):
-        excess = comparing.fm_rise(plain, high) - comparing.fm_rise(plain, low)
-        if excess.isfinite().all():
-            excesses.append(excess.round(decimals=9))  # a tie stays a tie
+        of_low, of_high = comparing.fm_rise(plain, low), comparing.fm_rise(plain, high)
+        if (of_high - of_low).isfinite().all():
+            excesses.append((of_high - of_low).round(decimals=9))  # a tie stays a tie
+            count += round(of_high.mean().item(), 2) > round(of_low.mean().item(), 2)  # as printed
             finals = [comparing.best_and_final(pool)[1].mean() for pool in (plain, low, high)]
             collapsed += bool(max(finals) < NEAR_ZERO)
     if not (total := len(excesses)):
         return "No column is complete, so the table shows nothing."
-    count, verdicts = sum(bool(e.mean() > 0) for e in excesses), [judge(e) for e in excesses]
+    verdicts = [judge(excess) for excess in excesses]
     said = f"ΔFM_high exceeds ΔFM_low in {count} of {total} column{'s' * (total > 1)}"
     if all(len(excess) == 1 for excess in excesses):
         said += ", but one seed cannot tell that from chance (--seeds 3 adds intervals)."

@@ -226,7 +226,7 @@ def _sized(request: Request, source: Source) -> Options:
         classes=classes,
         per_class=options.per_class or max(5000 // classes, 50),
         test_per_class=options.test_per_class or 20,
-        epochs=options.epochs or 5,
+        epochs=options.epochs or 4,
     )
 
 

@@ -183,8 +183,8 @@ def test_a_finding_gives_our_number_and_then_the_other_readings():
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
     assert rules.CLAIMS[4].finding(parts) == (
-        "1 of the 2 learners bear it out: it holds for lwf; it does not hold for memo. No other "
-        "reading changes this."
+        "1 of the 2 learners forget less than finetuning, most at low orders: LwF. This is not so "
+        "for MEMO. No other way to read the paper changes this."
     )
 
 

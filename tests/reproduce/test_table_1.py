@@ -76,6 +76,8 @@ def test_the_sentence_counts_the_columns_and_says_when_fm_is_only_learning():
     assert "Old classes end near 0, so" in sentence and "learning, not forgetting" in sentence
     assert len(lines(report)) < 22
 
+    plant(plans[:3], lambda plan: (0.5, 0.601, 0.603))  # both are printed as 0.10
+    assert "in 2 of 5 columns" in summaries.report(request, plans, []).notes[0]
     plant(plans[:3], lambda plan: (0.5, 0.6, 0.7), final=0.2)
     assert "near 0 in 4 of them" in summaries.report(request, plans, []).notes[0]
     plant(plans, lambda plan: (0.5, 0.6, 0.7), final=0.2)
