@@ -138,7 +138,7 @@ class _Worker(subprocess.Popen[bytes]):
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         settings = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
         settings |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8:replace"}
-        # glibc would give each batch's memory back to the system, which costs an eighth of the time
+        # glibc would give each batch's memory back to the system, which costs a tenth of the time.
         memory = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
         super().__init__(
             [sys.executable, "-P", "-u", "-c", _START],
