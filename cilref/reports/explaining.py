@@ -92,9 +92,14 @@ class Explanation:
 
     def _interaction(self, S: Tensor) -> Term:
         letters = "".join(letter for i, letter in enumerate(self.patches) if S >> i & 1)
-        forgotten, preserved = forgotten_and_preserved(*self._normalised[:, S])
+        before, after = self._normalised[:, S]
+        forgotten, preserved = forgotten_and_preserved(before, after)
         share = cell_text(for_json(forgotten / (forgotten + preserved)), ".0%")
-        meaning = f"I({letters}) has order {len(letters)}. Eq. 4 calls {share} of it forgotten."
+        first, last = (cell_text(for_json(value), ".2f") for value in (before, after))
+        meaning = (
+            f"I({letters}) has order {len(letters)}. Normalised, it goes from {first} to {last}, "
+            f"so Eq. 4 calls {share} of it forgotten."
+        )
         return Term(f"I({letters})", self._effects[:, S].tolist(), meaning, letters)
 
     def verdicts(self, visible: int) -> list[str]:

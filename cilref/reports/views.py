@@ -59,7 +59,7 @@ def among_old_chart(results: Results, pair: tuple[int, int] | None = None) -> Ch
     """The forgotten share of each order, with and without the new classes competing."""
     parts = results.later_pairs[pair] if pair else results
     series = {name: read(parts) for name, read in FORGOTTEN_SHARES.items()}
-    heading, marks = f"Forgotten shares of Figure 2, {_steps(pair)}", order_marks([results])
+    heading, marks = f"Lost or only outvoted, {_steps(pair)}", order_marks([results])
     chart = Chart(heading, series, "among_old", VIEWS["share"], **marks)
     return chart if parts.forget_among_old else None
 

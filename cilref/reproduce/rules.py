@@ -41,7 +41,7 @@ _QUESTIONS = {  # what each ruling decides
     "interactions": "whether only salient interactions count",
     "measure": "whether forgetting is an amount or a share of each order's strength",
     "cross-entropy": "which classes the baseline's loss covers",
-    "other cells": "whether the rest of the image is masked",
+    "other cells": "whether the image outside the patches is masked",
     "accuracy": "whether the classes of other steps compete in the accuracy",
     "batchnorm": "whether masked images update BatchNorm's statistics",
 }
@@ -177,6 +177,7 @@ class Claim:
     statistics: Callable[[Column, Mapping[str, str]], Iterator[Part]]
     rulings: Mapping[str, Sequence[str]]  # those that need no other run
     of_learners: str = ""  # what a learner does if it bears the claim out
+    opposite: str = ""  # and what it does if the first part fails
 
     def parts(self, column: Column) -> list[Part]:
         """Under every reading, less those that have nothing to measure."""
@@ -195,23 +196,27 @@ class Claim:
         ours = [part for part in parts if part.reading == parts[0].reading]
         said = self.found.format(*ours)
         if self.of_learners and len(learners := by_subject(ours)) > 1:
-            said = self._by_learner({name: verdict(own) for name, own in learners.items()})
+            said = self._by_learner(learners)
         each = [found for _, found in by_reading(parts)]
-        others = [f"{_VERBS[k]} under {each.count(k)}" for k in _VERBS if k in {*each} - {each[0]}]
+        others = [f"{_VERBS[k]} in {each.count(k)}" for k in _VERBS if k in {*each} - {each[0]}]
         if not others:
             return f"{said} No other way to read the paper changes this." if each[1:] else said
-        said += f" Of the {len(each)} ways to read the paper, the claim {' and '.join(others)}."
+        said += f" The claim {' and '.join(others)} of the {len(each)} ways to read the paper."
         rulings = deciding(parts)
-        return f"{said} That depends most on {_QUESTIONS[rulings[0]]}." if rulings else said
+        return f"{said} The main question is {_QUESTIONS[rulings[0]]}." if rulings else said
 
-    def _by_learner(self, found: Mapping[str, str]) -> str:
-        def names(verdict: str) -> list[str]:
-            return [_TITLES.get(name, name) for name in found if found[name] == verdict]
-
-        said = f"{len(names(HOLDS))} of the {len(found)} learners {self.of_learners}"
-        said += f": {', '.join(names(HOLDS))}." if names(HOLDS) else "."
-        said += f" This is not so for {', '.join(names(FAILS))}." if names(FAILS) else ""
-        return said + (f" We cannot tell for {', '.join(names(OPEN))}." if names(OPEN) else "")
+    def _by_learner(self, learners: Mapping[str, Sequence[Part]]) -> str:
+        titled = {_TITLES.get(name, name): own for name, own in learners.items()}
+        holds, fails, unknown = (
+            [name for name in titled if verdict(titled[name]) == found]
+            for found in (HOLDS, FAILS, OPEN)
+        )
+        said = f"{len(holds)} of the {len(titled)} learners {self.of_learners}"
+        said += f": {', '.join(holds)}." if holds else "."
+        for name in fails:
+            is_opposite = titled[name][0].verdict() == FAILS
+            said += f" {name} {self.opposite}." if is_opposite else f" This is not so for {name}."
+        return said + (f" We cannot tell for {', '.join(unknown)}." if unknown else "")
 
 
 CLAIMS = {
@@ -242,6 +247,7 @@ CLAIMS = {
         learners_forget_less,
         _AS_AMOUNT_OR_SHARE,
         of_learners="forget less than finetuning, most at low orders",
+        opposite="forgets more",
     ),
     5: Claim(
         "MEMO forgets and learns more high-order interactions",
@@ -252,8 +258,8 @@ CLAIMS = {
     ),
     6: Claim(
         "The penalty suppresses the orders that it targets, and spares the others",
-        "Penalised high orders keep {1.rest:.0%} of their strength, while the low ones keep "
-        "{0.rest:.0%}; penalised low orders keep {2.rest:.0%}, while the high ones keep "
+        "A penalty on high orders leaves them {1.rest:.0%} of their strength, and the low ones "
+        "{0.rest:.0%}. A penalty on low orders leaves them {2.rest:.0%}, and the high ones "
         "{3.rest:.0%}.",
         penalty_suppresses,
         {"other cells": ("visible", "masked")},
@@ -265,6 +271,7 @@ CLAIMS = {
         high_order_is_less_stable,
         {"accuracy": ("all seen", "within step")},
         of_learners="forget more when held to high orders",
+        opposite="forgets less",
     ),
 }
 

@@ -57,6 +57,7 @@ class Measurer:
     live: bool = False  # must each step be measured at once?
 
     def __post_init__(self) -> None:
+        self._is_control = self.on_pair is None
         self._store = Probes.of(self.run, self.probing)
         self._variables = self.images.variables(self.probing)
 
@@ -88,14 +89,14 @@ class Measurer:
 
     def _measure(self, k: int, networks: Mapping[int, _Enumerate]) -> None:
         """The probes of step k, each under all these networks in turn."""
-        store, tallied = self._store, self.on_pair is not None
+        store, tallied = self._store, not self._is_control
         if tallied:
             setup = {} if self.config.tracked else {"patches": self.probing.patches}
             store.save("setup", baseline=self.images.baseline.cpu(), **setup)
         for i, probe in enumerate(self.images.probes(k, self.probing)):
             if tallied:
                 store.save(f"step-{k}/{i}", label=probe.label, **probe.saved)
-            features: dict[nn.Module, Tensor] = {}
+            features: dict[nn.Module, Tensor] = {}  # each branch's, kept for the next network
             for t, logits in networks.items():
                 if fresh := not store.has(k, i, t):
                     old = sum(self.config.steps[:k]) if k < t else None
@@ -142,8 +143,9 @@ class LearnerMeasurer(Measurer):
         self._networks[t] = network = self._snapshot(network)
         self._waiting.append(t)
         may_share = t == 1 or any(branch in known for branch in _separable(network))
-        if may_share and self.on_pair and not self.live and t < len(self.config.steps):
-            return
+        is_due = self.live or self._is_control or t == len(self.config.steps)
+        if may_share and not is_due:
+            return  # it is measured together with the later networks that have its branches
         with exact_mode(network):
             for k in steps:
                 self._measure(k, self._networks_for(k))
@@ -166,7 +168,7 @@ class LearnerMeasurer(Measurer):
         found: dict[int, _Enumerate] = {
             t: partial(self._logits, self._networks[t]) for t in self._waiting if t >= k
         }
-        if self.on_pair and k > 1 and k in self._waiting and self._can_extend(k):
+        if not self._is_control and k > 1 and k in self._waiting and self._can_extend(k):
             extended = cache(lambda: self._extended(k))
             found[k - 1] = lambda x, features: self._logits(extended(), x, features)
         return found

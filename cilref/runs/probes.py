@@ -197,7 +197,11 @@ def as_parts(means: Tensor, n: int | None = None) -> Parts:
     """From `parts_by_order`, [3, orders], to all three views. Give n if it has fewer orders."""
     forget, preserve, chance = means
     shares = *forgetting.shares(forget, preserve), chance / (forget + preserve)
-    return Parts(*map(for_json, [*means, *forgetting.totals(means, n), *shares]))
+    fields = {}
+    for suffix, view in ("", means), ("_total", forgetting.totals(means, n)), ("_share", shares):
+        for name, values in zip(("forget", "preserve", "chance"), view, strict=True):
+            fields[name + suffix] = for_json(values)
+    return Parts(**fields)
 
 
 def tensor(values: Any) -> Tensor:

@@ -48,9 +48,9 @@ def test_the_terms_are_the_planted_ones():
     expected = {"I(∅)": [0.5, -4], "I(BC)": [2, 0.75], "the rest": [1, 0.25], "= f(x)": [3.5, -3]}
     assert values(terms) == expected
     assert found.verdicts(0b111) == ["After step 1: ✓ a 97%", "After step 2: ✗ b 95%, a 5%"]
-    # Normalised, I(A) falls from 1/3 to 1/4, and I(BC) rises from 2/3 to 3/4.
     meanings = [term.meaning for term in found.terms(0b111, count=2)]
-    assert "order 2. Eq. 4 calls 0% " in meanings[1] and "order 1. Eq. 4 calls 25% " in meanings[2]
+    assert "order 2. Normalised, it goes from 0.67 to 0.75, so Eq. 4 calls 0% " in meanings[1]
+    assert "order 1. Normalised, it goes from 0.33 to 0.25, so Eq. 4 calls 25% " in meanings[2]
     only_a = {"I(∅)": [0.5, -4], "I(A)": [1, 0.25], "= f(x_S)": [1.5, -3.75]}
     assert values(found.terms(found.subset("a"), count=5)) == only_a
 
