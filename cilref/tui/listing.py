@@ -135,7 +135,7 @@ class RunsTable(DataTable[Text]):
         self.listed, self.marked = rows, [run for run in self.marked if run in targets]
         data_width = min(max([4, *(cell_len(row.data) for row in rows)]), 24)
         name_width = max(self.app.size.width - data_width - 37, 12)
-        self.clear(columns=True).add_columns("status", "run", "data", "steps", "last", "FM")
+        lines = []
         for row in rows:
             status = Text(row.status, STATUS_STYLES.get(row.status, ""))
             if row.target in self.marked:
@@ -143,7 +143,14 @@ class RunsTable(DataTable[Text]):
             name = wrap(printable(row.title), name_width)
             data = wrap(printable(row.data), data_width)
             cells = "\n".join(name), "\n".join(data), row.steps, row.last, row.fm
-            self.add_row(status, *map(Text, cells), height=max(len(name), len(data), 1))
+            lines.append([status, *map(Text, cells)])
+        self.clear(columns=True)
+        for i, heading in enumerate(("status", "run", "data", "steps", "last", "FM")):
+            # Textual measures a column only when idle, and keeps what it has drawn before that.
+            texts = [heading, *(part for line in lines for part in line[i].plain.split("\n"))]
+            self.add_column(heading, width=max(map(cell_len, texts)))
+        for line in lines:
+            self.add_row(*line, height=1 + max(cell.plain.count("\n") for cell in line))
         self.scroll_y = top
         self.move_cursor(row=targets.index(at) if at in targets else 0)
 

@@ -17,6 +17,16 @@ from cilref.runs.store import Run
 from cilref.tui.topics import TOPICS
 
 
+@in_a_loop
+async def test_the_list_is_whole_if_it_is_drawn_at_once(out):
+    async with ui(out) as d:
+        await d.sees("finished")
+        table = d.app.screen.query_one("RunsTable")
+        table.set_rows(table.listed)
+        assert "finished" in table.render_line(1).text
+        assert "[b]x.npz, demo" in table.render_line(1).text
+
+
 @every_size
 @in_a_loop
 async def test_the_run_screen(size, out):
