@@ -242,6 +242,7 @@ def _agree(found: Tensor, expected: Tensor, x: Tensor, slack: int = 1) -> bool:
     found, expected = found.cpu().double(), expected.cpu().double()
     finite = expected.nan_to_num(0, 0, 0)
     largest, top = finite.abs().max(), expected.amax(dim=1).nan_to_num(0, 0, 0).abs().max()
+    largest += torch.finfo(x.dtype).tiny / eps  # numbers that underflow have no digits to compare
     log_p = found.log_softmax(dim=1), expected.log_softmax(dim=1)
     return torch.allclose(found, expected, 0, 400 * eps * float(largest), True) and torch.allclose(
         *log_p, rtol=400 * eps, atol=eps * (400 + 64 * float(top)), equal_nan=True

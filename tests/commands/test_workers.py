@@ -168,7 +168,7 @@ def test_a_full_disk_or_a_stop_ends_every_worker(fault, error, cause, npz):
     )
     with pytest.raises(error, match=cause):
         workers.run_all(seeds(npz, 3, learner=learner), console := Console(record=True), jobs=2)
-    assert counted("stopped")[1:] == [1] and "Traceback" not in console.export_text()
+    assert statuses()[1:] == ["stopped"] and "Traceback" not in console.export_text()
 
 
 @pytest.mark.slow
@@ -218,7 +218,7 @@ def test_workers_end_with_the_command_and_it_resumes(how, cli, npz):
             wait_for(lambda: len(list(Path().glob("held *"))) == 2)
             os.killpg(command.pid, signal.SIGINT) if how == "ctrl+c" else command.kill()
             printed = command.communicate(timeout=60)[0]
-            wait_for(lambda: counted("stopped") == [1, 1])
+            wait_for(lambda: statuses() == ["stopped", "stopped"])
         finally:
             Path("hold").unlink()
     assert command.returncode == (-9 if how == "kill" else 130) and b"Traceback" not in printed
@@ -234,4 +234,4 @@ def test_torchruns_workers_share_the_runs_and_print_one_report(cli, npz):
     printed = subprocess.run([*torchrun, *words], capture_output=True, check=True).stdout
     cli(*figure(npz, "--out", "alone"))
     assert counted("start") == [1, 1, 1] and finished() == finished("alone")
-    assert printed.count(b"Figure 2:") == 1 and printed.count(b"Loading") == 1
+    assert printed.count(b"Saved the whole report") == 1 and printed.count(b"Loading") == 1

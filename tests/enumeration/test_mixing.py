@@ -202,7 +202,7 @@ LARGE = {
     "Beit": lambda: transformer("Beit", use_relative_position_bias=True, **VIT),
     "Swin": lambda: transformer("Swin", embed_dim=8, depths=[2], num_heads=[2], window_size=4),
     "ConvNextV2": lambda: transformer("ConvNextV2", hidden_sizes=[8] * 4, depths=[1] * 4),
-    "Bit": lambda: transformer("Bit", hidden_sizes=[128] * 4, depths=[1] * 4),
+    "Bit": lambda: transformer("Bit", hidden_sizes=[256] * 4, depths=[1] * 4),
     "MobileViT": lambda: transformer("MobileViT"),
 }
 

@@ -205,7 +205,9 @@ SMALL = {"mobilenet_v3_small": {"width_mult": 0.25}, "shufflenet_v2_x0_5": {}, "
 LARGE = {
     "googlenet": {"init_weights": False, "aux_logits": False, "transform_input": True},
     "mobilenet_v2": {"width_mult": 0.25},
-    **{name: {} for name in "resnet18 efficientnet_b0 regnet_y_400mf densenet121".split()},
+    **{name: {} for name in "resnet18 efficientnet_b0 densenet121".split()},
+    # With the usual eps, its random weights magnify rounding until batches seem to mix.
+    "regnet_y_400mf": {"norm_layer": lambda width: nn.BatchNorm2d(width, eps=1)},
     **{name: {} for name in "alexnet convnext_tiny resnext50_32x4d".split()},
 }
 
