@@ -97,8 +97,8 @@ class Explanation:
         share = cell_text(for_json(forgotten / (forgotten + preserved)), ".0%")
         first, last = (cell_text(for_json(value), ".2f") for value in (before, after))
         meaning = (
-            f"I({letters}) has order {len(letters)}. Normalised, it goes from {first} to {last}, "
-            f"so Eq. 4 calls {share} of it forgotten."
+            f"I({letters}) has order {len(letters)}. Normalised, it goes {first} → {last}, "
+            f"so {share} is forgotten."
         )
         return Term(f"I({letters})", self._effects[:, S].tolist(), meaning, letters)
 

@@ -49,8 +49,8 @@ def test_the_terms_are_the_planted_ones():
     assert values(terms) == expected
     assert found.verdicts(0b111) == ["After step 1: ✓ a 97%", "After step 2: ✗ b 95%, a 5%"]
     meanings = [term.meaning for term in found.terms(0b111, count=2)]
-    assert "order 2. Normalised, it goes from 0.67 to 0.75, so Eq. 4 calls 0% " in meanings[1]
-    assert "order 1. Normalised, it goes from 0.33 to 0.25, so Eq. 4 calls 25% " in meanings[2]
+    assert "order 2. Normalised, it goes 0.67 → 0.75, so 0% is forgotten" in meanings[1]
+    assert "order 1. Normalised, it goes 0.33 → 0.25, so 25% is forgotten" in meanings[2]
     only_a = {"I(∅)": [0.5, -4], "I(A)": [1, 0.25], "= f(x_S)": [1.5, -3.75]}
     assert values(found.terms(found.subset("a"), count=5)) == only_a
 
