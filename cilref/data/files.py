@@ -107,8 +107,11 @@ def read_checked(path: Path) -> io.BytesIO:
             end = content.tell()
             is_sound = raw[end:] in (_checksum(raw[:end]), b"")  # earlier releases wrote none
         else:
-            is_sound = zipfile.ZipFile(content).testzip() is None
-    except (FileNotFoundError, *_BAD_CONTENT) as error:
+            archive = zipfile.ZipFile(content)
+            # No comment is written, so one is a damaged length that hides the entries after it.
+            hides = any(entry.comment for entry in archive.infolist())
+            is_sound = archive.testzip() is None and not hides
+    except (FileNotFoundError, OverflowError, *_BAD_CONTENT) as error:
         raise Damaged(path) from error
     if not is_sound:
         raise Damaged(path)
@@ -119,8 +122,14 @@ def read_tensors(path: Path) -> Any:
     """Onto the CPU, without running any code from the file."""
     import torch
 
+    # torch reads parts of a zip's directory that no checksum covers, so it gets a fresh archive.
+    checked, fresh = zipfile.ZipFile(read_checked(path)), io.BytesIO()
+    with zipfile.ZipFile(fresh, "w") as archive:
+        for name in checked.namelist():
+            archive.writestr(name, checked.read(name))
+    fresh.seek(0)
     try:
-        return torch.load(read_checked(path), map_location="cpu", weights_only=True)
+        return torch.load(fresh, map_location="cpu", weights_only=True)
     except UnpicklingError as error:
         raise Damaged(path) from error
 
