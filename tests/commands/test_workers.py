@@ -168,7 +168,8 @@ def test_a_full_disk_or_a_stop_ends_every_worker(fault, error, cause, npz):
     )
     with pytest.raises(error, match=cause):
         workers.run_all(seeds(npz, 3, learner=learner), console := Console(record=True), jobs=2)
-    assert statuses()[1:] == ["stopped"] and "Traceback" not in console.export_text()
+    assert statuses() == ["failed" if error is OSError else "stopped", "stopped"]
+    assert "Traceback" not in console.export_text()
 
 
 @pytest.mark.slow
@@ -234,4 +235,5 @@ def test_torchruns_workers_share_the_runs_and_print_one_report(cli, npz):
     printed = subprocess.run([*torchrun, *words], capture_output=True, check=True).stdout
     cli(*figure(npz, "--out", "alone"))
     assert counted("start") == [1, 1, 1] and finished() == finished("alone")
-    assert printed.count(b"Saved the whole report") == 1 and printed.count(b"Loading") == 1
+    for once in (b"Loading", b"Figure 2: what", b"Saved the whole report"):
+        assert printed.count(once) == 1

@@ -1,6 +1,7 @@
 """Starting, following, stopping and resuming runs from the terminal UI."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -51,8 +52,10 @@ async def test_following_stopping_resuming_and_failing(size, out, launched):
             await d.sees("running")
             await d.press("enter")
             await d.sees("epoch 3/8, 42 s left", "An interaction is an effect")
+            await d.until(lambda: re.search(r"Bars(\W+|.*\n\W*)appear", d.text))  # it may wrap
             (run.folder / "results.json").write_text(json.dumps(whole))
-            await d.until(lambda: 12 in d.orders())
+            charts = 2 if size == (120, 40) else 1
+            await d.until(lambda: d.orders() == charts * [*range(1, 13)])
             await d.press("q")
             await d.sees("leave it going")
             await d.press("escape", "s")
@@ -75,7 +78,7 @@ async def test_one_real_run(npz):
         await d.sees("✓")
         d.app.screen.query_one("#more", Input).value = "--size 16 --epochs 25 --probes 2"
         await d.press("ctrl+r")
-        await d.until(lambda: 12 in d.orders())
+        await d.until(lambda: len(d.orders()) == 12)
         await d.press("s")
         await d.sees("stopped")
         await d.press("r")
