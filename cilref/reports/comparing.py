@@ -190,7 +190,7 @@ def strengths(pools: Sequence[Pool]) -> Blocks:
     """Figure 5. The baseline comes last, so that the others keep the colours of Eq. 6's charts."""
     if pools[0].probing.probes:
         series = {pool.name: pool.strength for pool in [*pools[1:], pools[0]]}
-        yield chart("Strength of each order, over all steps", series, "strength", pools)
+        yield chart("Strength of each order", series, "strength", pools)
 
 
 def sparsity(pools: Sequence[Pool]) -> Blocks:

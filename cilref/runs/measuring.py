@@ -89,12 +89,12 @@ class Measurer:
 
     def _measure(self, k: int, networks: Mapping[int, _Enumerate]) -> None:
         """The probes of step k, each under all these networks in turn."""
-        store, tallied = self._store, not self._is_control
-        if tallied:
+        store = self._store
+        if not self._is_control:
             setup = {} if self.config.tracked else {"patches": self.probing.patches}
             store.save("setup", baseline=self.images.baseline.cpu(), **setup)
         for i, probe in enumerate(self.images.probes(k, self.probing)):
-            if tallied:
+            if not self._is_control:
                 store.save(f"step-{k}/{i}", label=probe.label, **probe.saved)
             features: dict[nn.Module, Tensor] = {}  # each branch's, kept for the next network
             for t, logits in networks.items():

@@ -196,12 +196,19 @@ def parts_by_order(before: Tensor, after: Tensor) -> Tensor:
 def as_parts(means: Tensor, n: int | None = None) -> Parts:
     """From `parts_by_order`, [3, orders], to all three views. Give n if it has fewer orders."""
     forget, preserve, chance = means
-    shares = *forgetting.shares(forget, preserve), chance / (forget + preserve)
-    fields = {}
-    for suffix, view in ("", means), ("_total", forgetting.totals(means, n)), ("_share", shares):
-        for name, values in zip(("forget", "preserve", "chance"), view, strict=True):
-            fields[name + suffix] = for_json(values)
-    return Parts(**fields)
+    forget_total, preserve_total, chance_total = forgetting.totals(means, n)
+    forget_share, preserve_share = forgetting.shares(forget, preserve)
+    return Parts(
+        forget=for_json(forget),
+        preserve=for_json(preserve),
+        chance=for_json(chance),
+        forget_total=for_json(forget_total),
+        preserve_total=for_json(preserve_total),
+        chance_total=for_json(chance_total),
+        forget_share=for_json(forget_share),
+        preserve_share=for_json(preserve_share),
+        chance_share=for_json(chance / (forget + preserve)),
+    )
 
 
 def tensor(values: Any) -> Tensor:

@@ -90,9 +90,8 @@ def table_1() -> Table:
     (table,) = summaries.stability(found, plans)
     counts = {split: len(column[targets.BASELINE].runs) for (_, split), column in found.items()}
     rows = table.texts()
-    rows.insert(
-        3, [rows[0][0], "number of seeds", *(str(counts.get(s, 0)) for s in table.columns[2:])]
-    )
+    seeds = [str(counts.get(split, 0)) for split in table.columns[2:]]
+    rows.insert(3, [rows[0][0], "number of seeds", *seeds])
     return Table(summaries.what_the_table_shows(found), table.columns, rows)
 
 
