@@ -241,10 +241,19 @@ def test_a_function_of_a_model_on_another_device_than_the_image(kind, half, requ
     assert_close(found, expected, atol=2e-5, rtol=0)
 
 
-def test_a_gpu_measures_as_the_cpu(train, cuda):
-    flags = "--split", "4+4", "--probes", 3, "--learner", "der"
+@pytest.mark.parametrize("name", cases(LEARNERS, quick=["der"]))
+def test_a_gpu_measures_as_the_cpu(name, train, cuda):
+    needs(name)
+    flags = "--split", "4+4", "--probes", 3, "--learner", name
     train("run", *flags, "--device", "cuda")
     on_gpu = results("run")
     train("run", *flags, "--precision", "float64")
     for key in ("forget", "learned"):
         assert results("run")[key] == pytest.approx(on_gpu[key], abs=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the simulation has no autocast")
+@pytest.mark.parametrize("more", [("--penalty", 0, 0.3), ("--learner", "bsil", "--init", "moco")])
+def test_a_gpu_learns_in_mixed_precision(more, train):
+    train("run", "--split", "4+4", "--epochs", 20, "--device", "cuda", "--mixed-precision", *more)
+    assert results("run")["accuracy"][0][0] > 0.7

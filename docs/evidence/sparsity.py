@@ -1,10 +1,10 @@
 """Record how sparse a network's interactions are, as the two curves that page.py draws.
 
     python docs/evidence/sparsity.py RUN
-    python docs/evidence/sparsity.py timm/MODEL PHOTOS
+    python docs/evidence/sparsity.py timm/MODEL PHOTO…
 
-A run is read on its own probes. A pretrained model is measured on every 20th photo in the folder
-PHOTOS, for the class that it predicts. A masked patch then takes the mean of all the photos.
+A run is read on its own probes. A pretrained model is measured on each photo for the class that it
+predicts, and a masked patch takes the mean colour of its training images.
 """
 
 import json
@@ -20,6 +20,7 @@ sys.path.insert(0, str(HERE.parents[1]))
 
 from cilref import extract_interactions  # noqa: E402
 from cilref.interactions import matching_error, salient  # noqa: E402
+from cilref.runs import setup  # noqa: E402
 from cilref.runs.probes import Probes  # noqa: E402
 from cilref.runs.store import Run  # noqa: E402
 
@@ -33,18 +34,16 @@ def of_run(run: Run) -> Tensor:
     return torch.cat([store.unnormalised(k, k, range(count)) for k, count in counts.items()])
 
 
-def of_pretrained(name: str, folder: Path) -> Tensor:
+def of_pretrained(name: str, photos: list[str]) -> Tensor:
     import timm
 
-    model = timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
+    device, found = setup.device(None), []
+    model = timm.create_model(name, pretrained=True).to(device).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    files = sorted(folder.glob("*.jpg"))
-    photos = torch.stack([prepare(Image.open(file).convert("RGB")) for file in files])
-    baseline, found = photos.mean(dim=0), []
-    for photo in photos[::20]:
-        label = int(model(photo[None]).argmax())
-        found.append(extract_interactions(model, photo, label, baseline=baseline))
-        print(f"Measured {len(found)} of {len(photos[::20])} photos.", flush=True)
+    for photo in photos:
+        x = prepare(Image.open(photo).convert("RGB")).to(device)
+        found.append(extract_interactions(model, x, int(model(x[None]).argmax())).cpu())
+        print(f"Measured {len(found)} of {len(photos)} photos.", flush=True)
     return torch.stack(found)
 
 
@@ -68,7 +67,8 @@ def curves(effects: Tensor) -> dict[str, list[float]]:
 if __name__ == "__main__":
     source, *photos = sys.argv[1:]
     if photos:
-        name, effects = source.removeprefix("timm/"), of_pretrained(source, Path(photos[0]))
+        name = source.removeprefix("timm/")
+        effects = of_pretrained(name, photos)
     else:
         run = Run(Path(source))
         name, effects = run.saved().config.backbone, of_run(run)
