@@ -81,6 +81,7 @@ def test_the_loop_in_the_readme():
 
 @pytest.fixture(scope="module")
 def evidence():
+    pytest.importorskip("matplotlib")
     return SimpleNamespace(**runpy.run_path(str(ROOT / "docs/evidence/page.py")))
 
 

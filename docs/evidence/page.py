@@ -15,13 +15,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import torch
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
-from cilref.config import Config, Options  # noqa: E402
-from cilref.reports import comparing, pooling  # noqa: E402
+from cilref.config import BACKBONES, Config, Options  # noqa: E402
+from cilref.reports import comparing, figures, pooling  # noqa: E402
+from cilref.reports.pooling import FAILS, HOLDS  # noqa: E402
 from cilref.reports.report import ACCURACIES, Report, Table  # noqa: E402
 from cilref.reports.views import LOSSES  # noqa: E402
 from cilref.reproduce import rules, summaries, targets  # noqa: E402
@@ -34,6 +40,8 @@ from cilref.splits import class_order  # noqa: E402
 
 PAGES = HERE.parent / "results.md", HERE.parent / "learners.md", HERE.parents[1] / "README.md"
 TABLE_1 = targets.Request("table 1", Options(scale="small"), seeds=3)
+PRETRAINED = "resnet18.a1_in1k", "resnet50.a1_in1k"
+EPOCHS = 2, 20, 200  # of the runs that tell depth from length of training
 
 
 def record(run: Run) -> None:
@@ -41,9 +49,10 @@ def record(run: Run) -> None:
     config = as_built_in(saved.config)
     copy = Run(HERE / set_of(config) / folder_name(config))
     in_table_1 = copy in [plan.run for plan in table_1_plans()]
-    if not (run.status() == "finished" and (in_table_1 or results.readings)):
+    if not (run.status() == "finished" and (in_table_1 or results.salient is not None)):
         sys.exit(f"{run.folder} is not finished, or is neither measured nor one of Table 1's runs")
-    copy.save(replace(saved, config=config, options=replace(saved.options, data="cifar100")))
+    options = replace(saved.options, data="cifar100", class_order=None)
+    copy.save(replace(saved, config=config, options=options))
     copy.publish(replace(readings.with_other_way(run, results), data="cifar100"))
     file = copy.folder / "results.json"
     short = json.loads(file.read_bytes(), parse_float=lambda text: float(f"{float(text):.6g}"))
@@ -67,6 +76,10 @@ def ranks(values: Sequence[Any]) -> list[int]:
 def set_of(config: Config) -> str:
     if len(config.classes) == 100:
         return "table1"
+    if len(config.steps) == 1:
+        return "depth"
+    if config.backbone == "resnet18":
+        return "resnet18" if config.epochs else "paper"
     return {None: "recipe", 40: "long", 30: "learners", 8: "demo"}[config.epochs]
 
 
@@ -121,6 +134,8 @@ def tables() -> Iterator[tuple[str, Table]]:
     headlines = Table("", ["The paper says", "Verdict", "What we found"], rows)
     yield "headlines", headlines
     yield "table 1", table_1()
+    yield "photos", photos()
+    yield "depth", depth()
     for claim in (1, 2, 3, 5, 6, 7):
         distinct = [part for part in parts[claim] if part.about != "about 6"]  # the same numbers
         yield f"claim {claim}", summaries.estimates("", distinct)
@@ -142,14 +157,50 @@ def tables() -> Iterator[tuple[str, Table]]:
 
 
 def sparsity(small: list[rules.Part]) -> list[str]:
-    """Claim 1's verdict and finding, which follow the larger network. It has only one seed."""
-    large = CLAIMS[1].parts(column("recipe"))
-    within = all(part.values.mean() < part.most for part in large)
-    said = (
-        f"On a fully trained ResNet-32, {CLAIMS[1].finding(large)} On the small ResNet-8 the two "
-        f"are {small[0]:.1%} and {small[1]:.1%}, so there the claim {rules.verdict(small)}."
+    """Claim 1's verdict and finding, which follow the large networks."""
+    shares, errors = (
+        [fmean(curves()[name][key]) for name in PRETRAINED] for key in ("salient", "matching error")
     )
-    return [f"{'borne' if within else 'not borne'} out by our largest network (one seed)", said]
+    said = (
+        f"In a pretrained ResNet-18 and ResNet-50, {shares[0]:.0%} and {shares[1]:.0%} of the "
+        f"interactions are salient, and their matching errors are {errors[0]:.0%} and "
+        f"{errors[1]:.0%}. We required both to be under 10%. In the small ResNet-8 the two are "
+        f"{small[0]:.1%} and {small[1]:.1%}, so there the claim {rules.verdict(small)}."
+    )
+    return [HOLDS if max(shares + errors) < 0.1 else FAILS, said]
+
+
+@cache
+def curves() -> dict[str, dict[str, list[float]]]:
+    """What sparsity.py has recorded, by network."""
+    return {file.stem: json.loads(file.read_bytes()) for file in sorted(HERE.glob("curves/*.json"))}
+
+
+def photos() -> Table:
+    """Here an interval is over the photos."""
+    rows = []
+    for name in PRETRAINED:
+        found = curves()[name]
+        share, error = (100 * torch.tensor(found[key]) for key in ("salient", "matching error"))
+        of_eighth = 100 * found["error"][found["ranks"].index(512)]
+        sparse = f"{int((share < 10).sum())} of {len(share)}"
+        rows.append([f"`timm/{name}`", share, error, sparse, of_eighth])
+    names = ["Salient, %", "Matching error, %", "Sparse photos", "Error of the top 512, %"]
+    return pooling.table("", ["Model", *names], rows, "", ".1f")
+
+
+def depth() -> Table:
+    """The share that is salient and the accuracy, by backbone and length of training."""
+    cells = {}
+    for run in find_runs(HERE / "depth"):
+        found = run.scored()
+        share = (found.salient or 0) / (2 ** len(found.probing.patches) - 1)
+        cells[found.config.backbone, found.config.epochs] = (
+            f"{share:.1%} ({found.just_learned:.2f})"
+        )
+    rows = [[name, *(cells.get((name, epochs), "–") for epochs in EPOCHS)] for name in BACKBONES]
+    rows = [row for row in rows if set(row[1:]) != {"–"}]
+    return Table("", ["Backbone", *(f"{epochs} epochs" for epochs in EPOCHS)], rows)
 
 
 def each_learner(parts: list[rules.Part]) -> Table:
@@ -197,8 +248,6 @@ def rebuilt(page: Path, found: dict[str, Table]) -> str:
 
 
 def draw() -> None:
-    from cilref.reports import figures
-
     pools = {claim: [*models_of(claim).values()] for claim in (2, 4, 6)}
     sections = {
         "forgetting": comparing.shares(pools[2]),
@@ -212,6 +261,27 @@ def draw() -> None:
         settings = f"20 classes in 5 steps, {30 if name == 'learners' else 40} epochs"
         report = Report(name, "Recorded runs", "CIFAR-100", "small", [*blocks], settings=settings)
         figures.save(report, HERE / f"{name}.png")
+    draw_curves()
+
+
+def draw_curves() -> None:
+    """Figure 8, and the matching error against the number of interactions that are kept."""
+    with rc_context(figures.STYLE):
+        figure = Figure(figsize=(11, 4), layout="constrained")
+        strength, error = figure.subplots(1, 2)
+        for name, found in curves().items():
+            label = f"{name}, on photos" if name in PRETRAINED else name.replace("-", ", ", 1)
+            strength.plot(found["ranks"], found["strength"], label=label.replace("-", " "))
+            error.plot(found["ranks"], found["error"])
+        strength.axhline(0.05, color="black", linestyle=":", label="our limits")
+        error.axhline(0.1, color="black", linestyle=":")
+        strength.set(title="Interactions, strongest first", xlabel="rank")
+        strength.set(ylabel="|I(S)| ÷ the image's strongest", ylim=(0, 1))
+        error.set(title="How well the strongest match the output", xscale="log", ylim=0)
+        error.set(xlabel="interactions kept", ylabel="matching error")
+        error.xaxis.set_major_formatter("{x:g}")
+        figure.legend(loc="outside lower center", ncols=4)
+        figure.savefig(HERE / "sparsity.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ if __name__ == "__main__":
         name = source.removeprefix("timm/")
         effects = of_pretrained(name, photos)
     else:
-        run = Run(Path(source))
-        name, effects = run.saved().config.backbone, of_run(run)
+        config = (run := Run(Path(source))).saved().config
+        name, effects = f"{config.backbone}-{config.epochs}-epochs", of_run(run)
     (HERE / "curves").mkdir(exist_ok=True)
     (HERE / "curves" / f"{name}.json").write_text(json.dumps(curves(effects)) + "\n")
