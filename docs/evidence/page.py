@@ -162,10 +162,11 @@ def sparsity(small: list[rules.Part]) -> list[str]:
         [fmean(curves()[name][key]) for name in PRETRAINED] for key in ("salient", "matching error")
     )
     said = (
-        f"In a pretrained ResNet-18 and ResNet-50, {shares[0]:.0%} and {shares[1]:.0%} of the "
-        f"interactions are salient, and their matching errors are {errors[0]:.0%} and "
-        f"{errors[1]:.0%}. We required both to be under 10%. In the small ResNet-8 the two are "
-        f"{small[0]:.1%} and {small[1]:.1%}, so there the claim {rules.verdict(small)}."
+        f"On ImageNet photos, {shares[0]:.0%} of a pretrained ResNet-18's interactions are "
+        f"salient, and {shares[1]:.0%} of a ResNet-50's. Their matching errors are "
+        f"{errors[0]:.0%} and {errors[1]:.0%}. We required each to be under 10%. The claim "
+        f"{rules.verdict(small)} for our small ResNet-8, where {small[0]:.1%} are salient and the "
+        f"error is {small[1]:.1%}."
     )
     return [HOLDS if max(shares + errors) < 0.1 else FAILS, said]
 
