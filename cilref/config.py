@@ -133,7 +133,7 @@ class Options:
         "on a short schedule, the head's weight decay is matched to the full recipe's, or plain",
         choices=("matched", "plain"),
     )
-    mixed_precision: bool = _flag(False, "train in bfloat16 on a GPU", action="store_true")
+    mixed_precision: bool = _flag(False, "train in bfloat16", action="store_true")
     trust_pickle: bool = _flag(False, "read AVE's files, which can run code", action="store_true")
     init: str = _flag(
         "scratch", "the backbone's start: scratch, moco, a hub name or a file[:partial|:full]"

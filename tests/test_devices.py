@@ -252,8 +252,29 @@ def test_a_gpu_measures_as_the_cpu(name, train, cuda):
         assert results("run")[key] == pytest.approx(on_gpu[key], abs=1e-3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the simulation has no autocast")
-@pytest.mark.parametrize("more", [("--penalty", 0, 0.3), ("--learner", "bsil", "--init", "moco")])
-def test_a_gpu_learns_in_mixed_precision(more, train):
-    train("run", "--split", "4+4", "--epochs", 20, "--device", "cuda", "--mixed-precision", *more)
-    assert results("run")["accuracy"][0][0] > 0.7
+ANY_REAL_DEVICE = "--device", "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more",
+    [
+        *(("--learner", name) for name in LEARNERS),
+        ("--learner", "finetune", "--penalty", 0, 0.3),
+        ("--learner", "bsil", "--init", "moco"),
+    ],
+    ids=str,
+)
+def test_mixed_precision_rounds_otherwise_and_still_learns(more, train):
+    needs(more[1])
+    flags = "--split", "4+4", "--epochs", 20, "--probes", 0, *ANY_REAL_DEVICE, *more
+    train("full", *flags)
+    train("mixed", *flags, "--mixed-precision")
+    full, mixed = (list(checkpoints.read(Run(Path(name)))) for name in ("full", "mixed"))
+    with pytest.raises(AssertionError, match="Tensor-likes are not"):
+        assert_close(mixed, full)
+    assert results("mixed")["accuracy"][0][0] > 0.7
+
+
+def test_mixed_precision_is_refused_on_mps(train, simulated_mps):
+    assert "not for mps" in train("run", "--device", "mps", "--mixed-precision", code=2)

@@ -59,8 +59,8 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
         raise InputError("--init gives a backbone for images, and AVE's clips are features")
     if download and config.backbone == "pretrained":
         pretrained.for_learner(kind, plan.options.init, config.size)
-    if config.mixed_precision and on.type != "cuda":
-        raise InputError("--mixed-precision needs a CUDA GPU")
+    if config.mixed_precision and on.type == "mps":
+        raise InputError("--mixed-precision is for CUDA and the CPU, and not for mps")
 
 
 def data(plan: Plan, on: torch.device) -> Data:

@@ -62,7 +62,6 @@ def finished(tmp_path_factory, npz):
         (["--data", "shapes", "--size", 1024, "--batch-size", 2], "limit of 8 GiB"),
         (["--device", "tpu"], "cpu, cuda, cuda:N or mps"),
         (["--device", "cuda:99"], "CUDA devices"),
-        (["--mixed-precision"], "needs a CUDA GPU"),
         (["--data", "nowhere"], "no such folder"),
     ],
 )
