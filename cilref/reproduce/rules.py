@@ -201,9 +201,10 @@ class Claim:
         others = [f"{_VERBS[k]} in {each.count(k)}" for k in _VERBS if k in {*each} - {each[0]}]
         if not others:
             return f"{said} No other way to read the paper changes this." if each[1:] else said
-        said += f" The claim {' and '.join(others)} of the {len(each)} ways to read the paper."
+        said += f" This verdict stands in {each.count(each[0])} of the {len(each)} ways to read "
+        said += f"the paper, and the claim {' and '.join(others)}."
         rulings = deciding(parts)
-        return f"{said} The main question is {_QUESTIONS[rulings[0]]}." if rulings else said
+        return f"{said} It depends most on {_QUESTIONS[rulings[0]]}." if rulings else said
 
     def _by_learner(self, learners: Mapping[str, Sequence[Part]]) -> str:
         titled = {_TITLES.get(name, name): own for name, own in learners.items()}

@@ -146,7 +146,7 @@ def what_the_table_shows(found: Columns) -> str:
         said += f"out in {verdicts.count(FAILS)}."
     if collapsed:
         where = "" if collapsed == total else f" in {collapsed} of them"
-        said += f" Old classes end near 0{where}, so FM is just the accuracy that was learned, "
+        said += f" Old classes end near 0 accuracy{where}, so FM is just what was learned, "
         said += f"and ΔFM{where and ' there'} measures learning, not forgetting."
     return said
 

@@ -177,9 +177,9 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
 def test_a_finding_gives_our_number_and_then_the_other_readings():
     parts = parts_of(2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}})
     assert rules.CLAIMS[2].finding(parts) == (
-        "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. The claim "
-        "holds in 4 of the 12 ways to read the paper. The main question is which images the "
-        "normaliser is taken over."
+        "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. This "
+        "verdict stands in 8 of the 12 ways to read the paper, and the claim holds in 4. It "
+        "depends most on which images the normaliser is taken over."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
     assert rules.CLAIMS[4].finding(parts) == (

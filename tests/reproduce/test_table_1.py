@@ -73,13 +73,13 @@ def test_the_sentence_counts_the_columns_and_says_when_fm_is_only_learning():
     ]
     (sentence,) = report.notes
     assert "in 3 of 5 columns, but one seed cannot tell" in sentence
-    assert "Old classes end near 0, so" in sentence and "learning, not forgetting" in sentence
+    assert "end near 0 accuracy, so" in sentence and "learning, not forgetting" in sentence
     assert len(lines(report)) < 22
 
     plant(plans[:3], lambda plan: (0.5, 0.601, 0.603))  # both are printed as 0.10
     assert "in 2 of 5 columns" in summaries.report(request, plans, []).notes[0]
     plant(plans[:3], lambda plan: (0.5, 0.6, 0.7), final=0.2)
-    assert "near 0 in 4 of them" in summaries.report(request, plans, []).notes[0]
+    assert "near 0 accuracy in 4 of them" in summaries.report(request, plans, []).notes[0]
     plant(plans, lambda plan: (0.5, 0.6, 0.7), final=0.2)
     assert "learning" not in summaries.report(request, plans, []).notes[0]
 
