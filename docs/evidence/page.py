@@ -140,7 +140,10 @@ def tables() -> Iterator[tuple[str, Table]]:
         distinct = [part for part in parts[claim] if part.about != "about 6"]  # the same numbers
         yield f"claim {claim}", summaries.estimates("", distinct)
     yield "claim 4", each_learner(parts[4])
-    yield from recipe()
+    yield "resnet18 accuracy", resnet18_accuracy()
+    yield "resnet18", one_seed("resnet18")
+    yield "recipe accuracy", recipe_accuracy()
+    yield "recipe", one_seed("recipe")
     losses = [[p.name, *map(p.number, LOSSES.values())] for p in column("demo").values()]
     yield "losses", pooling.table("", ["Model", *LOSSES], losses, "")
 
@@ -218,19 +221,31 @@ def each_learner(parts: list[rules.Part]) -> Table:
     return pooling.table("", headings, rows, "", ".1f")
 
 
-def recipe() -> Iterator[tuple[str, Table]]:
-    """The one run of PyCIL's whole recipe: its accuracy, and each part over all readings."""
-    found = column("recipe")
-    (first, kept), (_, second) = found[targets.BASELINE].results[0].accuracy
+def recipe_accuracy() -> Table:
+    """Of the one run of PyCIL's whole recipe."""
+    (first, kept), (_, second) = column("recipe")[targets.BASELINE].results[0].accuracy
     names = ["Accuracy", "First step", "Second step", "First step, after the second"]
-    yield "recipe accuracy", Table("", names, [["cilref", first, second, kept]], style=".3f")
+    return Table("", names, [["cilref", first, second, kept]], style=".3f")
+
+
+def resnet18_accuracy() -> Table:
+    """On each step's classes, just after that step and after the last."""
+    accuracy = column("resnet18")[targets.BASELINE].results[0].accuracy
+    names = ["Accuracy", *(f"Step {step + 1}" for step in range(len(accuracy)))]
+    learned = [row[step] for step, row in enumerate(accuracy)]
+    kept = [row[-1] for row in accuracy]
+    return Table("", names, [["just learned", *learned], ["at the end", *kept]], style=".2f")
+
+
+def one_seed(name: str) -> Table:
+    """Claims 1 to 3 on a single run, which has no interval: each part over all the readings."""
     rows = []
     for claim in (1, 2, 3):
-        parts = CLAIMS[claim].parts(found)
-        for name in dict.fromkeys(part.name for part in parts):
-            values = [float(part.values[0]) for part in parts if part.name == name]
-            rows.append([str(claim), name, values[0], min(values), max(values)])
-    yield "recipe", Table("", ["Claim", "Part", "Our reading", "Least", "Most"], rows, style=".3g")
+        parts = CLAIMS[claim].parts(column(name))
+        for label in dict.fromkeys(part.name for part in parts):
+            values = [float(part.values[0]) for part in parts if part.name == label]
+            rows.append([str(claim), label, values[0], min(values), max(values)])
+    return Table("", ["Claim", "Part", "Our reading", "Least", "Most"], rows, style=".3g")
 
 
 def rebuilt(page: Path, found: dict[str, Table]) -> str:
