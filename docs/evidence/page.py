@@ -140,10 +140,9 @@ def tables() -> Iterator[tuple[str, Table]]:
         distinct = [part for part in parts[claim] if part.about != "about 6"]  # the same numbers
         yield f"claim {claim}", summaries.estimates("", distinct)
     yield "claim 4", each_learner(parts[4])
-    yield "resnet18 accuracy", resnet18_accuracy()
-    yield "resnet18", one_seed("resnet18")
-    yield "recipe accuracy", recipe_accuracy()
-    yield "recipe", one_seed("recipe")
+    for name in ("resnet18", "recipe"):
+        yield f"{name} accuracy", step_accuracy(name)
+        yield name, one_seed(name)
     losses = [[p.name, *map(p.number, LOSSES.values())] for p in column("demo").values()]
     yield "losses", pooling.table("", ["Model", *LOSSES], losses, "")
 
@@ -221,20 +220,13 @@ def each_learner(parts: list[rules.Part]) -> Table:
     return pooling.table("", headings, rows, "", ".1f")
 
 
-def recipe_accuracy() -> Table:
-    """Of the one run of PyCIL's whole recipe."""
-    (first, kept), (_, second) = column("recipe")[targets.BASELINE].results[0].accuracy
-    names = ["Accuracy", "First step", "Second step", "First step, after the second"]
-    return Table("", names, [["cilref", first, second, kept]], style=".3f")
-
-
-def resnet18_accuracy() -> Table:
-    """On each step's classes, just after that step and after the last."""
-    accuracy = column("resnet18")[targets.BASELINE].results[0].accuracy
+def step_accuracy(name: str) -> Table:
+    """A single run's accuracy on each step's classes, just after that step and after the last."""
+    accuracy = column(name)[targets.BASELINE].results[0].accuracy
     names = ["Accuracy", *(f"Step {step + 1}" for step in range(len(accuracy)))]
     learned = [row[step] for step, row in enumerate(accuracy)]
     kept = [row[-1] for row in accuracy]
-    return Table("", names, [["just learned", *learned], ["at the end", *kept]], style=".2f")
+    return Table("", names, [["just learned", *learned], ["at the end", *kept]], style=".3f")
 
 
 def one_seed(name: str) -> Table:
