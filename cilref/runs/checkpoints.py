@@ -51,7 +51,6 @@ class RunJournal(Journal):
         self.resumed = state is not None
         if state is not None:
             learner.load_state_dict(state)
-            self._progress.skip(self._costs.training[step - 1])
         elif run.files_after(step - 1) or run.steps_done() >= step:
             lost = run.checkpoint(step)
             self._progress.log("note", text=f"{lost} is damaged or missing, so it is learned again")

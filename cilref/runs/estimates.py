@@ -26,7 +26,7 @@ _CLIP = 1 + 8 * 196, 768  # the shape of one of AVE's inputs
 @dataclass(frozen=True)
 class Costs:
     images: list[int]  # that `fit` sees at each step
-    training: list[float]  # the work of learning and scoring each step
+    training: list[float]  # the work of learning and scoring each step; 0 if that is done
     measuring: float
 
 
@@ -54,25 +54,25 @@ def costs(plan: Plan) -> Costs:
         each = max(size.learning + size.frozen / 3, 1) * (2 if config.penalty else 1)
         scored = sum(test[:seen]) if epochs else sum(train[old:seen] + test[old:seen])
         training.append(images[-1] * each + scored * size.predictor / 3)
+    learned = plan.run.steps_learned()
+    training[:learned] = [0] * len(training[:learned])
     return Costs(images, training, _enumerations(plan) * _work_of_a_probe(plan))
 
 
 def work(plan: Plan) -> float:
-    """The whole run's, in units that runs on different backbones share."""
+    """What is left of the run, in units that runs on different backbones share."""
     found = costs(plan)
     return (sum(found.training) + found.measuring) * _sizes(plan)[0].backbone
 
 
 def seconds_left(plan: Plan, device: torch.device) -> float:
-    """From one timed batch and one timed probe. Steps that are learned are left out."""
+    """From one timed batch and one timed probe."""
     config, probing = plan.config, plan.probing
     image = _timed_image(config.backbone, config.size, config.batch_size, device)
     probe = image * _subsets(plan) / 3
     if probing.probes and config.backbone in BACKBONES:
         probe = min(probe, _timed_probe(config.backbone, config.size, len(probing.patches), device))
-    steps = enumerate(costs(plan).training, 1)
-    training = sum(each for t, each in steps if not plan.run.checkpoint(t).exists())
-    return training * image + _enumerations(plan) * probe
+    return sum(costs(plan).training) * image + _enumerations(plan) * probe
 
 
 def disk(plan: Plan) -> float:

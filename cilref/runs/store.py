@@ -176,6 +176,11 @@ class Run:
     def steps_done(self) -> int:
         return results.steps_done if (results := self.earlier_results()) else 0
 
+    def steps_learned(self) -> int:
+        """How many steps need no training: those before the first missing or damaged checkpoint."""
+        sound = set(self.own("step-*.pt")).difference(self.damaged("step-*.pt"))
+        return next(step for step in count() if self.checkpoint(step + 1) not in sound)
+
     def publish(self, results: Results) -> None:
         write_json(self.folder / "results.json", {"format": FORMAT, **results.to_json()}, None)
 

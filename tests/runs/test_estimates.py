@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cilref.config import LEARNERS, Options
 from cilref.data.choosing import open_source
 from cilref.networks import resnet
-from cilref.runs import estimates, experiment, planning
+from cilref.runs import estimates, experiment, planning, progress
 from cilref.training import Batches
 
 CPU = torch.device("cpu")
@@ -48,10 +48,11 @@ def test_images_and_disk_are_those_of_the_run(learner, npz, monkeypatch):
 def test_work_is_near_the_arithmetic_of_the_run(more, npz):
     with FlopCounterMode(display=False) as unit:
         resnet("resnet8w8")[0](torch.randn(2, 3, 16, 16)).sum().backward()
+    expected = estimates.costs(plan := planned(npz, epochs=2, **more))
     with FlopCounterMode(display=False) as run:
-        experiment.train(plan := planned(npz, epochs=2, **more), CPU)
+        experiment.train(plan, CPU)
     images = 2 * run.get_total_flops() / unit.get_total_flops()
-    assert sum(estimates.costs(plan).training) == pytest.approx(images, rel=0.25)
+    assert sum(expected.training) == pytest.approx(images, rel=0.25)
 
 
 def test_time_left_leaves_out_learned_steps_and_writes_nothing(npz):
@@ -61,6 +62,23 @@ def test_time_left_leaves_out_learned_steps_and_writes_nothing(npz):
     experiment.train(replace(plan, probing=replace(plan.probing, probes=0)), CPU)
     assert 0 < estimates.seconds_left(plan, CPU) < whole
     assert estimates.seconds_left(planned(npz), CPU) == 0
+
+
+def test_a_run_that_is_only_measured_counts_its_probes_alone(npz, monkeypatch):
+    experiment.train(planned(npz), CPU)
+    monkeypatch.setattr(progress, "_REPORT_EVERY", 0)
+    events = []
+    experiment.train(planned(npz, probes=1, variables=4), CPU, events.append)
+    shares = sorted({event["done"] for event in events if event["event"] == "progress"})
+    assert shares == [i / 8 for i in range(1, 9)]  # 2 + 3 + 3 pairs of a network and a probe
+
+
+def test_the_steps_from_a_damaged_checkpoint_on_are_work_again(npz):
+    whole = estimates.costs(plan := planned(npz)).training
+    experiment.train(plan, CPU)
+    assert estimates.work(plan) == 0
+    plan.run.checkpoint(2).write_bytes(b"cut short")
+    assert estimates.costs(plan).training == [0, *whole[1:]]
 
 
 def test_low_orders_cost_their_299_passes_where_that_is_less(npz):
