@@ -47,6 +47,7 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
     _check(plans, torch.device("cpu") if jobs > 1 else _device(plans[0]), console)
     columns = [column(plan) for plan in plans]
     missing = [plan for plan in plans if not experiment.is_finished(plan)]
+    work = {plan.run: estimates.work(plan) for plan in missing}
 
     def turn(plan: Plan) -> tuple[int, str, float]:
         """A column's longest runs go first, so that no worker idles for long at the end.
@@ -54,13 +55,13 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
         Exemplar-free learners go one after another, or each would wait for their shared start.
         """
         learner = plan.config.learner if plan.config.learner in EXEMPLAR_FREE else ""
-        return columns.index(column(plan)), learner, -estimates.work(plan)
+        return columns.index(column(plan)), learner, -work[plan.run]
 
     missing.sort(key=turn)
     queue = [(plan, plan.run.events()[1]) for plan in missing]
     for plan in (plan for plan in missing if plan.run.status() == "running"):
         say(console, f"Another process has already begun {title(plan.config)}.")
-    with Meter(missing, console, [*map(estimates.work, missing)], so_far) as meter:
+    with Meter(missing, console, [work[plan.run] for plan in missing], so_far) as meter:
         if jobs > 1:
             _supervise(queue, jobs, console, meter)
         else:

@@ -60,7 +60,7 @@ def costs(plan: Plan) -> Costs:
 
 
 def work(plan: Plan) -> float:
-    """What is left of the run, in units that runs on different backbones share."""
+    """The training that is left and all the measuring, in units that all backbones share."""
     found = costs(plan)
     return (sum(found.training) + found.measuring) * _sizes(plan)[0].backbone
 
