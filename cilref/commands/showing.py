@@ -128,8 +128,8 @@ class Meter:
                 self._print(f"{number}{title(config)}{sizes}, on {event['device']}{self._left()}")
             case "progress":
                 self._doing[i] = f"{step}, {event['doing']}"
-                self._rest[i] = self._work[i] * (1 - event["done"])
-                if self._rest[i] and event["done"] < 0.9:  # later, whole seconds are too coarse
+                self._rest[i] = self._work[i] * event["rest"]
+                if self._rest[i] and event["rest"] > 0.1:  # later, whole seconds are too coarse
                     self._paces[i] = event["left"] / self._rest[i]
             case "step" if not several:
                 learned = f"just-learned accuracy {event['just_learned']:.2f}"

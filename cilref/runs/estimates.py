@@ -28,6 +28,7 @@ class Costs:
     images: list[int]  # that `fit` sees at each step
     training: list[float]  # the work of learning and scoring each step; 0 if that is done
     measuring: float
+    earlier: float  # the work of the steps that are done
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,9 @@ def costs(plan: Plan) -> Costs:
         scored = sum(test[:seen]) if epochs else sum(train[old:seen] + test[old:seen])
         training.append(images[-1] * each + scored * size.predictor / 3)
     learned = plan.run.steps_learned()
-    training[:learned] = [0] * len(training[:learned])
-    return Costs(images, training, _enumerations(plan) * _work_of_a_probe(plan))
+    left = [0 if step < learned else work for step, work in enumerate(training)]
+    measuring = _enumerations(plan) * _work_of_a_probe(plan)
+    return Costs(images, left, measuring, sum(training[:learned]))
 
 
 def work(plan: Plan) -> float:

@@ -36,7 +36,7 @@ def train(
         costs, notes = estimates.costs(plan), plan.notes
         if plan.probing.probes and (scores := setup.learner_class(plan).not_logits):
             notes.append(f"{scores} and not logits. Eq. 1 takes them as they are.")
-        progress = Progress(run, sum(costs.training), costs.measuring, listen)
+        progress = Progress(run, sum(costs.training), costs.measuring, listen, costs.earlier)
 
         with recording(plan, data, progress, notes) as recorder:
             torch.manual_seed(config.seed)

@@ -11,12 +11,21 @@ _REPORT_EVERY = 1.0  # seconds
 
 
 class Progress:
-    """Work is counted in any one unit. The time left comes from the rate measured so far."""
+    """Work is counted in any one unit. The time left comes from the rate measured so far.
+
+    In an event, `done` is the share of the whole run, with the `earlier` work of a resumed one.
+    `rest` is the share that remains of what there was to do when this attempt began.
+    """
 
     def __init__(
-        self, run: Run, training: float, measuring: float, listen: Listener | None = None
+        self,
+        run: Run,
+        training: float,
+        measuring: float,
+        listen: Listener | None = None,
+        earlier: float = 0,
     ) -> None:
-        self._run, self._listen = run, listen
+        self._run, self._listen, self._earlier = run, listen, earlier
         self._measuring, self._total = measuring, training + measuring or 1.0
         self._began = self._reported = time.monotonic()
         self._done = self._skipped = 0.0
@@ -40,8 +49,9 @@ class Progress:
             self._reported = now
             rest = max(self._total - self._done - self._skipped, 0)
             left = round(rest * (now - self._began) / self._done)
-            done = round(1 - rest / self._total, 4)
-            self.log("progress", step=step, doing=doing, done=done, left=left)
+            done = round(1 - rest / (self._earlier + self._total), 4)
+            share = round(rest / self._total, 4)
+            self.log("progress", step=step, doing=doing, done=done, rest=share, left=left)
 
     def measured(self, share: float, step: int, fresh: bool) -> None:
         """This share of the measuring is done: just now if `fresh`, or else earlier."""

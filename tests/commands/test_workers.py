@@ -147,7 +147,7 @@ def test_time_left_is_shared_among_the_workers(waiting, left, npz):
     with showing.Meter(plans, console, [100, 200, waiting, waiting]):
         for plan, seconds in zip(plans, (10, 20), strict=False):  # 0.2 s for a unit of work
             plan.run.folder.mkdir(parents=True)
-            plan.run.log("progress", step=1, doing="epoch 1/2", done=0.5, left=seconds)
+            plan.run.log("progress", step=1, doing="epoch 1/2", done=0.5, rest=0.5, left=seconds)
         plans[1].run.log("start", device="cpu")
     assert f"({left} s left)" in console.export_text()
 

@@ -69,8 +69,19 @@ def test_a_run_that_is_only_measured_counts_its_probes_alone(npz, monkeypatch):
     monkeypatch.setattr(progress, "_REPORT_EVERY", 0)
     events = []
     experiment.train(planned(npz, probes=1, variables=4), CPU, events.append)
-    shares = sorted({event["done"] for event in events if event["event"] == "progress"})
-    assert shares == [i / 8 for i in range(1, 9)]  # 2 + 3 + 3 pairs of a network and a probe
+    shares = sorted({event["rest"] for event in events if event["event"] == "progress"})
+    assert shares == [i / 8 for i in range(8)]  # 2 + 3 + 3 pairs of a network and a probe
+
+
+def test_a_resumed_run_shows_the_shares_of_an_unbroken_one(npz, monkeypatch):
+    monkeypatch.setattr(progress, "_REPORT_EVERY", 0)
+    plan, unbroken, resumed = planned(npz, epochs=3), [], []
+    experiment.train(plan, CPU, unbroken.append)
+    plan.run.checkpoint(3).write_bytes(b"cut short")
+    experiment.train(plan, CPU, resumed.append)
+    shares = [[e["done"] for e in events if "done" in e] for events in (unbroken, resumed)]
+    assert 0.5 < shares[1][0] < 1
+    assert shares[1] == pytest.approx(shares[0][-len(shares[1]) :], abs=2e-4)
 
 
 def test_the_steps_from_a_damaged_checkpoint_on_are_work_again(npz):
