@@ -1,15 +1,12 @@
 """Rebuild the recorded tables and charts of the docs and the README. It needs no data.
 
     python docs/evidence/page.py [RUN…]
-    python docs/evidence/page.py --missing
 
 Each RUN folder is first recorded here, as its config.json and results.json without local paths.
---missing only prints the commands for the runs of Table 1 that are not recorded yet.
 """
 
 import json
 import re
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -88,24 +85,11 @@ def table_1_plans() -> list[Plan]:
     return targets.runs_of(TABLE_1, HERE / "table1")[0]
 
 
-def missing() -> Iterator[str]:
-    """Seed by seed and column by column, since a cell needs all three models of a seed."""
-    for plan in table_1_plans():
-        if plan.run.status() != "finished":
-            yield shlex.join(
-                ["python", "run.py", "train", *replace(plan.options, data=None).flags()]
-            )
-
-
 def table_1() -> Table:
     """Its title is the sentence that goes under it."""
-    found = summaries.ended(TABLE_1, plans := table_1_plans())
+    found = summaries.columns(plans := table_1_plans(), TABLE_1.options)
     (table,) = summaries.stability(found, plans)
-    counts = {split: len(column[targets.BASELINE].runs) for (_, split), column in found.items()}
-    rows = table.texts()
-    seeds = [str(counts.get(split, 0)) for split in table.columns[2:]]
-    rows.insert(3, [rows[0][0], "number of seeds", *seeds])
-    return Table(summaries.what_the_table_shows(found), table.columns, rows)
+    return replace(table, title=summaries.what_the_table_shows(found))
 
 
 @cache
@@ -293,9 +277,6 @@ def draw_curves() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--missing"]:
-        print(*missing(), sep="\n")
-        sys.exit()
     for folder in sys.argv[1:]:
         record(Run(Path(folder)))
     found = dict(tables())
