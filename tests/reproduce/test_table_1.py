@@ -2,7 +2,6 @@
 
 import csv
 import re
-import runpy
 import shlex
 from pathlib import Path
 
@@ -142,6 +141,13 @@ def test_the_results_pages_commands_repeat_its_recorded_runs():
     recorded = {run.folder.name for run in find_runs(ROOT / "docs/evidence")}
     assert recorded and recorded <= names
 
-    page = runpy.run_path(str(ROOT / "docs/evidence/page.py"))
-    missing = {plans_of(line, Path("runs"))[0].run.folder.name for line in page["missing"]()}
-    assert missing == {plan.run.folder.name for plan in page["table_1_plans"]()} - recorded
+
+def test_the_recorded_table_is_whole_and_its_baselines_learn_and_then_collapse():
+    runs = find_runs(ROOT / "docs/evidence/table1")
+    assert [run.status() for run in runs] == ["finished"] * (5 * 3 * 3)
+    baselines = [results for run in runs if not (results := run.scored()).config.penalty]
+    assert len(baselines) == 5 * 3
+    for results in baselines:
+        within = [row[k] for k, row in enumerate(results.within_step_accuracy)]
+        assert results.just_learned == pytest.approx(sum(within) / len(within), abs=0.1)
+        assert max(row[-1] for row in results.accuracy[:-1]) < 0.1
