@@ -55,13 +55,13 @@ def so_far(request: Request, plans: Sequence[Plan]) -> Report | None:
     """Table 1 or 2 while it fills in. Table 2's four tables leave out the paper's rows."""
     if not request.is_table:
         return None
-    tables = stability(ended(request, plans), plans)
+    tables = stability(_ended(request, plans), plans)
     if len(tables) > 1:
         tables = [replace(t, rows=[row for row in t.rows if "ours" in row[0]]) for t in tables]
     return replace(heading(request, plans), blocks=[*tables])
 
 
-def ended(request: Request, plans: Sequence[Plan]) -> Columns:
+def _ended(request: Request, plans: Sequence[Plan]) -> Columns:
     """A table's columns, with the seeds whose three models have all ended."""
 
     def trio(plan: Plan) -> tuple[object, ...]:

@@ -56,7 +56,7 @@ def costs(plan: Plan) -> Costs:
         scored = sum(test[:seen]) if epochs else sum(train[old:seen] + test[old:seen])
         training.append(images[-1] * each + scored * size.predictor / 3)
     learned = plan.run.steps_learned()
-    left = [0 if step < learned else work for step, work in enumerate(training)]
+    left = [0 if step < learned else cost for step, cost in enumerate(training)]
     measuring = _enumerations(plan) * _work_of_a_probe(plan)
     return Costs(images, left, measuring, sum(training[:learned]))
 
