@@ -117,6 +117,7 @@ class Options:
     lr: float | None = _flag(None, "learning rate (default 0.1)", type=float, within=(1e-12, 1e38))
     memory: int | None = _count("exemplars kept in all, by learners that keep any", 0, 10**7)
     size: int = _count("the side of the images, in pixels", 8, MAX_SIZE, default=32)
+    no_flip: bool = _flag(False, "never mirror a training image", action="store_true")
     class_list: str | None = _flag(None, "a file that names the classes to use", metavar="FILE")
     class_order: tuple[str, ...] | None = _flag(
         None,
@@ -226,6 +227,7 @@ class Config:
     pseudo_count: float = 1.0
     donor: str = "euclidean"
     head_decay: str = "plain"  # or "matched": see `training.head_decay`
+    flip: bool = True  # may training mirror an image?
     name: str | None = None  # what the user calls the model in lists and legends
     labels: tuple[int, ...] | None = None  # in a tracked run, each class's column of the logits
 

@@ -84,6 +84,7 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         size=options.size,
         seed=options.seed,
         mixed_precision=options.mixed_precision,
+        flip=not options.no_flip,
     )
     # Settings that can have no effect stay at their defaults, so that they name no second run.
     if options.penalty and options.alpha:
