@@ -38,6 +38,7 @@ BACKBONES = {  # name: (blocks in each stage, width of the first stage)
 ANALYSED = "analysed"  # stands for the learner of networks that were trained elsewhere
 # The paper names a penalised model after the orders that it keeps.
 PENALTIES = {"low": (0.7, 1.0), "high": (0.0, 0.3)}
+TOOK_HOLD = 0.95  # a penalty has taken hold once Eq. 9, in eval mode, is this share of its maximum
 TUNINGS = ("frozen", "partial", "full")
 WEIGHT_FILES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 
@@ -107,7 +108,12 @@ class Options:
     penalty: tuple[float, float] | None = _flag(
         None, "train with Eq. 10", type=float, nargs=2, metavar=("M1", "M2"), within=(0, 1)
     )
-    alpha: float = _flag(1.0, "the penalty's weight", type=float, within=(0, 1e30))
+    alpha: float = _flag(
+        1.0,
+        "the penalty's weight; 0 with --batchnorm update is the control",
+        type=float,
+        within=(0, 1e30),
+    )
     seed: int = _count("the training seed", 0, 2**32 - 1, default=1)
     epochs: int | None = _count("epochs of every phase, on a cosine schedule", 1)
     classes: int | None = _count("use the first N classes of the class order", 2)
@@ -126,8 +132,11 @@ class Options:
         metavar="CLASS",
     )
     cross_entropy: str = _flag("new", "the logits in finetune's loss", choices=("new", "all"))
-    batchnorm: str = _flag(
-        "keep", "what masked passes do to BatchNorm's statistics", choices=("keep", "update")
+    batchnorm: str | None = _flag(
+        None,
+        "BatchNorm under the penalty: masked images get the unmasked batch's statistics (clean, "
+        "the default) or their own, and then keep or update the running ones",
+        choices=("clean", "keep", "update"),
     )
     head_decay: str | None = _flag(
         None,
@@ -218,7 +227,7 @@ class Config:
     penalty: tuple[float, float] | None = None
     alpha: float = 1.0
     cross_entropy: str = "new"
-    batchnorm: str = "keep"
+    batchnorm: str = "keep"  # with a penalty, the usual ruling is "clean"
     mixed_precision: bool = False
     source: str | None = None  # a digest of the user's own learner, weights or networks
     test_per_class: int | None = None

@@ -1,23 +1,20 @@
 """Section 3.3: a loss that keeps a network from using interactions of some orders (Eq. 7–10).
 
 Here the variables are all 64 cells of the grid, and m₁ ≤ m₂ are shares of them. The four equations
-come first. The helpers below them save passes, and protect BatchNorm's statistics.
+come first. `batchnorm.py` says how the masked images pass through BatchNorm.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from math import comb
+from math import comb, log
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cilref.batchnorm import Model, Statistics, normalised_like
 from cilref.interactions import GRID, cells
-
-_Model = Callable[[Tensor], Tensor]
 
 
 def output_change(
-    model: _Model, x: Tensor, baseline: Tensor, m1: float, m2: float, logits: Tensor | None = None
+    model: Model, x: Tensor, baseline: Tensor, m1: float, m2: float, logits: Tensor | None = None
 ) -> Tensor:
     """Eq. 7, one draw an image: Δf = f(x_S₂) − f(x_S₁), with S₁ ⊆ S₂ and |S_i| = m_i · 64.
 
@@ -46,23 +43,35 @@ def order_weights(n: int, m1: float, m2: float) -> Tensor:
 
 
 def interaction_loss(
-    model: _Model,
+    model: Model,
     x: Tensor,
     baseline: Tensor,
     m1: float,
     m2: float,
     *,
     logits: Tensor | None = None,
-    update_batchnorm: bool = False,
+    statistics: Statistics | None = None,
 ) -> Tensor:
     """Eq. 9: L_inter = E_x [−Σ_c p_c log p_c], the entropy of p = softmax(Δf). -> scalar.
 
-    Pass `logits` = model(x) if you have them: m₂ = 1 then needs no pass of its own. Masked passes
-    leave BatchNorm's running statistics alone, unless `update_batchnorm`.
+    Masked images are normalised by the BatchNorm statistics of x, so that Δf is a difference of one
+    function. Pass `logits` = model(x), and the `statistics` noted in that pass, to save passes.
     """
-    with nullcontext() if update_batchnorm else _running_statistics_kept(model):
-        log_p = output_change(model, x, baseline, m1, m2, logits).log_softmax(dim=1)
+    f = normalised_like(x, model, statistics or {})
+    return entropy(output_change(f, x, baseline, m1, m2, logits))
+
+
+def entropy(change: Tensor) -> Tensor:
+    """The mean entropy of softmax(Δf). It is log C if Δf favours no class. [B, C] -> scalar."""
+    log_p = change.log_softmax(dim=1)
     return -(log_p.exp() * log_p).sum(dim=1).mean()
+
+
+@torch.no_grad()
+def entropy_share(model: Model, x: Tensor, baseline: Tensor, m1: float, m2: float) -> float:
+    """Did the penalty take hold? Eq. 9 for a model in eval mode, as a share of its maximum."""
+    change = output_change(model, x, baseline, m1, m2)
+    return float(entropy(change)) / log(change.shape[1])
 
 
 def penalised_loss(classification: Tensor, interaction: Tensor, alpha: float) -> Tensor:
@@ -83,7 +92,7 @@ def _random_ranks(x: Tensor) -> Tensor:
     return rank[:, None, cell]
 
 
-def _output(model: _Model, masked: Tensor, visible: int, logits: Tensor | None) -> Tensor:
+def _output(model: Model, masked: Tensor, visible: int, logits: Tensor | None) -> Tensor:
     """model(masked), with a shortcut when all the cells are visible, or none."""
     if visible == GRID**2 and logits is not None:
         return logits
@@ -92,18 +101,3 @@ def _output(model: _Model, masked: Tensor, visible: int, logits: Tensor | None) 
         # two equal images have the same batch statistics as any number of them.
         return model(masked[:2].contiguous())[:1]
     return model(masked)
-
-
-@contextmanager
-def _running_statistics_kept(model: _Model) -> Iterator[None]:
-    """Within this, BatchNorm still uses each batch's statistics, but does not remember them."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    batchnorms = (m for m in modules if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    tracking = [m for m in batchnorms if m.training and m.track_running_stats]
-    for module in tracking:
-        module.track_running_stats = False
-    try:
-        yield
-    finally:
-        for module in tracking:
-            module.track_running_stats = True

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cilref import batchnorm
 from cilref.config import Config, digest
 from cilref.data.augment import AUGMENTATIONS, Augmentation
 from cilref.data.tensors import Data, sample_by_class
 from cilref.memory import herd
 from cilref.networks import Network, frozen_copy, is_frozen, move
-from cilref.penalty import interaction_loss, penalised_loss
+from cilref.penalty import entropy, interaction_loss, output_change, penalised_loss
 from cilref.splits import step_classes
 
 RECIPE_BATCHES = 79  # in an epoch of the paper's first column: 10,000 images, 128 at a time
@@ -108,6 +109,9 @@ class Step:
         torch.manual_seed(int(digest([self.config.seed, self.index, *moment]), 16))
 
 
+Loss = Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]  # x, y -> the loss, and the logits
+
+
 @dataclass
 class Batches:
     step: Step
@@ -164,7 +168,7 @@ def remember(learner: Any, step: Step) -> None:
 
 def fit(
     module: nn.Module,
-    loss: Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]],
+    loss: Loss,
     batches: Batches,
     schedule: Schedule,
     *,
@@ -188,9 +192,10 @@ def fit(
         step.seed(step.phases, epoch)
         for x, y in batches:
             with torch.autocast(x.device.type, torch.bfloat16, enabled=config.mixed_precision):
-                L, logits = loss(x, y, step)
                 if penalised and config.penalty:
-                    L = penalised_loss(L, _interaction_loss(module, x, logits, step), config.alpha)
+                    L = _with_penalty(module, loss, x, y, step)
+                else:
+                    L, _ = loss(x, y, step)
             optimiser.zero_grad()
             L.backward()
             optimiser.step()
@@ -246,12 +251,25 @@ def _begin_epoch(module: nn.Module, optimiser: torch.optim.Optimizer, rate: floa
             part.eval()
 
 
-def _interaction_loss(module: nn.Module, x: Tensor, logits: Tensor, step: Step) -> Tensor:
-    """Eq. 9. Where masked passes update BatchNorm, the unmasked one is run again and does too."""
-    assert step.config.penalty
-    update, (m1, m2) = step.config.batchnorm == "update", step.config.penalty
-    clean = None if update else logits
-    return interaction_loss(module, x, step.baseline, m1, m2, logits=clean, update_batchnorm=update)
+def _with_penalty(module: nn.Module, loss: Loss, x: Tensor, y: Tensor, step: Step) -> Tensor:
+    """Eq. 10 for one batch, under the run's ruling on BatchNorm."""
+    config = step.config
+    assert config.penalty
+    masking = x, step.baseline, *config.penalty
+    if config.batchnorm == "clean":
+        statistics: batchnorm.Statistics = {}
+        with batchnorm.noting(statistics):
+            L, logits = loss(x, y, step)
+        L_inter = interaction_loss(module, *masking, logits=logits, statistics=statistics)
+    elif config.batchnorm == "keep":  # masked batches have their own statistics, and leave no trace
+        L, logits = loss(x, y, step)
+        with batchnorm.running_statistics_kept():
+            L_inter = entropy(output_change(module, *masking, logits))
+    else:  # "update": both passes of Eq. 7 are ordinary ones. With α = 0, this is the control.
+        L, _ = loss(x, y, step)
+        with torch.set_grad_enabled(config.alpha != 0):
+            L_inter = entropy(output_change(module, *masking))
+    return penalised_loss(L, L_inter, config.alpha)
 
 
 def trainable_state(module: nn.Module) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from cilref import interactions, penalty
+from cilref import batchnorm, interactions, penalty
 
 
 def game(n, seed, *batch):
@@ -59,28 +59,46 @@ def test_eq10_gradient_step_raises_the_entropy():
     assert before < entropy() <= math.log(5)
 
 
+def normalised_by_hand(model, x, masked):
+    """The small network on `masked`, with BatchNorm written out on the statistics of x."""
+    convolution, norm, *rest = model
+    variance, mean = torch.var_mean(convolution(x), dim=(0, 2, 3), correction=0, keepdim=True)
+    z = (convolution(masked) - mean) / (variance + norm.eps).sqrt()
+    return nn.Sequential(*rest)(z * norm.weight[:, None, None] + norm.bias[:, None, None])
+
+
+@pytest.mark.parametrize("given", ["module", "function", "noted statistics"])
 @pytest.mark.parametrize(("m1", "m2"), [(0, 0.3), (0.7, 1), (0, 1)])
-def test_eq9_shortcuts_change_neither_loss_nor_gradients(m1, m2):
+def test_eq9_normalises_masked_images_by_the_unmasked_batch(m1, m2, given):
     ours, x = small_network(), torch.randn(6, 3, 8, 8).double()
-    literal, baseline = copy.deepcopy(ours), x.mean(0)
+    nn.init.normal_(ours[1].weight)
+    nn.init.normal_(ours[1].bias)
+    literal, baseline, noted = copy.deepcopy(ours), x.mean(0), {}
+    with batchnorm.noting(noted if given == "noted statistics" else {}):
+        logits = ours(x)
+    model = (lambda images: ours(images)) if given == "function" else ours
     torch.manual_seed(2)
-    loss = penalty.interaction_loss(ours, x, baseline, m1, m2, logits=ours(x))
+    loss = penalty.interaction_loss(model, x, baseline, m1, m2, logits=logits, statistics=noted)
+
     torch.manual_seed(2)
     rank = torch.rand(6, 64).argsort(1).view(6, 1, 8, 8)
-    f1, f2 = (literal(torch.where(rank < round(64 * m), x, baseline)) for m in (m1, m2))
+    masked = [torch.where(rank < round(64 * m), x, baseline) for m in (m1, m2)]
+    f1, f2 = (normalised_by_hand(literal, x, each) for each in masked)
     expected = torch.distributions.Categorical(logits=f2 - f1).entropy().mean()
     assert_close(loss, expected)
     assert_close(
-        *(
-            torch.autograd.grad(v, list(m.parameters()))
-            for v, m in [(loss, ours), (expected, literal)]
-        )
+        torch.autograd.grad(loss, list(ours.parameters())),
+        torch.autograd.grad(expected, list(literal.parameters())),
     )
+    literal(x)  # the only pass that the running statistics and their counter may remember
+    assert_close(ours.state_dict(), literal.state_dict())
+    assert ours[1].track_running_stats
 
 
-@pytest.mark.parametrize("update", [False, True])
-def test_masked_passes_update_batchnorm_only_on_request(update):
-    model, x = small_network(), torch.randn(4, 3, 8, 8).double()
-    penalty.interaction_loss(model, x, x.mean(0), 0.2, 0.6, update_batchnorm=update)
-    assert model[1].running_mean.any() == update
-    assert model[1].track_running_stats
+def test_a_layer_that_is_shared_or_has_no_weights_gets_the_statistics_of_each_call():
+    shared, bare = nn.BatchNorm1d(4), [nn.BatchNorm1d(4, affine=False) for _ in range(2)]
+    layers = [each for norm in (shared, *bare, shared) for each in (nn.Linear(4, 4), norm)]
+    model, x = nn.Sequential(*layers).double(), torch.randn(9, 4).double()
+    held = batchnorm.normalised_like(x, model, {})
+    assert_close(held(x[:2]), model(x)[:2])
+    assert_close(held(x[5:6]), model(x)[5:6])

@@ -267,7 +267,7 @@ def claim_models(request: Request) -> dict[int, list[Model]]:
 def _trained_as(model: Model, options: Options) -> Options:
     options = replace(options, learner=model.learner, penalty=model.penalty)
     if model.other_ruling and model.penalty:
-        return replace(options, batchnorm="update" if options.batchnorm == "keep" else "keep")
+        return replace(options, batchnorm="clean" if options.batchnorm == "update" else "update")
     if model.other_ruling:
         return replace(options, cross_entropy="all" if options.cross_entropy == "new" else "new")
     return options

@@ -13,6 +13,7 @@ from cilref.config import Config, Probing
 from cilref.data.tensors import Data, draw_probes, sample_by_class
 from cilref.extensions.initial import features_by_class
 from cilref.networks import Network, is_frozen
+from cilref.penalty import entropy_share
 from cilref.splits import step_classes
 from cilref.training import features_of
 
@@ -87,6 +88,17 @@ class DataImages:
         indices = draw_probes(by_class, probing.probes, probing.seed)
         for index, (x,) in zip(indices, samples.load(indices.split(1), "none"), strict=True):
             yield Probe(data.normalise(x), int(samples.labels[index]), {"image": data.picture(x)})
+
+    def penalty_entropy(self, network: nn.Module, t: int) -> float:
+        """How far network t meets the run's penalty, on the test images of its own step."""
+        data, config = self.data, self.config
+        assert config.penalty
+        images = torch.cat(self._test[t - 1])
+        torch.manual_seed(t)  # the masks; training seeds itself anew at every step
+        total = 0.0
+        for x, _ in data.batches(data.test, images.split(config.batch_size)):
+            total += len(x) * entropy_share(network, x, data.baseline, *config.penalty)
+        return total / len(images)
 
     def training_features(self, network: nn.Module, k: int) -> list[Tensor]:
         """What the head reads for the training images of each class of step k. -> [N, D] each."""

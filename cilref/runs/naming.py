@@ -18,14 +18,24 @@ def model_name(config: Config) -> str:
         name += f" {config.init.rpartition('/')[2]}"
     if not config.penalty:
         return name
+    if config.alpha == 0:
+        return (
+            f"{name} control"
+            if config.penalty == PENALTIES["high"]
+            else f"{name} control {config.penalty}"
+        )
     kept = next((kept for kept, pair in PENALTIES.items() if pair == config.penalty), None)
     return f"{name} {f'{kept}-order' if kept else config.penalty}"
 
 
 def other_rulings(config: Config) -> str:
     """What tells a run from the same model under the default rulings: ", batchnorm update"."""
-    keys = [key for key in ("cross_entropy", "batchnorm") if key in changed(config)]
-    return "".join(f", {key.replace('_', '-')} {getattr(config, key)}" for key in keys)
+    words = ""
+    if config.cross_entropy != "new":
+        words += f", cross-entropy {config.cross_entropy}"
+    if config.penalty and config.batchnorm != "clean":
+        words += f", batchnorm {config.batchnorm}"
+    return words
 
 
 def title(config: Config) -> str:

@@ -87,9 +87,10 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         flip=not options.no_flip,
     )
     # Settings that can have no effect stay at their defaults, so that they name no second run.
-    if options.penalty and options.alpha:
+    if options.penalty and (options.alpha or options.batchnorm == "update"):
         penalty = float(options.penalty[0]), float(options.penalty[1])
-        config = replace(config, penalty=penalty, alpha=options.alpha, batchnorm=options.batchnorm)
+        batchnorm = options.batchnorm or "clean"
+        config = replace(config, penalty=penalty, alpha=options.alpha, batchnorm=batchnorm)
     if options.learner == "finetune" or options.learner not in LEARNERS:
         config = replace(config, cross_entropy=options.cross_entropy)
     if config.epochs and options.learner not in ("dsal", *EXEMPLAR_FREE):  # no linear head learns
@@ -144,6 +145,8 @@ def _as_it_began(config: Config, stored: Config, options: Options) -> Config:
     """A folder of an earlier release keeps its head's decay, and its digest of a learner's code."""
     if options.head_decay is None:
         config = replace(config, head_decay=stored.head_decay)
+    if options.batchnorm is None and config.penalty and stored.batchnorm == "keep":
+        config = replace(config, batchnorm="keep")
     if options.learner not in LEARNERS and stored.source in own_learner.earlier(options.learner):
         config = replace(config, source=stored.source)
     return config

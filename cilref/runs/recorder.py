@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from cilref.config import LEARNERS, InputError, Probing, RunError, for_json
 from cilref.enumeration.calling import exact_mode
 from cilref.forgetting import forgetting_measure
 from cilref.runs import noise, readings
-from cilref.runs.images import Images
+from cilref.runs.images import DataImages, Images
 from cilref.runs.measuring import Foreign, LearnerMeasurer, Measurer
 from cilref.runs.probes import Probes, Tally, tensor
 from cilref.runs.progress import Progress
@@ -54,6 +55,7 @@ class Recorder:
         self._scores = torch.full((2, *[len(self._classes)] * 2), torch.nan, dtype=torch.float64)
         self._tally, self._done = Tally(Probes.of(run, saved.probing)), 0
         self._probes, self._next_publication = self._probes_after(0), 0.0
+        self._entropies: list[float] = []  # of each step's network, if there is a penalty
         self._measurer = self._measurer_for(saved.probing)
         pairs = noise.control_pairs(saved.probing, len(self._classes), both_ways)
         self._controls = [(self._measurer_for(other), each) for other, each in pairs.items()]
@@ -69,6 +71,9 @@ class Recorder:
         else:
             self._scores[:, :t, t - 1] = self._score(network, t)
         self._check_divergence(t)
+        if self._config.penalty and isinstance(self._images, DataImages):
+            with exact_mode(network):
+                self._entropies.append(self._images.penalty_entropy(network, t))
         self._publish_live()
         self._progress.log("step", step=t, just_learned=float(self._scores[0, t - 1, t - 1]))
         if not self._probing.probes:
@@ -123,6 +128,7 @@ class Recorder:
             seen_accuracy=for_json(overall),
             last_accuracy=for_json(overall[-1]),
             average_accuracy=for_json(overall.mean()),
+            penalty_entropy=for_json(fmean(self._entropies)) if self._entropies else None,
             **self._tally.by_order(),
         )
         if t == len(config.steps) and self._probing.precision == "float32":

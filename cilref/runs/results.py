@@ -102,6 +102,7 @@ class Results(Parts, Fall):
     seen_accuracy: Values | None = None
     last_accuracy: float | None = None
     average_accuracy: float | None = None
+    penalty_entropy: float | None = None  # Eq. 9 in eval mode ÷ its maximum, as a mean over steps
     strength: Values | None = None
     learned: Values | None = None
     rounding: Values | None = None
