@@ -25,6 +25,8 @@ from cilref.interactions import patch_variables
 CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _THREADS = 6  # at most, for streaming; each holds a batch of bytes
+Limits = tuple[int | None, int | None]  # the most training and test images to take of a class
+WHOLE: Limits = (None, None)
 
 
 class Samples(Protocol):
@@ -108,8 +110,24 @@ class Resident:
             yield augment.batch(images, augmentation).permute(0, 3, 1, 2)
 
 
-def in_memory(source: Source, classes: Sequence[str], size: int, device: torch.device) -> Data:
-    items = [source.items(name) for name in classes]
+def _items_used(source: Source, classes: Sequence[str], limits: Limits) -> list[list[Any]]:
+    """For each class, the training items and the test items that a run with these limits uses."""
+    return [[*map(_sampled, source.items(name), limits)] for name in classes]
+
+
+def _sampled(items: Sequence[Any], limit: int | None) -> Sequence[Any]:
+    """The items that `sample_by_class` takes, placed so that it gives them in the same order."""
+    if limit is None or limit >= len(items):
+        return items
+    (taken,) = sample_by_class(labels_for([len(items)]), range(1), limit)
+    (places,) = sample_by_class(labels_for([limit]), range(1), limit)
+    return [items[i] for i in taken[places.argsort()].tolist()]
+
+
+def in_memory(
+    source: Source, classes: Sequence[str], size: int, device: torch.device, limits: Limits = WHOLE
+) -> Data:
+    items = _items_used(source, classes, limits)
     if (needed := sum(len(a) + len(b) for a, b in items) * size * size * 3) > MAX_RESIDENT:
         raise InputError(
             f"{source.name} at {size} pixels takes {needed / 2**30:.1f} GiB, over the limit of "
@@ -200,9 +218,11 @@ class _OwnGenerator(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
 
 
-def streamed(source: Folder, classes: Sequence[str], size: int, device: torch.device) -> Data:
+def streamed(
+    source: Folder, classes: Sequence[str], size: int, device: torch.device, limits: Limits = WHOLE
+) -> Data:
     """Every image is decoded once here, so that a damaged one is found before training."""
-    items = [source.items(name) for name in classes]
+    items = _items_used(source, classes, limits)
     bits = min(source.bits(paths) for paths in chain(*items))
     totals, checksums = np.zeros((2, size, size, 3)), []
     for pair in items:

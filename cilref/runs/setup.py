@@ -12,7 +12,7 @@ from cilref.data.arrays import Ave
 from cilref.data.files import require
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
-from cilref.data.tensors import Data, in_memory, streamed
+from cilref.data.tensors import WHOLE, Data, Limits, in_memory, streamed
 from cilref.extensions import ave, exemplar_free, pretrained
 from cilref.learners import Learner
 from cilref.networks import resnet
@@ -64,7 +64,23 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
 
 
 def data(plan: Plan, on: torch.device) -> Data:
-    return _load(plan.source, plan.config.classes, plan.config.size, on)
+    """Of a folder, only the files that the run uses are decoded.
+
+    Earlier releases read them all. A run that began so has their fingerprint, and goes on so.
+    """
+    config, source = plan.config, plan.source
+    limits = WHOLE
+    if isinstance(source, Folder) and config.trained_here:
+        limits = config.per_class, config.test_per_class
+    found = _load(source, config.classes, config.size, limits, on)
+    if plan.run.has_begun() and not _began_on(found, plan):
+        whole = _load_whole(source, config.classes, config.size, on)
+        return whole if _began_on(whole, plan) else found
+    return found
+
+
+def _began_on(data: Data, plan: Plan) -> bool:
+    return plan.run.saved().fingerprint in (data.fingerprint, data.fingerprint.split()[0])
 
 
 def learner_class(plan: Plan) -> type[Learner]:
@@ -91,12 +107,19 @@ def stand_in(backbone: str) -> tuple[nn.Module, int]:
 
 
 @lru_cache(1)
-def _load(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> Data:
+def _load(
+    source: Source, classes: tuple[str, ...], size: int, limits: Limits, on: torch.device
+) -> Data:
     if isinstance(source, Ave):
         return ave.load(source, classes, on)
     if isinstance(source, Folder) and size >= LARGE_IMAGES:
-        return streamed(source, classes, size, on)
-    return in_memory(source, classes, size, on)
+        return streamed(source, classes, size, on, limits)
+    return in_memory(source, classes, size, on, limits)
+
+
+@lru_cache(1)
+def _load_whole(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> Data:
+    return _load.__wrapped__(source, classes, size, WHOLE, on)
 
 
 @cache
