@@ -3,6 +3,7 @@
 A section takes some models' pools. Where it sets one against the others, the first is the baseline.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from cilref import forgetting
 from cilref.config import for_json
 from cilref.reports import pooling
+from cilref.reports.likeness import run_names
 from cilref.reports.pooling import BANDS, Pool, chart, table
 from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table, run_label
-from cilref.reports.views import FORGOTTEN_SHARES, LOSSES, LOSSES_EXPLAINED
+from cilref.reports.views import FORGOTTEN_SHARES, LOSSES, LOSSES_EXPLAINED, measured_interactions
 from cilref.runs import readings
 from cilref.runs.probes import as_parts, tensor
 from cilref.runs.results import VIEWS
@@ -22,6 +24,7 @@ from cilref.splits import split_name
 
 Blocks = Iterator[Table | Chart]
 Section = Callable[[Sequence[Pool]], Blocks]
+_FLAGS = re.compile(r" \(--[^)]*\)")  # a stored note may name flags, and a tracker has none
 
 
 def comparison(runs: Sequence[Run]) -> Report:
@@ -29,7 +32,9 @@ def comparison(runs: Sequence[Run]) -> Report:
     pools, notes = pooling.pooled(runs)
     scored = [results for pool in pools for results in pool.results if results]
     base, several, measured = pools[0], len(pools) > 1, all(results.pairs for results in scored)
-    ended = all(results.finished and results.steps == scored[0].steps for results in scored)
+    done = scored[0].steps_done
+    ended = all(len(results.steps) == done for results in scored)
+    title = f"Compared with {base.name}" if several else base.name
 
     def blocks_of(sections: dict[Section, bool]) -> list[Table | Chart]:
         return [block for section in sections if sections[section] for block in section(pools)]
@@ -50,7 +55,7 @@ def comparison(runs: Sequence[Run]) -> Report:
             shares: measured,
             beyond_chance: measured,
             ratios: measured,
-            parts_of_delta_fm: several and ended,
+            parts_of_delta_fm: several,
             more_learning: several and all(results.learned for results in scored),
             sparsity: all(results.salient is not None for results in scored),
         }
@@ -60,7 +65,7 @@ def comparison(runs: Sequence[Run]) -> Report:
         notes.append("A model that learns less has less to lose: read FM beside just learned.")
     return Report(
         name="compare",
-        title=f"Compared with {base.name}" if several else base.name,
+        title=title if ended else f"{title}, after step {done}",
         data=scored[0].data,
         scale=" and ".join(sorted({results.scale for results in scored})),
         blocks=blocks,
@@ -79,8 +84,23 @@ def closing_notes(blocks: Sequence[Table | Chart], pools: Sequence[Pool]) -> lis
         notes.append(SEED_CONTROL)
     if any(block.topic == "among_old" for block in blocks):
         notes.append(LOSSES_EXPLAINED)
-    scored = [results for pool in pools for results in pool.results if results]
-    return notes + list(dict.fromkeys(note for results in scored for note in results.notes))
+    return notes + list(_notes_of_runs(pools))
+
+
+def _notes_of_runs(pools: Sequence[Pool]) -> Iterator[str]:
+    """Each begins with the runs that it is about, unless it is about all that were trained here."""
+    every = (each for pool in pools for each in zip(pool.runs, pool.results, strict=True))
+    scored = {run: results for run, results in every if results}
+    names = run_names([*scored])
+    trained_here = all(results.config.trained_here for results in scored.values())
+    for note in dict.fromkeys(note for results in scored.values() for note in results.notes):
+        about = [run for run, results in scored.items() if note in results.notes]
+        if trained_here and len(about) == len(scored):
+            yield note
+            continue
+        if all(scored[run].config.tracked for run in about):
+            note = _FLAGS.sub("", note)
+        yield f"{', '.join(names[run] for run in about)}: {note}"
 
 
 def accuracies(pools: Sequence[Pool]) -> Blocks:
@@ -161,7 +181,9 @@ def really_lost(pools: Sequence[Pool]) -> Blocks:
         yield chart(title, series, "among_old", [pool], unit=VIEWS["share"])
     if known:
         rows = [[pool.name, *map(pool.number, LOSSES.values())] for pool in pools]
-        yield table("What was lost, and what was outvoted", ["model", *LOSSES], rows, "among_old")
+        measured = measured_interactions(pools[0].probing)
+        title = f"What was lost, and what was outvoted, of {measured}"
+        yield table(title, ["model", *LOSSES], rows, "among_old")
 
 
 def less_forgetting(pools: Sequence[Pool], view: str = "mean") -> Blocks:
@@ -212,10 +234,8 @@ def sparsity(pools: Sequence[Pool]) -> Blocks:
 
 
 def fm_rise(base: Pool, pool: Pool) -> Tensor:
-    """ΔFM, which is undefined between runs that have not learned as many steps. -> [seeds]."""
-    rise = forgetting.delta_fm(base.number(lambda r: r.fm), pool.number(lambda r: r.fm))
-    steps = [each.number(lambda r: r.steps_done) for each in (base, pool)]
-    return rise.where(steps[0] == steps[1], torch.nan)
+    """ΔFM. -> [seeds]."""
+    return forgetting.delta_fm(base.number(lambda r: r.fm), pool.number(lambda r: r.fm))
 
 
 def ceiling(base: Pool) -> Tensor:
@@ -229,6 +249,7 @@ def best_and_final(pool: Pool) -> Tensor:
 
 
 def ratio(pool: Pool, view: str = "mean") -> Tensor:
+    """Forgotten ÷ preserved. Summing the means per subset, as claim 2 does, favours low orders."""
     forget, preserve, _ = pool.parts(view)
     return forget.sum(dim=1) / preserve.sum(dim=1)
 

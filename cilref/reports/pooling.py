@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import chain, combinations, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cilref.config import Config, InputError, Probing, for_json
-from cilref.forgetting import mean_over_steps
+from cilref.reports.likeness import Member, check_alike, cut_alike, run_names
 from cilref.reports.report import Chart, Table
 from cilref.reports.views import ROUNDING_LIMIT, order_marks, with_chance
 from cilref.runs import noise
 from cilref.runs.naming import distinct_names
-from cilref.runs.probes import Probes, as_parts, tensor
-from cilref.runs.results import Fall, Parts, Results, Values
-from cilref.runs.store import Identity, Run, differences
+from cilref.runs.probes import Probes, tensor
+from cilref.runs.results import Parts, Results, Values
+from cilref.runs.store import Identity, Run
 
 HOLDS, FAILS, OPEN = "holds", "does not hold", "inconclusive"
 BANDS = ("low", "middle", "high")
@@ -85,45 +85,100 @@ def pooled(runs: Sequence[Run]) -> tuple[list[Pool], list[str]]:
 
     If there is no such seed, each run stands alone.
     """
-    models: list[dict[int, Run]] = []  # by seed
-    for run in runs:
-        if (saved := run.saved()).config.trained_here and run.status() == "failed":
-            raise InputError(run.failure())
-        seed = saved.config.seed
-        alike = (m for m in models if seed not in m and _model(m[min(m)]) == _model(run))
-        if (model := next(alike, None)) is None:
-            models.append(model := {})
-        model[seed] = run
-    seeds = sorted(set.intersection(*map(set, models)))
-    groups = [[model[seed] for seed in seeds] for model in models]
-    notes = [seeds_note(seeds)]
-    if not seeds:
-        groups = [[run] for run in runs]
+    names = run_names(runs)
+    members = [_member(run, names[run]) for run in runs]
+    groups = _by_model(members)
+    is_paired = bool(groups[0])
+    if not is_paired:
+        groups = [[member] for member in members]
+    _check_groups(groups)
+    lacking = _outside(groups, members)
+    furthest = _furthest_seeds(groups)
+    behind = _outside(furthest, [*chain(*groups)])
+
+    notes = [seeds_note([member.saved.config.seed for member in furthest[0]])]
+    if not is_paired:
         notes = ["The runs are not paired, since no seed has a run of every model."]
-    if left := [run.folder.name for run in runs if not any(run in group for group in groups)]:
-        notes.append(f"Left out, since some model lacks their seed: {', '.join(left)}.")
+    if lacking:
+        notes.append(f"Left out, since some model lacks their seed: {lacking}.")
+    if behind:
+        notes.append(f"Left out, since a run of their seed has not come as far: {behind}.")
+    notes += _unfinished_note([*chain(*furthest)])
+    if len({tuple(member.saved.fingerprint.split()[:2]) for member in furthest[0]}) > 1:
+        notes.append("The seeds have other test images at each step, as under other class orders.")
+    return _pools(furthest), notes
 
-    scored = {run: with_chance(run, run.scored()) for group in groups for run in group}
-    for run in groups[0][1:]:
-        _check_comparable(groups[0][0], run, scored, paired=False)
-    for group in groups[1:]:
-        for base, run in zip(groups[0], group, strict=True):
-            _check_comparable(base, run, scored, paired=True)
-    longest = max(results.steps_done for results in scored.values())
-    if any(results.steps_done < longest or not results.finished for results in scored.values()):
-        done = [{(key, p.probes) for key, p in r.later_pairs.items()} for r in scored.values()]
-        shared = {key for key, _ in set.intersection(*done)}
-        scored = {run: _on_pairs(results, shared) for run, results in scored.items()}
-        notes.append(f"Some are unfinished: Eq. 5 is over the {len(shared)} step pairs they share.")
-    if len({tuple(run.saved().fingerprint.split()[:2]) for run in groups[0]}) > 1:  # of step 1
-        notes.append("The seeds differ in their test images too, as under other class orders.")
 
-    probing = min((results.probing for results in scored.values()), key=lambda each: each.orders)
-    names = distinct_names([(group[0].saved(), group[0].folder) for group in groups])
+def _member(run: Run, name: str) -> Member:
+    saved = run.saved()
+    if saved.config.trained_here and run.status() == "failed":
+        raise InputError(f"{run.failure(name)} Run it again, or leave it out.")
+    return Member(name, run, saved, with_chance(run, run.scored()))
+
+
+def _by_model(members: Sequence[Member]) -> list[list[Member]]:
+    """For each model, its runs of the seeds that every model has."""
+    models: list[dict[int, Member]] = []  # by seed
+    for member in members:
+        seed = member.saved.config.seed
+        alike = [m for m in models if seed not in m and _model(m[min(m)]) == _model(member)]
+        if alike:
+            alike[0][seed] = member
+        else:
+            models.append({seed: member})
+    seeds = sorted(set.intersection(*map(set, models)))
+    return [[model[seed] for seed in seeds] for model in models]
+
+
+def _model(member: Member) -> Identity:
+    """What a model's seeds have in common. `check_alike` sees to the data and the steps."""
+    return member.saved.identity("seed", "class order", "data", "steps")
+
+
+def _check_groups(groups: Sequence[Sequence[Member]]) -> None:
+    for one, other in combinations(groups[0], 2):
+        check_alike(one, other, paired=False)
+    for same_seed in zip(*groups, strict=True):
+        for one, other in combinations(same_seed, 2):
+            check_alike(one, other, paired=True)
+
+
+def _furthest_seeds(groups: Sequence[Sequence[Member]]) -> list[list[Member]]:
+    """A seed has come as far as its slowest model. Those that lag behind the others go."""
+    seeds = zip(*groups, strict=True)
+    reached = [min(member.progress for member in same_seed) for same_seed in seeds]
+    kept = [i for i, progress in enumerate(reached) if progress == max(reached)]
+    return [[group[i] for i in kept] for group in groups]
+
+
+def _outside(groups: Sequence[Sequence[Member]], members: Sequence[Member]) -> str:
+    """The names of the members that are in no group."""
+    inside = set(chain(*groups))
+    return ", ".join(member.name for member in members if member not in inside)
+
+
+def _unfinished_note(members: Sequence[Member]) -> list[str]:
+    longest = max(len(member.results.steps) for member in members)
+    unfinished = [member.name for member in members if member.progress < (longest, True)]
+    if not unfinished:
+        return []
+    steps = min(member.results.steps_done for member in members)
     return [
-        Pool(name, scored[group[0]].config, probing, group, [scored[run] for run in group])
-        for name, group in zip(names, groups, strict=True)
-    ], notes
+        f"Unfinished: {', '.join(unfinished)}. So every run is shown as it was after step {steps} "
+        f"of {longest}, on the probes that all of them have measured."
+    ]
+
+
+def _pools(groups: Sequence[Sequence[Member]]) -> list[Pool]:
+    members = [*chain(*groups)]
+    results = dict(zip(members, cut_alike(members), strict=True))
+    probing = min((each.probing for each in results.values()), key=lambda each: each.orders)
+    names = distinct_names([(group[0].saved, group[0].run.folder) for group in groups])
+    pools = []
+    for name, group in zip(names, groups, strict=True):
+        runs = [member.run for member in group]
+        pools.append(Pool(name, group[0].saved.config, probing, runs, [results[m] for m in group]))
+    return pools
 
 
 def seeds_note(seeds: Sequence[int]) -> str:
@@ -133,54 +188,6 @@ def seeds_note(seeds: Sequence[int]) -> str:
         f"Values are the mean of seeds {', '.join(map(str, seeds))} ± its 95% interval. "
         "A difference is between runs of the same seed."
     )
-
-
-def _model(run: Run) -> Identity:
-    """What a model's seeds have in common. `_check_comparable` sees to the data and the steps."""
-    return run.saved().identity("seed", "class order", "data", "steps")
-
-
-def _check_comparable(one: Run, other: Run, scored: Mapping[Run, Results], paired: bool) -> None:
-    """Paired runs must be measured on the same images. Seeds may have their own class orders."""
-    a, b = scored[one], scored[other]
-    images, other_images = one.saved().fingerprint.split(), other.saved().fingerprint.split()
-
-    def differ(first: Sequence[object], second: Sequence[object]) -> bool:
-        """A tracked run lists only its steps so far. Its fingerprint has a word for each step."""
-        shared = min(len(first), len(second)) if a.config.tracked else None
-        return first[:shared] != second[:shared]
-
-    reordered = differ(a.config.labels or a.config.classes, b.config.labels or b.config.classes)
-    if a.config.tracked and not paired:
-        # A loop may number its classes in learning order, so another order shows only as other
-        # images. The fingerprint's first word is the baseline's.
-        images, other_images = images[:1], other_images[:1]
-    alike = replace(a.probing, precision=b.probing.precision, max_order=b.probing.max_order)
-
-    if a.config.data != b.config.data and images != other_images:
-        reason = f"data: {a.config.data} against {b.config.data}"
-    elif differ(a.steps, b.steps):
-        reason = "split: " + " against ".join("+".join(map(str, r.steps)) for r in (a, b))
-    elif reordered and paired:
-        reason = "class order. Give each order a seed of its own, the same for every model"
-    elif differ(images, other_images) and (a.config.tracked or not reordered):
-        reason = "data: other images, another size or preprocessing, or another baseline"
-    elif alike != b.probing:
-        reason = f"how they are probed: {differences(vars(alike), vars(b.probing))}"
-    else:
-        return
-    raise InputError(f"{one.folder.name} and {other.folder.name} differ in {reason}")
-
-
-def _on_pairs(results: Results, shared: set[tuple[int, int]]) -> Results:
-    """With Eq. 5 over these step pairs only."""
-    if shared == results.later_pairs.keys():
-        return results
-    kept = [pair for pair in results.pairs if pair.t <= pair.k or (pair.k, pair.t) in shared]
-    undefined, pairs = [None] * results.probing.orders, results.later_pairs
-    each = {key: tensor([p or undefined for p in pairs[key].view("mean")]) for key in shared}
-    parts = as_parts(mean_over_steps(each), len(results.probing.patches)) if each else Parts()
-    return replace(results, **vars(parts), **vars(Fall()), pairs=kept)
 
 
 def chart(

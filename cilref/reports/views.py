@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import comb
 from typing import Any
 
-from cilref.config import InputError
+from cilref.config import InputError, Probing
 from cilref.reports.report import ACCURACIES, Chart, Report, Table
 from cilref.runs.naming import model_name, title
 from cilref.runs.results import VIEWS, Pair, Parts, Results, Values
@@ -19,9 +20,11 @@ FORGOTTEN_SHARES: dict[str, Callable[[Results | Pair], Values | None]] = {
     "all classes (Eq. 5)": lambda r: r.forget_share,
     "old classes only": lambda r: _shares(r.forget_among_old, r.preserve_among_old),
 }
-LOSSES: dict[str, Callable[[Results | Pair], float | None]] = {
-    "forgotten share": lambda r: _share_of_sums(r.forget, r.preserve),
-    "among old classes": lambda r: _share_of_sums(r.forget_among_old, r.preserve_among_old),
+LOSSES: dict[str, Callable[[Results], float | None]] = {
+    "forgotten share": lambda r: _share_of_all(r.forget, r.preserve, r.probing),
+    "among old classes": lambda r: _share_of_all(
+        r.forget_among_old, r.preserve_among_old, r.probing
+    ),
     "fall in log-odds": lambda r: r.fall,
     "fall of I(∅)": lambda r: r.fall_of_empty,
 }
@@ -153,13 +156,21 @@ def outcome(results: Results) -> str:
 
 def among_old_sentence(results: Results, pair: tuple[int, int] | None = None) -> str:
     parts = results.later_pairs[pair] if pair else results
-    overall, among_old = LOSSES["forgotten share"](parts), LOSSES["among old classes"](parts)
+    probing = results.probing
+    overall = _share_of_all(parts.forget, parts.preserve, probing)
+    among_old = _share_of_all(parts.forget_among_old, parts.preserve_among_old, probing)
     if overall is None or among_old is None:
         return ""
     return (
-        f"{overall:.0%} of the measured strength is forgotten, and {among_old:.0%} when the new "
-        "classes may not compete with the old."
+        f"{overall:.0%} of the strength of {measured_interactions(probing)} is forgotten, and "
+        f"{among_old:.0%} when the new classes may not compete with the old."
     )
+
+
+def measured_interactions(probing: Probing) -> str:
+    if probing.max_order:
+        return f"the interactions up to order {probing.max_order}"
+    return "all interactions"
 
 
 def fall_sentence(results: Results, pair: tuple[int, int] | None = None) -> str:
@@ -192,9 +203,18 @@ def _steps(pair: tuple[int, int] | None) -> str:
 
 def _shares(forget: Values | None, preserve: Values | None) -> Values | None:
     pairs = zip(forget or (), preserve or (), strict=True)
-    return [_share_of_sums([lost], [kept]) for lost, kept in pairs] or None
+    return [_share(lost or 0, kept or 0) for lost, kept in pairs] or None
 
 
-def _share_of_sums(forget: Values | None, preserve: Values | None) -> float | None:
-    lost, kept = (sum(filter(None, values or ())) for values in (forget, preserve))
+def _share_of_all(forget: Values | None, preserve: Values | None, probing: Probing) -> float | None:
+    """The forgotten share of the summed strength, in which every subset counts once."""
+
+    def total(means: Values | None) -> float:
+        n = len(probing.patches)
+        return sum(comb(n, m) * (mean or 0) for m, mean in enumerate(means or (), 1))
+
+    return _share(total(forget), total(preserve))
+
+
+def _share(lost: float, kept: float) -> float | None:
     return lost / (lost + kept) if lost + kept else None

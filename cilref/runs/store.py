@@ -48,6 +48,7 @@ class Saved:
     probing: Probing
     options: Options
     fingerprint: str
+    test_images: str = ""  # of a tracked run: a digest of them all, whatever their labels
 
     @property
     def scale(self) -> str:
@@ -82,7 +83,8 @@ class Run:
             )
         try:
             config, probing = Config(**raw["training"]), Probing(**raw["probing"])
-            return Saved(config, probing, Options(**raw["options"]), raw["fingerprint"])
+            options = Options(**raw["options"])
+            return Saved(config, probing, options, raw["fingerprint"], raw.get("test_images", ""))
         except (KeyError, TypeError, InputError) as error:
             raise InputError(f"{self.folder / 'config.json'} is not a run's: {error}") from error
 
@@ -93,6 +95,7 @@ class Run:
             "probing": asdict(saved.probing),
             "options": changed(saved.options),
             "fingerprint": saved.fingerprint,
+            "test_images": saved.test_images,
             "rulings": _RULINGS,
         }
         write_json(self.folder / "config.json", content)
@@ -166,7 +169,7 @@ class Run:
     def scored(self) -> Results:
         if results := self.results():
             return results
-        raise InputError(f"{self.folder.name} has no results yet")
+        raise InputError(f"{self.folder} has no results yet: let it learn its first step")
 
     def earlier_results(self) -> Results | None:
         with suppress(InputError):  # damaged results are made again from the checkpoints
@@ -257,10 +260,10 @@ class Run:
         except OSError:  # a read-only copy
             return "stopped"
 
-    def failure(self) -> str:
+    def failure(self, name: str = "") -> str:
         causes = [event["cause"] for event in self.events()[0] if event["event"] == "failed"]
         cause = causes[-1] if causes else "it was stopped"
-        return f"{self.folder.name} failed, so it has no results: {cause}."
+        return f"{name or self.folder.name} failed, so it has no results: {cause}."
 
     @contextmanager
     def writing(self, patience: float) -> Iterator[None]:

@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, results
+from conftest import ROOT, results, write_npz
 from torch import nn
 
 import cilref
 from cilref.config import InputError
+from cilref.forgetting import forgotten_and_preserved
 from cilref.reports.comparing import comparison
 from cilref.reports.views import outcome, run_report
+from cilref.runs.probes import Probes
 from cilref.runs.store import Run
 
 T_OF_TWO_SEEDS = 12.706
@@ -32,14 +34,17 @@ def block(report, start):
     return next(block for block in report.blocks if block.title.startswith(start))
 
 
-def track(name, seed, order=0, steps=2, **options):
+def track(name, seed, order=0, steps=2, data=0, side=8, folder=None, **options):
     """As in PyCIL, labels count the classes in learning order, so only images tell the order."""
-    x = torch.randn(12, 1, 8, 8, generator=torch.Generator().manual_seed(order))
-    y, folder = torch.arange(12) // 2, f"{name}{seed}"
+    x = torch.randn(6, 2, 1, side, side, generator=torch.Generator().manual_seed(data))
+    x = torch.cat([x[:4].roll(order, dims=0), x[4:]]).flatten(0, 1)
+    y, folder = torch.arange(12) // 2, folder or f"{name}{seed}"
     options = {"probes": 2, "patches": [0, 1, 2, 3]} | options
     with cilref.Tracker(folder, name=name, seed=seed, **options) as tracker:
         for t in range(1, steps + 1):
-            model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.Tanh(), nn.Linear(8, 2 * t))
+            torch.manual_seed(ord(name[0]) + 10 * seed + t)
+            layers = nn.Linear(side**2, 8), nn.Tanh(), nn.Linear(8, 2 * t)
+            model = nn.Sequential(nn.Flatten(), *layers)
             tracker.add(model, (x[: 4 * t], y[: 4 * t]))
     return results(folder)
 
@@ -115,13 +120,87 @@ def test_runs_of_one_seed_must_be_measured_alike(other, reason):
         compared("a1", "b1")
 
 
-def test_a_run_under_way_is_compared_on_the_steps_it_has():
-    whole, begun = track("whole", 1, steps=3), track("begun", 1)
-    report = compared("whole1", "begun1")
-    first = next(pair for pair in whole["pairs"] if (pair["k"], pair["t"]) == (1, 2))
-    less = np.subtract(first["forget"], begun["forget"])
-    assert block(report, "ΔI_forget").series["begun"] == pytest.approx(less)
-    assert report.blocks[0].rows[1][-1] is None and "1 step pairs" in report.notes[1]
+def numbers(report):
+    return [getattr(each, "rows", None) or each.series for each in report.blocks]
+
+
+def test_an_unfinished_model_is_set_against_the_baseline_as_that_was_at_the_same_step():
+    track("base", 1, steps=3), track("base", 1, folder="early"), track("mine", 1)
+    report = compared("base1", "mine1")
+    assert numbers(report) == numbers(compared("early", "mine1"))[:-2]  # all but Figure 8
+    assert report.title.endswith("after step 2") and "Unfinished: mine1." in report.notes[1]
+
+
+def test_a_stopped_run_is_compared_on_the_steps_it_has(train, cli):
+    train("base", "--split", "4+2+2", "--probes", 0)
+    train("mine", "--split", "4+2+2", "--probes", 0, "--learner", "lwf")
+    Path("mine/step-3.pt").unlink()
+    mine = Run(Path("mine"))
+    mine.publish(replace(mine.scored(), finished=False, steps_done=2, fm=0.25))
+    accuracy = results("base")["accuracy"]
+    base, other = compared("base", "mine").blocks[0].rows
+    assert base[4] == pytest.approx(accuracy[0][0] - accuracy[0][1])
+    assert base[2] == results("base")["seen_accuracy"][1]
+    assert other[-1] == pytest.approx(0.25 - base[4])
+
+
+def test_a_seed_that_lags_behind_is_left_out_for_every_model():
+    track("a", 1, steps=3), track("b", 1, steps=3), track("a", 2, steps=3), track("b", 2)
+    report = compared("a1", "a2", "b1", "b2")
+    assert numbers(report) == numbers(compared("a1", "b1")) and report.seeds == [1]
+    assert "has not come as far: a2, b2." in report.notes[1]
+
+
+def test_trained_seeds_on_other_data_of_the_same_name_are_refused(train, cli):
+    for seed, each, order in (1, 12, "0123"), (2, 13, "3210"), (3, 12, "4567"):
+        Path(f"data{seed}").mkdir()
+        data = write_npz(Path(f"data{seed}/d.npz"), each=each)
+        flags = "--data", data, "--seed", seed, "--split", "2+2", "--class-order", *order
+        train(f"{seed}/run", *flags)
+    for other in "2/run", "3/run":
+        said = cli("compare", "1/run", other, code=2)
+        assert f"{Path('1/run').resolve()} and {Path(other).resolve()} differ in data" in said
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"side": 16}),
+        ({"classes": [*"abcd"]}, {"classes": [*"wxyz"], "data": 1}),
+        ({"classes": [*"abcd"]}, {"classes": [*"abcd"], "data": 1}),
+    ],
+)
+def test_tracked_seeds_on_other_data_are_refused(first, second):
+    track("a", 1, **first), track("a", 2, **second)
+    with pytest.raises(InputError, match="a1 and a2 differ in data"):
+        compared("a1", "a2")
+
+
+def test_tracked_seeds_with_another_digest_of_all_their_test_images_are_refused():
+    for seed, images in (1, "these"), (2, "these"), (3, "those"):
+        track("a", seed, order=seed)
+        run = Run(Path(f"a{seed}"))
+        run.save(replace(run.saved(), test_images=images))
+    assert compared("a1", "a2").seeds == [1, 2]
+    with pytest.raises(InputError, match="a1 and a3 differ in data"):
+        compared("a1", "a2", "a3")
+
+
+def test_a_warning_names_its_run_and_no_flag_that_a_tracker_lacks():
+    track("a", 1), track("b", 1)
+    for folder, notes in ("a1", []), ("b1", ["Check the images (--size, --mean)."]):
+        run = Run(Path(folder))
+        run.publish(replace(run.scored(), notes=notes))
+    assert compared("a1", "b1").notes[-1] == "b1: Check the images."
+
+
+def test_the_forgotten_share_counts_every_interaction_once(train):
+    said = train("run", "--split", "2+2")
+    store = Probes.of(Run(Path("run")), cilref.load("run").probing)
+    before, after = (next(store.effects(1, t, 2))[:, 1:] for t in (1, 2))
+    share = forgotten_and_preserved(before, after)[0].sum() / before.abs().sum()
+    assert f"{share:.0%} of the strength of all interactions is forgotten" in said
+    assert block(compared("run"), "What was lost").rows[0][1] == pytest.approx(float(share))
 
 
 def recorded(folder, pattern, **changes):
@@ -145,7 +224,7 @@ def test_what_was_lost_stands_beside_the_papers_measure():
         "new", "learners/*_der_*seed1*", fall=2.0, fall_of_empty=-0.5, **parts, **among_old
     )
     notes = " ".join(run_report(run).notes)
-    assert "75% of the measured strength is forgotten, and 25% when" in notes
+    assert "75% of the strength of all interactions is forgotten, and 25% when" in notes
     assert "The log-odds fell by 2.00. I(∅), which Eq. 5 leaves out, rose by 0.50." in notes
     old = recorded("old", "learners/*_finetune_*seed1*")
     assert "log-odds" not in " ".join(run_report(old).notes)
@@ -168,6 +247,8 @@ def test_orders_left_out_are_shown_as_not_measured(train, cli):
     saved = json.loads(next(Path().glob("compare*.json")).read_text())["blocks"]
     less = next(b for b in saved if b["title"].startswith("ΔI_forget"))
     assert [*less["series"].values()] == [pytest.approx([0, 0], abs=1e-4)]
+    lost = next(b for b in saved if b["title"].endswith("interactions up to order 2"))
+    assert lost["rows"][0][1:] == pytest.approx(lost["rows"][1][1:], abs=1e-3)
     assert {row[-1] for b in saved if "low orders" in b["title"] for row in b["rows"]} == {
         "not measured"
     }

@@ -1,0 +1,184 @@
+"""Which runs may share a mean or a column, and how to cut their results to what they all have."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from cilref.config import InputError, Probing, for_json
+from cilref.forgetting import forgetting_measure
+from cilref.runs.probes import Probes, Tally, tensor
+from cilref.runs.results import Fall, Parts, Results
+from cilref.runs.store import Run, Saved, differences
+
+
+@dataclass(eq=False)
+class Member:
+    """A run that takes part in a comparison."""
+
+    name: str
+    run: Run
+    saved: Saved
+    results: Results
+
+    @property
+    def progress(self) -> tuple[int, bool]:
+        """How many steps it has learned, and whether it has measured them all."""
+        return self.results.steps_done, self.results.finished or self.saved.config.tracked
+
+
+def run_names(runs: Sequence[Run]) -> dict[Run, str]:
+    """The name of each run's folder or, if another folder has that name too, its whole path."""
+    names = [run.folder.name for run in set(runs)]
+    return {
+        run: run.folder.name if names.count(run.folder.name) == 1 else str(run.folder)
+        for run in runs
+    }
+
+
+def check_alike(one: Member, other: Member, paired: bool) -> None:
+    """Paired runs must be measured on the same images. Seeds may have their own class orders."""
+    a, b = one.results, other.results
+    if a.config.tracked != b.config.tracked:
+        reason = "how they were recorded, since only one is a tracker's. Track both, or neither"
+    elif not _agree(a.steps, b.steps, a.config.tracked):
+        splits = " against ".join("+".join(map(str, each.steps)) for each in (a, b))
+        reason = f"split: {splits}. Compare runs that have the same steps"
+    elif paired and _is_reordered(a, b):
+        reason = "class order. Give each order a seed of its own, the same for every model"
+    elif data := _other_data(one, other, paired):
+        reason = f"data: {data}. Compare the runs of one data set at a time"
+    elif probing := differences(_probed(a.probing), _probed(b.probing)):
+        reason = f"how they are probed: {probing}. Measure both in the same way"
+    else:
+        return
+    raise InputError(f"{one.name} and {other.name} differ in {reason}")
+
+
+def _agree(first: Sequence[object], second: Sequence[object], tracked: bool) -> bool:
+    """A tracked run lists only its steps so far."""
+    shared = min(len(first), len(second)) if tracked else None
+    return first[:shared] == second[:shared]
+
+
+def _is_reordered(a: Results, b: Results) -> bool:
+    same_labels = _agree(a.config.labels or (), b.config.labels or (), a.config.tracked)
+    return not same_labels if a.config.tracked else a.config.classes != b.config.classes
+
+
+def _probed(probing: Probing) -> dict[str, Any]:
+    """The settings that decide what is measured. Precision and the highest order do not."""
+    return {
+        "probes": probing.probes,
+        "probe seed": probing.seed,
+        "patches": probing.patches,
+        "probe images": probing.images,
+        "other cells": probing.other_cells,
+    }
+
+
+def _other_data(one: Member, other: Member, paired: bool) -> str:
+    """How their data differs, in words. It is empty if the data is the same."""
+    a, b = one.saved.config, other.saved.config
+    if a.test_per_class != b.test_per_class:
+        counts = (each.test_per_class or "all" for each in (a, b))
+        return "{} against {} test images of each class".format(*counts)
+    if _agree(one.saved.fingerprint.split(), other.saved.fingerprint.split(), a.tracked):
+        return ""
+    if a.data != b.data:
+        return f"{a.data} against {b.data}"
+    if paired or not _is_another_order(one, other):
+        return "other images, another size or preprocessing, or another baseline"
+    return ""
+
+
+def _is_another_order(one: Member, other: Member) -> bool:
+    """Do two fingerprints differ only because the same classes were learned in another order?"""
+    a, b = one.saved.config, other.saved.config
+    if a.steps == b.steps and set(a.classes) != set(b.classes):
+        return False
+    if a.tracked:
+        return _is_another_tracked_order(one, other)
+    if a.classes == b.classes or a.size != b.size:
+        return False
+    if baselines := _baselines(one, other):  # the mean training image is the same in any order
+        return baselines[0].shape == baselines[1].shape and torch.allclose(*baselines, atol=1e-4)
+    return one.saved.options.data == other.saved.options.data
+
+
+def _is_another_tracked_order(one: Member, other: Member) -> bool:
+    """A loop may number its classes as it learns them, so that only the images show the order."""
+    a, b = one.saved, other.saved
+    if a.fingerprint.split()[0] != b.fingerprint.split()[0]:  # the first word is the baseline's
+        return False
+    if len({baseline.shape for baseline in _baselines(one, other)}) > 1:
+        return False
+    if a.test_images and b.test_images and a.config.steps == b.config.steps:
+        return a.test_images == b.test_images
+    numbered = a.config.classes == tuple(map(str, range(len(a.config.classes))))
+    return numbered or not _agree(a.config.classes, b.config.classes, tracked=True)
+
+
+def _baselines(*members: Member) -> list[torch.Tensor]:
+    """What a masked patch takes in each run. It is empty if one of them has no probes."""
+    with suppress(InputError):
+        return [Probes.of(each.run, each.results.probing).baseline() for each in members]
+    return []
+
+
+def cut_alike(members: Sequence[Member]) -> list[Results]:
+    """Each run's results, over only the steps, probes and orders that all the runs have."""
+    every = [member.results for member in members]
+    if len({member.progress for member in members}) > 1 or not members[0].progress[1]:
+        steps = min(results.steps_done for results in every)
+        pairs = [{(p.k, p.t, p.probes) for p in results.pairs} for results in every]
+        every = [_on_pairs(member, pairs) for member in members]
+        every = [_after_step(results, steps) for results in every]
+    orders = min(results.probing.orders for results in every)
+    return [_to_order(results, orders) for results in every]
+
+
+def _after_step(results: Results, t: int) -> Results:
+    """With the accuracies and FM that the run had after step t."""
+    if results.steps_done == t:
+        return results
+    accuracy = [row[:t] for row in results.accuracy[:t]]
+    within = [row[:t] for row in results.within_step_accuracy[:t]]
+    seen = (results.seen_accuracy or [None] * t)[:t]
+    return replace(
+        results,
+        finished=False,
+        steps_done=t,
+        accuracy=accuracy,
+        within_step_accuracy=within,
+        fm=for_json(forgetting_measure(tensor(accuracy))),
+        fm_within_step=for_json(forgetting_measure(tensor(within or [[None]]))),
+        just_learned=for_json(tensor(accuracy).diagonal().mean()),
+        seen_accuracy=seen,
+        last_accuracy=seen[-1],
+        average_accuracy=for_json(tensor(seen).mean()),
+    )
+
+
+def _on_pairs(member: Member, of_each_run: Sequence[set[tuple[int, int, int]]]) -> Results:
+    """With the interactions of only those (k, t, number of probes) that every run has."""
+    results = member.results
+    kept = [p for p in results.pairs if all((p.k, p.t, p.probes) in own for own in of_each_run)]
+    if kept == results.pairs:
+        return results
+    store = Probes.of(member.run, results.probing)
+    tally = Tally(store)
+    # Results hold all of Eq. 4. The other pairs need the saved outputs, which a copy may lack.
+    tally.take(pair for pair in kept if pair.k < pair.t or store.has(pair.k, 0, pair.t))
+    undefined = dict.fromkeys(["strength", "learned", "salient", "matching_error"])
+    return replace(results, **vars(Parts()) | vars(Fall()) | undefined | tally.by_order())
+
+
+def _to_order(results: Results, highest: int) -> Results:
+    """Without the higher orders, so that a sum over the orders means the same in every run."""
+    by_order = [*vars(Parts()), "forget_among_old", "preserve_among_old"]
+    known = {name: values for name in by_order if (values := getattr(results, name))}
+    cut: dict[str, Any] = {name: values[:highest] for name, values in known.items()}
+    return replace(results, **cut)
