@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -283,6 +284,7 @@ class Probing:
     other_cells: str = "visible"
     precision: str = "float32"
     max_order: int | None = None  # None measures all orders
+    classes_drawn_from: int | None = None  # the seed draws among a step's classes, if this many
 
     def __post_init__(self) -> None:
         _freeze_lists(self)
@@ -293,6 +295,11 @@ class Probing:
     def orders(self) -> int:
         """Orders 1 to this one are measured."""
         return self.max_order or len(self.patches)
+
+    def for_steps(self, steps: Sequence[int]) -> "Probing":
+        """The same, with the classes drawn in each step that has more classes than probes."""
+        larger = [classes for classes in steps if 0 < self.probes < classes]
+        return replace(self, classes_drawn_from=min(larger, default=None))
 
 
 @dataclass(frozen=True)

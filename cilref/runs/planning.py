@@ -111,9 +111,11 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         max_order=options.max_order,
     )
     config, probing = source.settings(options, config, probing)
+    probing = probing.for_steps(config.steps)
     run = Run(folder) if folder else _find(config, under)
     with suppress(InputError):  # it holds no run yet
         config = _as_it_began(config, run.saved().config, options)
+        probing = run.saved().continued(config, probing)
     return Plan(_from_anywhere(options), source, config, probing, run)
 
 

@@ -54,6 +54,20 @@ class Saved:
     def scale(self) -> str:
         return self.options.scale if self.config.trained_here else "external"
 
+    def continued(self, config: Config, probing: Probing) -> Probing:
+        """The probing with which `config` is measured in this folder.
+
+        Up to release 0.3, a step with more classes than probes measured its first classes. A run
+        that began so keeps those probes, until it is given another probe seed or other images.
+        """
+        own = self.probing
+        took_first_classes = own != own.for_steps(self.config.steps)
+        is_this_run = config.in_effect() == self.config.in_effect()
+        same_images = (probing.seed, probing.images) == (own.seed, own.images)
+        if took_first_classes and is_this_run and same_images:
+            return replace(probing, classes_drawn_from=None)
+        return probing.for_steps(config.steps)
+
     def identity(self, *ignored: str) -> Identity:
         """What makes it the run that it is: the settings that have an effect, the digest of the
         user's code or weights, and that of the data's content. The data's path is no part of it.
@@ -211,6 +225,8 @@ class Run:
 
     def probes(self, probing: Probing) -> Path:
         """More probes extend fewer, so their count is no part of the name."""
+        if probing.classes_drawn_from and self.has_begun() and self.saved().config.tracked:
+            probing = replace(probing, classes_drawn_from=None)  # a later step may change it
         return self.folder / f"probes-{digest(changed(replace(probing, probes=0)))[:8]}"
 
     def log(self, event: str, **fields: Any) -> _Json:
