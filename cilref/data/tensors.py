@@ -89,10 +89,17 @@ def sample_by_class(labels: Tensor, classes: range, each: int | None) -> list[Te
     return [m[np.random.RandomState(0).permutation(len(m))[:each]] for m in members]
 
 
-def draw_probes(by_class: Sequence[Tensor], count: int, seed: int = 0) -> Tensor:
-    """The indices of a step's probes. Its classes take turns, so any first few are balanced too."""
+def draw_probes(
+    by_class: Sequence[Tensor], count: int, seed: int = 0, classes_drawn_from: int | None = None
+) -> Tensor:
+    """The indices of a step's probes. Its classes take turns, so any first few are balanced too.
+
+    In a step of `classes_drawn_from` classes or more, the seed also draws the order of the turns.
+    """
     if seed:
         by_class = [m[np.random.RandomState(seed).permutation(len(m))] for m in by_class]
+    if classes_drawn_from and len(by_class) >= classes_drawn_from:
+        by_class = [by_class[c] for c in np.random.RandomState(seed).permutation(len(by_class))]
     in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in by_class)))
     return torch.tensor([index for index in in_turn if index is not None][:count])
 

@@ -148,7 +148,10 @@ def prepare(
     config = replace(plan.config, source=source)
     run = Run(out or RUNS / naming.folder_name(config))
     run.check(config, data.fingerprint)
-    return replace(analysis, plan=replace(plan, config=config, run=run))
+    probing = plan.probing.for_steps(config.steps)
+    if run.has_begun():
+        probing = run.saved().continued(config, probing)
+    return replace(analysis, plan=replace(plan, config=config, probing=probing, run=run))
 
 
 def _try(network: Foreign, data: Data, t: int) -> str:

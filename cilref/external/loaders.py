@@ -77,11 +77,12 @@ class Scored:
         """Of the images of these classes, whatever their order and whatever lies between them."""
         return digest([[label, self._of_class(label)] for label in labels])
 
-    def probes(self, labels: Sequence[int], count: int, seed: int) -> list[tuple[Tensor, int]]:
-        """`count` (image, label) pairs of these classes, for which the data is read again."""
+    def probes(self, labels: Sequence[int], probing: Probing) -> list[tuple[Tensor, int]]:
+        """The (image, label) pairs of these classes, for which the data is read again."""
         members = [(name, label) for label in labels for name in self._of_class(label)]
         by_class = torch.arange(len(members)).split([int(self.rows([c]).sum()) for c in labels])
-        chosen = [members[i] for i in draw_probes(by_class, count, seed).tolist()]
+        drawn = draw_probes(by_class, probing.probes, probing.seed, probing.classes_drawn_from)
+        chosen = [members[i] for i in drawn.tolist()]
         wanted, images = dict(chosen), chain.from_iterable(x for x, _ in _batches(self.data))
         found = {name: x.clone() for x in images if (name := _name(x)) in wanted}
         if len(found) < len(wanted):
@@ -136,7 +137,7 @@ class LoaderImages:
         try:
             stored = [self.store.probe(k, i) for i in range(count)]
         except InputError:
-            for x, label in found.probes(own, count, probing.seed):
+            for x, label in found.probes(own, probing):
                 saved = {"image": found.picture(x, own), "input": x}
                 yield Probe(x, labels_of(self.steps).index(label), saved)
         else:

@@ -85,7 +85,7 @@ class DataImages:
         data, samples = self.data, getattr(self.data, probing.images)
         each = self.config.per_class if probing.images == "train" else None
         by_class = sample_by_class(samples.labels, self._classes[k - 1], each)
-        indices = draw_probes(by_class, probing.probes, probing.seed)
+        indices = draw_probes(by_class, probing.probes, probing.seed, probing.classes_drawn_from)
         for index, (x,) in zip(indices, samples.load(indices.split(1), "none"), strict=True):
             yield Probe(data.normalise(x), int(samples.labels[index]), {"image": data.picture(x)})
 

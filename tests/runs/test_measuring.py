@@ -1,11 +1,12 @@
 """From checkpoints to results.json."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import results
+from conftest import ROOT, results
 from rebuilding import networks
 
 import cilref
@@ -29,7 +30,7 @@ def test_results_equal_the_equations_applied_by_hand(learner, train):
             probe = np.load(next(Path("run").glob(f"probes-*/step-{k}/{i}.npz")))
             image = data.normalise(torch.from_numpy(probe["image"]).permute(2, 0, 1))
             patches, label = found["probing"]["patches"], int(probe["label"])
-            assert label == [0, 4, 6][k - 1] + i
+            assert label in [range(4), range(4, 6), range(6, 8)][k - 1]
             rows.append(
                 cilref.extract_interactions(net.double(), image, label, patches, data.baseline)
             )
@@ -116,6 +117,37 @@ def test_other_probes_measure_again_and_never_retrain(change, train):
     assert [f.stat().st_mtime_ns for f in sorted(Path("run").glob("*.pt"))] == stamps
     train("run", "--probes", 0)
     assert results("run") == results("fresh")
+
+
+def probed_classes(folder, k=1):
+    found = cilref.load(folder)
+    step = Run(Path(folder)).probes(found.probing) / f"step-{k}"
+    return [int(np.load(step / f"{i}.npz")["label"]) for i in range(found.probe_counts[k])]
+
+
+def test_with_fewer_probes_than_classes_the_seed_draws_the_classes(train):
+    train("run", "--probes", 6)
+    assert probed_classes("run") == [0, 1, 2, 3, 4, 0]
+    drawn = []
+    for seed in range(4):
+        train("run", "--probe-seed", seed)
+        drawn.append(probed_classes("run"))
+        assert len(set(drawn[-1])) == 2 and probed_classes("run", k=2) == [5, 6]
+    assert drawn[0] != [0, 1] and len(np.unique(drawn)) > 3
+    train("run", "--probes", 3)
+    assert probed_classes("run")[:2] == drawn[0]
+
+
+def test_a_stored_run_keeps_its_first_classes_and_no_other_run_takes_them(cli):
+    shutil.copytree(ROOT / "tests/format-1", "old")
+    flags = Run(Path("old")).saved().options.flags()
+    for more in ([], ["--max-order", 2]):
+        cli("train", *flags, *more, "--out", "old")
+        assert probed_classes("old") == [0]
+    Path("new").mkdir()
+    shutil.copy("old/config.json", "new")
+    cli("train", *flags, "--seed", 2, "--out", "new")
+    assert probed_classes("new") == [1]
 
 
 def test_progress_ends_whole(train, monkeypatch):
