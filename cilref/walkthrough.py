@@ -9,6 +9,7 @@ The loops and equations are written plainly here. Tests hold them equal to the p
 
 import sys
 from copy import deepcopy
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ from cilref.data import cifar
 from cilref.data.choosing import open_source
 from cilref.data.sources import Source
 from cilref.networks import linear, resnet
-from cilref.penalty import interaction_loss
+from cilref.penalty import entropy_share, interaction_loss
 from cilref.splits import class_order, draw_patches, spread, step_classes
 
 CLASSES, STEPS, IMAGES_PER_CLASS, EPOCHS, SEED = 12, 3, 100, 8, 1
@@ -45,12 +46,15 @@ def main(source: Source) -> None:
 
     # Table 1. Keep a network from using some orders. Does it then forget more? The paper names
     # each model after the orders that it is left with.
-    models = {
-        "baseline": networks,
-        "low-order": train(train_steps, baseline, penalty=(0.7, 1.0)),
-        "high-order": train(train_steps, baseline, penalty=(0.0, 0.3)),
-    }
-    print_table_1({name: accuracies(each, test_steps) for name, each in models.items()})
+    accuracy = {"baseline": accuracies(networks, test_steps)}
+    met = {}
+    for name, penalty in {"low-order": (0.7, 1.0), "high-order": (0.0, 0.3)}.items():
+        networks = train(train_steps, baseline, penalty)
+        accuracy[name] = accuracies(networks, test_steps)
+        # Did the penalty take hold? Eq. 9 on test images, as a share of its maximum.
+        pairs = zip(networks, test_steps, strict=True)
+        met[name] = fmean(entropy_share(f, images, baseline, *penalty) for f, (images, _) in pairs)
+    print_table_1(accuracy, met)
 
 
 def load(source: Source) -> tuple[list[Step], list[Step]]:
@@ -186,14 +190,15 @@ def print_figure_2(forget: Tensor, preserve: Tensor) -> None:
     print(f"This run finds {ratio:.1f} times as much, and most at order {worst}.")
 
 
-def print_table_1(accuracy: dict[str, Tensor]) -> None:
+def print_table_1(accuracy: dict[str, Tensor], met: dict[str, float]) -> None:
     fm = {name: forgetting_measure(matrix) for name, matrix in accuracy.items()}
     print("\nTable 1: accuracy on the old steps' classes")
-    print("model       when learned  at the end     FM     ΔFM")
+    print("model       when learned  at the end     FM     ΔFM  penalty met")
     for name, matrix in accuracy.items():
         learned, last = matrix.diagonal()[:-1].mean(), matrix[:-1, -1].mean()
         change = fm[name] - fm["baseline"]
-        print(f"{name:12}{learned:12.3f}{last:12.3f}{fm[name]:7.3f}{change:+8.3f}")
+        share = f"{met[name]:13.0%}" if name in met else ""
+        print(f"{name:12}{learned:12.3f}{last:12.3f}{fm[name]:7.3f}{change:+8.3f}{share}")
     print("The paper finds that ΔFM is larger for the high-order model than for the low-order one.")
     found = "it is" if fm["high-order"] > fm["low-order"] else "it is not"
     print(f"In this run {found}, but one seed cannot tell that from noise.")

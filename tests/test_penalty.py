@@ -3,12 +3,15 @@
 import copy
 import math
 from itertools import combinations, permutations
+from pathlib import Path
 
 import pytest
 import torch
+from conftest import write_npz
 from torch import nn
 from torch.testing import assert_close
 
+import cilref
 from cilref import batchnorm, interactions, penalty
 
 
@@ -102,3 +105,71 @@ def test_a_layer_that_is_shared_or_has_no_weights_gets_the_statistics_of_each_ca
     held = batchnorm.normalised_like(x, model, {})
     assert_close(held(x[:2]), model(x)[:2])
     assert_close(held(x[5:6]), model(x)[5:6])
+
+
+def met_in_eval_mode(model, x, baseline):
+    """Eq. 9 for (0, 0.3) ÷ log C, written out."""
+    visible = torch.rand(len(x), 64).argsort(1).view(-1, 1, 8, 8) < 19
+    masked = torch.where(nn.functional.interpolate(visible.float(), x.shape[2]) > 0, x, baseline)
+    change = model.eval()(masked) - model(baseline[None])
+    return torch.distributions.Categorical(logits=change).entropy().mean() / math.log(4)
+
+
+def test_in_a_users_loop_the_penalty_binds_the_evaluated_network_and_it_still_learns():
+    labels = torch.arange(512) % 4
+    images = torch.randn(4, 3, 1, 1)[labels] + torch.randn(512, 3, 8, 8)
+    (x, x_test), (y, y_test), baseline = images.chunk(2), labels.chunk(2), images.mean(0)
+    met, accuracy = {}, {}
+    for alpha in (0, 1):
+        layers = [nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+        head = [nn.Flatten(), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4)]
+        net = nn.Sequential(*layers, *head)
+        optimiser = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+        for batch in torch.randint(256, (100, 32)):
+            logits = net(x[batch])
+            loss = nn.functional.cross_entropy(logits, y[batch])
+            if alpha:
+                loss -= penalty.interaction_loss(net.forward, x[batch], baseline, 0, 0.3)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        met[alpha] = met_in_eval_mode(net, x_test, baseline)
+        accuracy[alpha] = (net(x_test).argmax(1) == y_test).float().mean()
+    assert met[0] < 0.9 < 0.95 <= met[1]
+    assert accuracy[1] > accuracy[0] - 0.1 > 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", ["finetune", "lwf", "wa", "der", "memo", "foster", "tagfex"])
+def test_by_default_the_penalty_takes_hold_in_every_learner(learner, cli):
+    flags = "--data", write_npz("d.npz", each=40), "--learner", learner, "--split", "4+4"
+    flags += "--size", 16, "--epochs", 8, "--batch-size", 16, "--probes", 0
+    cli("train", *flags, "--out", "plain")
+    printed = cli("train", *flags, "--penalty", 0, 0.3, "--out", "penalised")
+    plain, penalised = cilref.load("plain"), cilref.load("penalised")
+    assert plain.penalty_entropy is None and penalised.penalty_entropy >= 0.95
+    assert "The penalty took hold" in printed
+    for k in (0, 1):
+        assert penalised.within_step_accuracy[k][k] > plain.within_step_accuracy[k][k] - 0.1
+
+
+def test_the_control_changes_only_the_running_statistics(train):
+    """With one batch a run, the masks' random draws cannot change what is trained on."""
+    flags = "--split", "4", "--probes", 0, "--batch-size", 64
+    train("plain", *flags)
+    train("control", *flags, "--penalty", 0, 0.3, "--batchnorm", "update", "--alpha", 0)
+    plain, control = (torch.load(f"{name}/step-1.pt") for name in ("plain", "control"))
+    differ = {name.rpartition(".")[2] for name in plain if not plain[name].equal(control[name])}
+    assert differ == {"running_mean", "running_var", "num_batches_tracked"}
+
+
+def test_a_run_that_began_under_keep_resumes_under_it_and_a_new_one_does_not(train):
+    flags = "--probes", 0, "--penalty", 0, 0.3
+    train("old", *flags, "--batchnorm", "keep")
+    before = cilref.load("old")
+    Path("old/step-3.pt").unlink()
+    Path("old/results.json").unlink()
+    train("old", *flags)
+    train("new", *flags)
+    assert cilref.load("old") == before and before.config.batchnorm == "keep"
+    assert cilref.load("new").config.batchnorm == "clean"

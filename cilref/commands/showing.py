@@ -67,16 +67,11 @@ def can_plot() -> bool:
     return bool(find_spec("matplotlib"))
 
 
-def column(plan: Plan) -> tuple[Any, ...]:
-    """What the runs in one column of a table have in common."""
-    return plan.config.data, plan.config.backbone, plan.config.steps
-
-
 class Meter:
     """Follows runs by their event files, whichever process writes them. Call `look` often.
 
     It prints a line as each run starts, and for a single run a line after each step. A terminal
-    also gets a live bar under the table so far. A log gets the table as each column completes.
+    also gets a live bar under the table so far.
     """
 
     def __init__(
@@ -149,11 +144,8 @@ class Meter:
         self._ended.add(i)
         self._doing.pop(i, None)
         self._rest[i] = 0
-        to_come = {column(plan) for j, plan in enumerate(self._plans) if j not in self._ended}
-        if to_come and self._console.is_terminal:
+        if self._console.is_terminal and len(self._ended) < len(self._plans):
             self._table = self._drawn()
-        elif to_come and column(self._plans[i]) not in to_come and (table := self._drawn()):
-            self._console.print(*table, "")
 
     def _drawn(self) -> list[RenderableType]:
         report = self._so_far() if self._so_far else None

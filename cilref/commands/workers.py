@@ -6,11 +6,13 @@ says that it is taken, and its events say how it went.
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Thread
 
@@ -18,12 +20,12 @@ import torch
 from rich.console import Console
 
 from cilref.commands import capacity
-from cilref.commands.showing import Meter, SoFar, column, say
-from cilref.config import EXEMPLAR_FREE, InputError, RunError
+from cilref.commands.showing import Meter, SoFar, say
+from cilref.config import EXEMPLAR_FREE, LEARNERS, InputError, RunError
 from cilref.runs import estimates, experiment, setup
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
-from cilref.runs.store import Busy
+from cilref.runs.store import Busy, Saved
 
 _Queue = list[tuple[Plan, int]]  # each run, and where its events ended when the command began
 _MARK = "\0cilref "  # sets a worker's error apart from what a user's learner prints
@@ -45,7 +47,7 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
     """Do the missing runs, column by column. One that fails is marked, and the others go on."""
     console = console if is_first_worker() else Console(quiet=True)
     _check(plans, torch.device("cpu") if jobs > 1 else _device(plans[0]), console)
-    columns = [column(plan) for plan in plans]
+    columns = [_column(plan) for plan in plans]
     missing = [plan for plan in plans if not experiment.is_finished(plan)]
     work = {plan.run: estimates.work(plan) for plan in missing}
 
@@ -55,7 +57,7 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
         Exemplar-free learners go one after another, or each would wait for their shared start.
         """
         learner = plan.config.learner if plan.config.learner in EXEMPLAR_FREE else ""
-        return columns.index(column(plan)), learner, -work[plan.run]
+        return columns.index(_column(plan)), learner, -work[plan.run]
 
     missing.sort(key=turn)
     queue = [(plan, plan.run.events()[1]) for plan in missing]
@@ -68,6 +70,11 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
             _work(queue, meter.look)
 
 
+def _column(plan: Plan) -> tuple[object, ...]:
+    """What the runs in one column of a table have in common."""
+    return plan.config.data, plan.config.backbone, plan.config.steps
+
+
 def is_first_worker() -> bool:
     """Under torchrun, only this one shows progress and makes the report."""
     return os.environ.get("RANK", "0") == "0"
@@ -78,11 +85,13 @@ def _work(queue: _Queue, look: Callable[..., None] = lambda *_: None) -> None:
 
     A command tries each run once, so one that fails or kills its worker harms no second worker.
     """
+    plans = [plan for plan, _ in queue]
     while queue:
         plan, offset = queue.pop(0)
         try:
             with plan.run.writing(patience=0.1):
                 begun = any(event["event"] == "start" for event in plan.run.events(offset)[0])
+                _share_first_step(plan, plans)
             if not (begun and plan.run.saved().probing == plan.probing):
                 experiment.train(plan, _device(plan), look, patience=0.1)
         except Busy:
@@ -90,6 +99,23 @@ def _work(queue: _Queue, look: Callable[..., None] = lambda *_: None) -> None:
         except RunError:
             pass  # its events give the cause
         look()
+
+
+def _share_first_step(plan: Plan, others: Sequence[Plan]) -> None:
+    """b50-5 and b50-10 learn the same first step, so the later run starts from the earlier one's.
+
+    A user's learner may look at the steps to come, and so always learns its own.
+    """
+    if plan.run.has_begun() or plan.config.learner not in LEARNERS:
+        return
+    for other in others:
+        is_alike = replace(other.config, steps=plan.config.steps) == plan.config
+        if is_alike and other.config.steps[0] == plan.config.steps[0] and other.run.steps_done():
+            theirs = other.run.saved()
+            plan.run.save(Saved(plan.config, plan.probing, plan.options, theirs.fingerprint))
+            with suppress(FileNotFoundError):  # a copy that is cut short fails its checksum
+                shutil.copyfile(other.run.checkpoint(1), plan.run.checkpoint(1))
+            return
 
 
 def _device(plan: Plan) -> torch.device:

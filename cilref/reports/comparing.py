@@ -15,7 +15,13 @@ from cilref.reports import pooling
 from cilref.reports.likeness import run_names
 from cilref.reports.pooling import BANDS, Pool, chart, table
 from cilref.reports.report import ACCURACIES, SEED_CONTROL, Chart, Report, Table, run_label
-from cilref.reports.views import FORGOTTEN_SHARES, LOSSES, LOSSES_EXPLAINED, measured_interactions
+from cilref.reports.views import (
+    FORGOTTEN_SHARES,
+    LOSSES,
+    LOSSES_EXPLAINED,
+    measured_interactions,
+    penalty_sentence,
+)
 from cilref.runs import readings
 from cilref.runs.probes import as_parts, tensor
 from cilref.runs.results import VIEWS
@@ -84,6 +90,9 @@ def closing_notes(blocks: Sequence[Table | Chart], pools: Sequence[Pool]) -> lis
         notes.append(SEED_CONTROL)
     if any(block.topic == "among_old" for block in blocks):
         notes.append(LOSSES_EXPLAINED)
+    entropies = {pool.name: pool.penalty_entropy for pool in pools if pool.config.penalty}
+    if entropies:
+        notes.append(penalty_sentence(entropies))
     return notes + list(_notes_of_runs(pools))
 
 

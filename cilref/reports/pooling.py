@@ -55,6 +55,11 @@ class Pool:
     def strength(self) -> Tensor:
         return self.orders(lambda results: results.strength)
 
+    @property
+    def penalty_entropy(self) -> float | None:
+        """The mean over the seeds."""
+        return for_json(self.number(lambda results: results.penalty_entropy).mean())
+
     @cached_property
     def probes(self) -> list[tuple[Probes, Results]]:
         """Each seed's saved outputs. It is empty if a run failed, or was copied without them."""

@@ -1,11 +1,11 @@
 """The tables and charts of one run, for the command line and the terminal UI."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from math import comb
+from math import comb, floor
 from typing import Any
 
-from cilref.config import InputError, Probing
+from cilref.config import TOOK_HOLD, InputError, Probing
 from cilref.reports.report import ACCURACIES, Chart, Report, Table
 from cilref.runs.naming import model_name, title
 from cilref.runs.results import VIEWS, Pair, Parts, Results, Values
@@ -135,6 +135,8 @@ def run_report(run: Run) -> Report:
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         notes.append(f"Step {t}: {', '.join(names[:10])}{more}")
     notes += filter(None, [outcome(results), among_old_sentence(results), fall_sentence(results)])
+    if config.penalty:
+        notes.append(penalty_sentence({model_name(config): results.penalty_entropy}))
     notes += [*results.notes, *seed_note(results, controls)]
     return Report("run", title(config), results.data, results.scale, blocks, notes)
 
@@ -152,6 +154,30 @@ def outcome(results: Results) -> str:
     if kept and chance:
         said += f" Order 1 kept {kept:.0%} of its strength; chance keeps {chance:.0%}."
     return said
+
+
+def penalty_sentence(entropies: Mapping[str, float | None]) -> str:
+    """Whether the penalties of these models took hold, given the `penalty_entropy` of each."""
+    if not entropies:
+        return ""
+    known = {name: share for name, share in entropies.items() if share is not None}
+    if len(known) < len(entropies):
+        unknown = ", ".join(name for name in entropies if name not in known)
+        return f"Whether the penalty took hold was not measured for {unknown}."
+    weakest = min(known, key=known.__getitem__)
+    share = f"{share_of_maximum(known[weakest])} of its maximum"
+    missed = [name for name in known if known[name] < TOOK_HOLD]
+    if missed:
+        said = f"The penalty did not take hold in {', '.join(missed)}"
+        return f"{said}: on test images Eq. 9 reaches only {share}, and we require {TOOK_HOLD}."
+    if len(known) == 1:
+        return f"The penalty took hold: on test images Eq. 9 reaches {share}."
+    return f"The penalties took hold: on test images Eq. 9 reaches at least {share}."
+
+
+def share_of_maximum(entropy: float) -> str:
+    """Rounded down, so that a penalty that missed the limit never seems to have reached it."""
+    return f"{floor(round(100 * entropy, 6)) / 100:.2f}"
 
 
 def among_old_sentence(results: Results, pair: tuple[int, int] | None = None) -> str:

@@ -25,6 +25,7 @@ from cilref.reports.pooling import (
     lead_of_low_orders,
 )
 from cilref.reports.report import cell_text
+from cilref.reports.views import penalty_sentence
 from cilref.reproduce.targets import BASELINE, Model
 from cilref.runs.noise import interval
 from cilref.runs.probes import as_parts, tensor
@@ -58,6 +59,7 @@ class Part:
     rounded: bool = False  # it reads orders that rounding makes unreliable
     about: str = ""  # the learner, or the half of the claim, which gets its own verdict too
     reading: dict[str, str] = field(default_factory=dict)
+    penalised: Sequence[Pool] = ()  # the models whose penalty it relies on
 
     def verdict(self) -> str:
         return OPEN if self.rounded else judge(self.values, self.least, self.most)
@@ -155,6 +157,7 @@ def penalty_suppresses(column: Column, reading: Mapping[str, str]) -> Iterator[P
         pool = column[Model(penalty=PENALTIES[kept])]
         fall = 1 - band(pool.strength, orders) / band(plain.strength, orders)
         part = Part(f"{kept}-order model", fall, rounded=is_unreliable([pool, plain], [orders]))
+        part.penalised = [pool]
         if orders == kept:
             yield replace(part, least=-math.inf, most=0.1, about="the other band is spared")
         else:
@@ -167,7 +170,8 @@ def high_order_is_less_stable(column: Column, reading: Mapping[str, str]) -> Ite
             plain, low = column[Model(model.learner)], model._replace(penalty=PENALTIES["low"])
             excess = fm_rise(plain, pool) - fm_rise(plain, column[low])
             ruling = {"batchnorm": pool.config.batchnorm}
-            yield Part("ΔFM_high − ΔFM_low", excess, about=model.learner, reading=ruling)
+            part = Part("ΔFM_high − ΔFM_low", excess, about=model.learner, reading=ruling)
+            yield replace(part, penalised=[column[low], pool])
 
 
 @dataclass(frozen=True)
@@ -197,10 +201,13 @@ class Claim:
         said = self.found.format(*ours)
         if self.of_learners and len(learners := by_subject(ours)) > 1:
             said = self._by_learner(learners)
+        entropies = {pool.name: pool.penalty_entropy for part in ours for pool in part.penalised}
+        if entropies:
+            said += f" {penalty_sentence(entropies)}"
         each = [found for _, found in by_reading(parts)]
         others = [f"{_VERBS[k]} in {each.count(k)}" for k in _VERBS if k in {*each} - {each[0]}]
         if not others:
-            return f"{said} No other way to read the paper changes this." if each[1:] else said
+            return f"{said} The other readings that we ran agree." if each[1:] else said
         said += f" This verdict stands in {each.count(each[0])} of the {len(each)} ways to read "
         said += f"the paper, and the claim {' and '.join(others)}."
         rulings = deciding(parts)

@@ -5,57 +5,72 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from cilref.config import PENALTIES, Options
+from cilref.commands import shell
+from cilref.config import Options
 from cilref.reports import comparing
 from cilref.reports.comparing import Blocks, Section
-from cilref.reports.pooling import FAILS, HOLDS, OPEN, Pool, judge, seeds_note, table
+from cilref.reports.pooling import OPEN, Pool, seeds_note, table
 from cilref.reports.report import Chart, Report, Table
-from cilref.reports.views import NEAR_ZERO
-from cilref.reproduce import rules
-from cilref.reproduce.rules import Column, Part
-from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model, Request, claim_models, heading
+from cilref.reproduce import rules, stability
+from cilref.reproduce.rules import Part
+from cilref.reproduce.stability import Columns
+from cilref.reproduce.targets import Model, Request, claim_models, heading
 from cilref.runs import readings
 from cilref.runs.naming import model_name, other_rulings
 from cilref.runs.planning import Plan
 
-Columns = dict[tuple[str, str], Column]  # by backbone and split
-
 
 def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
-    found, blank = columns(plans, request.options), heading(request, plans)
+    found = columns(plans, request.options)
+    blank = heading(request, plans)
+    pools = [pool for column in found.values() for pool in column.values()]
+    failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
     if request.is_table:
-        filled = _table(blank, found, plans)
-    elif request.name == "claims":
+        return _table(blank, found, plans, request, [*notes, *failures])
+    if request.name == "claims":
         filled = _claims(blank, found, plans, request)
     else:
         sections = _FIGURES[request.name]
         blocks = [b for w, own in found.items() for b in placed(sections, [*own.values()], w)]
         said = [f"The paper's claim: {request.target.claim}", seeds_note(blank.seeds)]
         filled = replace(blank, blocks=blocks, notes=said)
-    pools = [pool for column in found.values() for pool in column.values()]
     closing = comparing.closing_notes(filled.blocks[: filled.printed], pools)
-    if request.is_table:  # the command began by saying how much of the data it uses
-        closing = [note for note in closing if note not in plans[0].notes]
-    failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
     return replace(filled, notes=[*filled.notes, *notes, *closing, *failures])
 
 
-def _table(blank: Report, found: Columns, plans: Sequence[Plan]) -> Report:
-    """A command prints only ΔFM and one sentence. The accuracies behind it are saved."""
+def _table(
+    blank: Report, found: Columns, plans: Sequence[Plan], request: Request, notes: list[str]
+) -> Report:
+    """A command prints ΔFM, the models behind it and the finding. Each column's are saved too."""
+    printed = [*_delta_fm(found, plans), stability.models(found)]
     sections = comparing.accuracies, comparing.parts_of_delta_fm, comparing.strengths
-    tables = stability(found, plans)
-    rest = [block for where, own in _by_learner(found) for block in placed(sections, own, where)]
-    notes = [what_the_table_shows(found)]
-    return replace(blank, blocks=[*tables, *rest], notes=notes, printed=len(tables))
+    trios = list(stability.trios(found))
+    saved = [block for where, trio in trios for block in placed(sections, trio, where)]
+    scored = [results for _, trio in trios for pool in trio for results in pool.results if results]
+    noted = dict.fromkeys(note for results in scored for note in results.notes)
+    about_data = [note for note in noted if note not in plans[0].notes]  # said at the start
+    notes = [stability.TERMS, *about_data, *notes, "", stability.finding(found)]
+    if request.name == "table 1" and any(trio.has_collapsed for _, trio in trios):
+        asked = request.options
+        same_data = Options(data=asked.data, scale=asked.scale, device=asked.device)
+        notes.append("Table 2 tests learners that keep some accuracy, so FM is not at its limit:")
+        notes.append(f"  {shell.command(['reproduce', '--table', '2', *same_data.flags()])}")
+    return replace(blank, blocks=[*printed, *saved], notes=notes, printed=len(printed))
+
+
+def _delta_fm(found: Columns, plans: Sequence[Plan]) -> list[Table]:
+    """A table for each learner."""
+    backbones = list(dict.fromkeys(plan.config.backbone for plan in plans))
+    splits = [plan.options.split or "" for plan in plans]
+    learners = dict.fromkeys(plan.config.learner for plan in plans)
+    return [stability.delta_fm(found, learner, backbones, splits) for learner in learners]
 
 
 def so_far(request: Request, plans: Sequence[Plan]) -> Report | None:
     """Table 1 or 2 while it fills in. Table 2's four tables leave out the paper's rows."""
     if not request.is_table:
         return None
-    tables = stability(_ended(request, plans), plans)
+    tables = _delta_fm(_ended(request, plans), plans)
     if len(tables) > 1:
         tables = [replace(t, rows=[row for row in t.rows if "ours" in row[0]]) for t in tables]
     return replace(heading(request, plans), blocks=[*tables])
@@ -94,68 +109,6 @@ def placed(sections: Iterable[Section], pools: Sequence[Pool], where: Sequence[s
     for section in sections:
         for block in section(pools):
             yield replace(block, title=f"{block.title} ({', '.join(where)})")
-
-
-def stability(found: Columns, plans: Sequence[Plan]) -> list[Table]:
-    """Tables 1 and 2: ΔFM = FM(penalised model) − FM(the same learner, unpenalised)."""
-    tables, ours = [], dict.fromkeys(plan.options.split or "" for plan in plans)
-    for learner in dict.fromkeys(plan.config.learner for plan in plans):
-        paper = {b: values for (name, b), values in PUBLISHED.items() if name == learner}
-        published = CIFAR_SPLITS[: max((len(low) for low, _ in paper.values()), default=0)]
-        splits = list(dict.fromkeys([*published, *ours]))
-        rows: list[list[Any]] = []
-        for backbone in dict.fromkeys(plan.config.backbone for plan in plans):
-            cells = [_delta_fm(found.get((backbone, split), {}), learner) for split in splits]
-            for metric in ("ΔFM_low", "ΔFM_high", "ceiling"):
-                rows.append([f"ours, {backbone}", metric, *(cell.get(metric) for cell in cells)])
-        for backbone, values in paper.items():
-            for kept, row in zip(PENALTIES, values, strict=True):
-                padding = [None] * (len(splits) - len(row))
-                rows.append([f"paper, {backbone}", f"ΔFM_{kept}", *row, *padding])
-        title = f"ΔFM of {learner}: how much more it forgets when held to low or high orders"
-        tables.append(table(title, ["source", "metric", *splits], rows, "fm"))
-    return tables
-
-
-def _delta_fm(column: Column, learner: str) -> dict[str, Tensor]:
-    if not (plain := column.get(Model(learner))):
-        return {}
-    penalised = {kept: column[Model(learner, penalty)] for kept, penalty in PENALTIES.items()}
-    rises = {f"ΔFM_{kept}": comparing.fm_rise(plain, pool) for kept, pool in penalised.items()}
-    return rises | {"ceiling": comparing.ceiling(plain)}
-
-
-def what_the_table_shows(found: Columns) -> str:
-    """In how many columns ΔFM_high exceeds ΔFM_low, and whether that says anything."""
-    excesses, count, collapsed = [], 0, 0
-    for _, (plain, low, high) in _by_learner(found):
-        of_low, of_high = comparing.fm_rise(plain, low), comparing.fm_rise(plain, high)
-        if (of_high - of_low).isfinite().all():
-            excesses.append((of_high - of_low).round(decimals=9))  # a tie stays a tie
-            count += round(of_high.mean().item(), 2) > round(of_low.mean().item(), 2)  # as printed
-            finals = [comparing.best_and_final(pool)[1].mean() for pool in (plain, low, high)]
-            collapsed += bool(max(finals) < NEAR_ZERO)
-    if not (total := len(excesses)):
-        return "No column is complete, so the table shows nothing."
-    verdicts = [judge(excess) for excess in excesses]
-    said = f"ΔFM_high exceeds ΔFM_low in {count} of {total} column{'s' * (total > 1)}"
-    if all(len(excess) == 1 for excess in excesses):
-        said += ", but one seed cannot tell that from chance (--seeds 3 adds intervals)."
-    else:
-        said += f"; the seeds' 95% interval confirms it in {verdicts.count(HOLDS)} and rules it "
-        said += f"out in {verdicts.count(FAILS)}."
-    if collapsed:
-        where = "" if collapsed == total else f" in {collapsed} of them"
-        said += f" Old classes end near 0 accuracy{where}, so FM is just what was learned, "
-        said += f"and ΔFM{where and ' there'} measures learning, not forgetting."
-    return said
-
-
-def _by_learner(found: Columns) -> Iterable[tuple[tuple[str, str], list[Pool]]]:
-    """A table's columns, each as a learner's plain, low-order and high-order models."""
-    for where, column in found.items():
-        for learner in dict.fromkeys(model.learner for model in column):
-            yield where, [column[Model(learner, p)] for p in (None, *PENALTIES.values())]
 
 
 def _claims(blank: Report, found: Columns, plans: Sequence[Plan], request: Request) -> Report:

@@ -131,8 +131,13 @@ class Request:
     claims: tuple[int, ...] = ()  # none: all seven
 
     def __post_init__(self) -> None:
-        if self.options.alpha == 0 and (self.target.penalised or self.name == "claims"):
-            raise InputError(f"--alpha 0 turns off the penalty that --{self.name} is about")
+        is_control = self.options.batchnorm == "update" and self.name != "claims"
+        is_penalised = self.target.penalised or self.name == "claims"
+        if self.options.alpha == 0 and is_penalised and not is_control:
+            raise InputError(
+                f"--alpha 0 turns off the penalty that --{self.name} is about. For the control, "
+                "run a table with --batchnorm update too"
+            )
         if self.imagenet and self.name not in ("figure 2", "figure 3", "figure 8"):
             raise InputError("--imagenet goes with --figure 2 or --figure 8")
         measures = self.name.startswith("figure") or (self.name == "claims" and self.claims != (7,))

@@ -13,6 +13,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Input, Label, Select, Static
 
 from cilref import config
+from cilref.commands import shell
 from cilref.reproduce import targets
 from cilref.tui import jobs
 from cilref.tui.page import BACK, Page, in_words
@@ -82,7 +83,7 @@ class Form(Page):
         runs = f"{len(job.runs)} runs" if job.report else job.title
         self.query_one("#verdict").remove_class("bad")
         self.show("#verdict", f"✓ {runs}. Ctrl+R starts.")
-        self.show("#command", f"$ {jobs.command(job.words)}")
+        self.show("#command", f"$ {shell.command(job.words)}")
 
     def failed(self, error: Exception) -> None:
         self.query_one("#verdict").add_class("bad")

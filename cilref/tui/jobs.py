@@ -1,17 +1,14 @@
 """A job is an ordinary command in a child process, which outlives the UI and its terminal."""
 
 import os
-import re
-import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cilref
-from cilref.commands import grammar
+from cilref.commands import grammar, shell
 from cilref.config import LEARNERS, InputError, Options
 from cilref.data import cifar
 from cilref.data.choosing import open_source
@@ -41,7 +38,7 @@ class Job:
         self.log.parent.mkdir(parents=True, exist_ok=True)
         paths = [str(Path(cilref.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
         with self.log.open("ab") as log:
-            log.write(f"$ {command(self.words)}\n".encode(errors="replace"))
+            log.write(f"$ {shell.command(self.words)}\n".encode(errors="replace"))
             log.flush()
             self.stopped = False
             self._process = subprocess.Popen(
@@ -77,21 +74,6 @@ class Job:
         if self._process and (code := self._process.returncode or 0) < 0:
             return f"It was killed by signal {-code}, perhaps for want of memory."
         return tail(self.log, 1)
-
-
-def command(words: Sequence[str]) -> str:
-    """The command line as the user would type it."""
-    program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "cilref"
-    quote = _quote_for_windows if sys.platform == "win32" else shlex.quote
-    return " ".join([program, *map(quote, words)])
-
-
-def _quote_for_windows(word: str) -> str:
-    """`subprocess.list2cmdline` would leave & and brackets bare, for the shell to act on."""
-    if re.fullmatch(r"[\w+=:./\\-]+", word):
-        return word
-    doubled = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)  # backslashes escape only before a quote
-    return '"' + doubled.replace('"', '""') + '"'
 
 
 def tail(log: Path, lines: int = 200) -> str:
@@ -161,7 +143,7 @@ def check_resumable(run: Run) -> None:
         raise InputError("These networks were trained elsewhere: repeat your analyze command.")
     options = grammar.options(grammar.parser().parse_args(words))
     if options.learner not in LEARNERS or options.trust_pickle:
-        raise InputError(f"This run loads code. If you trust it, run: {command(words)}")
+        raise InputError(f"This run loads code. If you trust it, run: {shell.command(words)}")
 
 
 def download() -> Job:

@@ -11,6 +11,7 @@ from textual.binding import Binding
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
+from cilref.commands import shell
 from cilref.reports import views
 from cilref.reports.report import Chart, printable
 from cilref.reports.terminal import Bars, Matrix
@@ -89,7 +90,7 @@ class _Follower:
         job = self.job
         alive = job and job.status  # asked first, so that all that an ended job wrote is read below
         if job and not self._run.has_begun():
-            state = _State("stopped", job.title, command=jobs.command(job.words))
+            state = _State("stopped", job.title, command=shell.command(job.words))
         else:
             state = self._with_results(self._with_settings(self._state))
         events, self._offset = self._run.events(self._offset)
@@ -109,7 +110,7 @@ class _Follower:
             status=self._run.status(),
             title=title(config),
             context=f"{config.data}, {saved.scale} scale",
-            command=jobs.command(jobs.resumption(self._run).words) if config.trained_here else "",
+            command=shell.command(jobs.resumption(self._run).words) if config.trained_here else "",
             steps=len(config.steps),
             tracked=config.tracked,
         )

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from conftest import ROOT, blocks, results
 
-from cilref.commands import grammar
+from cilref.commands import grammar, shell
 from cilref.config import Options
 from cilref.tui import jobs
 from cilref.tui.app import CilrefApp
@@ -103,8 +103,8 @@ def windows(monkeypatch):
 
 @pytest.mark.parametrize("word", [r"C:\a\b", r"C:\my data", "C:\\my data\\", "", "é's 1", "6+2"])
 def test_on_windows_a_command_is_quoted_as_python_quotes_it(word, windows):
-    assert jobs.command(["train", word]) == subprocess.list2cmdline(["cilref", "train", word])
+    assert shell.command(["train", word]) == subprocess.list2cmdline(["cilref", "train", word])
 
 
 def test_on_windows_what_a_shell_would_act_on_is_quoted(windows):
-    assert jobs.command(["R&D\\", "a(1),b", 'a\\"b']) == r'cilref "R&D\\" "a(1),b" "a\\""b"'
+    assert shell.command(["R&D\\", "a(1),b", 'a\\"b']) == r'cilref "R&D\\" "a(1),b" "a\\""b"'

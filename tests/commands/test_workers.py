@@ -19,7 +19,7 @@ from cilref.data.choosing import open_source
 from cilref.factors import study
 from cilref.reports.report import Report, Table
 from cilref.runs import experiment, planning
-from cilref.runs.store import find_runs
+from cilref.runs.store import Run, find_runs
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -121,6 +121,16 @@ def test_runs_that_share_their_initial_training_take_turns(npz, taken):
     assert len(trainings) == 12 and trainings[0] != trainings[1]
 
 
+def test_splits_with_the_same_first_step_learn_it_once_and_get_the_same_numbers(cli, npz, no_plots):
+    flags = "--data", npz, *SMALL, "--learner", "icarl", "--probes", 0
+    cli("reproduce", "--table", 1, *flags, "--split", "b50-2", "b50-4")
+    cli("train", *flags, "--split", "b50-4", "--penalty", 0, 0.3, "--out", "alone")
+    shared = next(Path("runs").glob("*high-order_b50-4*"))
+    assert results(shared) == results("alone")
+    for run, steps in (shared, {2, 3, 4, 5}), (Path("alone"), {1, 2, 3, 4, 5}):
+        assert {e["step"] for e in Run(run).events()[0] if e["event"] == "epoch"} == steps
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_table_fills_in_as_runs_end(terminal, npz):
     plans = [*seeds(npz, 2), *seeds(npz, 2, split="4+4")]
@@ -138,7 +148,7 @@ def test_the_table_fills_in_as_runs_end(terminal, npz):
             plan.run.log("finished")
             meter.look()
     shown = [count for count in range(5) if f"{count} are in" in console.file.getvalue()]
-    assert shown == ([0, 1, 2, 3] if terminal else [2])  # the report itself follows the last run
+    assert shown == ([0, 1, 2, 3] if terminal else [])  # the report follows the last run
 
 
 @pytest.mark.parametrize(("waiting", "left"), [(0, 20), (200, 55)])

@@ -1,6 +1,7 @@
 """The claims' rules on planted effects."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -184,10 +185,23 @@ def test_a_finding_gives_our_number_and_then_the_other_readings():
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
     assert rules.CLAIMS[4].finding(parts) == (
         "1 of the 2 learners forget less than finetuning, most at low orders: LwF. MEMO forgets "
-        "more. No other way to read the paper changes this."
+        "more. The other readings that we ran agree."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(0.8)}})
     assert "LwF. This is not so for MEMO. " in rules.CLAIMS[4].finding(parts)
+
+
+@pytest.mark.parametrize("claim", [6, 7])
+def test_a_verdict_on_the_penalty_says_whether_it_took_hold(claim):
+    def finding(entropy):
+        models = {KEEPS_LOW: {"penalty_entropy": 0.99}, KEEPS_HIGH: {"penalty_entropy": entropy}}
+        column = {model: planted(model, **v) for model, v in ({BASELINE: {}} | models).items()}
+        for model, pool in column.items():
+            pool.name = f"model {model.penalty}"
+        return rules.CLAIMS[claim].finding(rules.CLAIMS[claim].parts(column))
+
+    assert "The penalties took hold: on test images Eq. 9 reaches at least 0.97" in finding(0.975)
+    assert re.search(r"not take hold in model \(0.0, 0.3\): .* only 0.76 of", finding(0.765))
 
 
 def test_claims_that_read_every_order_refuse_fewer(cli):
@@ -214,9 +228,9 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, no_plots):
         return [results(r) for r in sorted(found) if settings.items() <= found[r].items()]
 
     for label, ruling, key in [
-        ("ours", "keep", "fm"),
+        ("ours", "clean", "fm"),
         ("batchnorm: update", "update", "fm"),
-        ("accuracy: within step", "keep", "fm_within_step"),
+        ("accuracy: within step", "clean", "fm_within_step"),
     ]:
         fm = [
             [r[key] for r in read(f"finetune-{m}-order", batchnorm=ruling)] for m in ("high", "low")
@@ -226,7 +240,7 @@ def test_the_claims_share_their_runs_with_the_tables(cli, npz, no_plots):
     assert estimates["more", "cross-entropy: all"][0] == pytest.approx(np.mean(ratios))
 
     cli("reproduce", "--figure", 5, *flags, "--other-cells", "masked")
-    penalised = [r["strength"][0] for r in read("finetune-high-order", batchnorm="keep")]
+    penalised = [r["strength"][0] for r in read("finetune-high-order", batchnorm="clean")]
     plain = [r["strength"][0] for r in read("finetune", cross_entropy="new")]
     fall = np.mean(1 - np.divide(penalised, plain))
     assert estimates["the targeted band falls", "other cells: masked"][1] == pytest.approx(fall)

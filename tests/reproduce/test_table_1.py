@@ -28,7 +28,7 @@ def planned(seeds=1, **options):
     return request, targets.runs_of(request, Path("runs"))[0]
 
 
-def plant(plans, learned, final=0.0):
+def plant(plans, learned, final=0.0, entropy=0.987):
     """Each step is learned to learned(plan)[0, 1 or 2, by the model], and then falls to `final`."""
     for plan in plans:
         config, steps = plan.config, range(len(plan.config.steps))
@@ -37,6 +37,7 @@ def plant(plans, learned, final=0.0):
         about = {"data": "shapes", "scale": "demo", "learner": "finetune", "finished": True}
         about |= {"classes": config.classes, "steps": config.steps, "steps_done": len(steps)}
         scores = {"accuracy": matrix, "fm": best - final}
+        scores["penalty_entropy"] = entropy if config.penalty else None
         plan.run.save(Saved(config, plan.probing, plan.options, ""))
         plan.run.publish(Results(config=config, probing=plan.probing, **about, **scores))
         plan.run.log("finished")
@@ -70,17 +71,27 @@ def test_the_sentence_counts_the_columns_and_says_when_fm_is_only_learning():
         ["paper, resnet18", "ΔFM_low", "0.08", "0.08", "0.06", "0.02", "0.16"],
         ["paper, resnet18", "ΔFM_high", "0.22", "0.21", "0.24", "0.23", "0.31"],
     ]
-    (sentence,) = report.notes
-    assert "in 3 of 5 columns, but one seed cannot tell" in sentence
-    assert "end near 0 accuracy, so" in sentence and "learning, not forgetting" in sentence
-    assert len(lines(report)) < 22
+    assert report.blocks[1].texts() == [
+        ["finetune", "no penalty", "0.50", "0.00", "0.50"],
+        ["finetune low-order", "yes (0.98)", "0.60", "0.00", "0.60"],
+        ["finetune high-order", "yes (0.98)", "0.66", "0.00", "0.66"],
+    ]
+    *_, finding, _, command = report.notes
+    assert "in 3 of 5 columns, but one seed cannot tell" in finding
+    assert "In every column" in finding and "FM is at its limit" in finding
+    assert command == "  cilref reproduce --table 2 --data shapes"
+    assert len(lines(report)) < 40
 
-    plant(plans[:3], lambda plan: (0.5, 0.601, 0.603))  # both are printed as 0.10
-    assert "in 2 of 5 columns" in summaries.report(request, plans, []).notes[0]
+    def said():
+        return " ".join(summaries.report(request, plans, []).notes)
+
+    plant(plans[:3], lambda plan: (0.5, 0.601, 0.603), entropy=0.9499)  # both print as 0.10
+    assert "in 2 of 5 columns" in said()
+    assert summaries.report(request, plans, []).blocks[1].rows[1][1] == "in 4 of 5 (0.94)"
     plant(plans[:3], lambda plan: (0.5, 0.6, 0.7), final=0.2)
-    assert "near 0 accuracy in 4 of them" in summaries.report(request, plans, []).notes[0]
+    assert "In 4 of them" in said()
     plant(plans, lambda plan: (0.5, 0.6, 0.7), final=0.2)
-    assert "learning" not in summaries.report(request, plans, []).notes[0]
+    assert "limit" not in said() and "Table 2" not in said()
 
 
 def test_seeds_give_intervals_that_fit_80_columns():
@@ -88,9 +99,7 @@ def test_seeds_give_intervals_that_fit_80_columns():
     high = {"b0-5": (0.8, 0.801), "b0-10": (0.3, 0.301)}  # and the others are noise
     plant(plans, lambda p: (0.5, 0.6, high.get(p.options.split, (0.3, 0.7))[p.config.seed - 1]))
     report = summaries.report(request, plans, [])
-    assert (
-        "in 1 of 5 columns; the seeds' 95% interval confirms it in 1 and rules" in report.notes[0]
-    )
+    assert "in 1 of 5 columns; the seeds' 95% interval confirms it in 1 and" in report.notes[-3]
     row = next(i for i, line in enumerate(lines(report)) if "ΔFM_high" in line)
     assert [line.split()[-5:] for line in lines(report)[row : row + 2]] == [
         ["0.30", "-0.20", "0.00", "0.00", "0.00"],
@@ -111,7 +120,7 @@ def test_the_table_fills_in_and_a_failed_runs_cell_stays_empty_in_every_export()
     plans[2].run.log("failed", cause="training diverged")  # its results.json is still there
     assert cells()[1] == ["–", *["0.20"] * 4]
     report = summaries.report(request, plans, [])
-    assert "4 of 4 columns" in report.notes[0] and "diverged" in report.notes[-1]
+    assert "4 of 4 columns" in report.notes[-3] and "diverged" in report.notes[1]
     assert r"high & -- & 0.20" in latex.tabular(report.blocks[0])
     with report.save(Path())[1].open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if "b0-5" in row["block"] + row["column"]]

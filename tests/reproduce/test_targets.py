@@ -70,7 +70,7 @@ def test_figures_4_and_7_and_table_2(reproduce):
 def test_a_grid_goes_on_after_a_nan_and_marks_the_cell(reproduce):
     printed = reproduce("--table", 1, "--alpha", 1e30, "--batch-size", 4, code=1)
     assert "diverged" in printed and blocks("table-1")[0]["rows"][1][-1] is None
-    assert blocks("table-1")[1]["rows"][2][0] == "finetune high-order (failed)"
+    assert blocks("table-1")[2]["rows"][2][0] == "finetune high-order (failed)"
     assert [run.status() for run in find_runs(Path("runs"))] == ["failed", "failed", "finished"]
 
 

@@ -1,0 +1,160 @@
+"""Tables 1 and 2: does a model forget more when it is held to high orders than to low ones?"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cilref.config import PENALTIES, TOOK_HOLD, for_json
+from cilref.reports import comparing
+from cilref.reports.pooling import FAILS, HOLDS, Pool, judge, table
+from cilref.reports.report import Table
+from cilref.reports.views import NEAR_ZERO, share_of_maximum
+from cilref.reproduce.rules import Column
+from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model
+from cilref.runs.probes import tensor
+from cilref.runs.results import Results
+
+Columns = dict[tuple[str, str], Column]  # by backbone and split
+
+TERMS = (
+    "FM is how far accuracy on old classes falls, from its best to the end. A penalty holds a "
+    "model to low orders, which are interactions of few patches, or to high ones. ΔFM is that "
+    "model's FM minus the baseline's, and cannot pass the ceiling, 1 − the baseline's FM. In b0-5 "
+    "the classes come in 5 equal steps. In b50-5 half come first, and the rest in 5 steps. A "
+    "penalty took hold if, on test images, it is met to "
+    f"{TOOK_HOLD} of its maximum; the lowest column's figure is in brackets."
+)
+
+
+class Trio(NamedTuple):
+    """The three models behind one column of a learner's table."""
+
+    baseline: Pool
+    low: Pool
+    high: Pool
+
+    @property
+    def excess(self) -> Tensor:
+        """ΔFM_high − ΔFM_low, which the paper has above 0. -> [seeds]."""
+        return comparing.fm_rise(self.low, self.high).round(decimals=9)  # a tie stays a tie
+
+    @property
+    def rows(self) -> dict[str, Tensor]:
+        return {
+            "ΔFM_low": comparing.fm_rise(self.baseline, self.low),
+            "ΔFM_high": comparing.fm_rise(self.baseline, self.high),
+            "ceiling": comparing.ceiling(self.baseline),
+        }
+
+    @property
+    def is_complete(self) -> bool:
+        return all(bool(row.isfinite().all()) for row in self.rows.values())
+
+    @property
+    def has_collapsed(self) -> bool:
+        return all(pool.number(at_the_end).mean() < NEAR_ZERO for pool in self)
+
+
+def trios(found: Columns) -> Iterator[tuple[tuple[str, str], Trio]]:
+    for where, column in found.items():
+        for learner in dict.fromkeys(model.learner for model in column):
+            models = [Model(learner, penalty) for penalty in (None, *PENALTIES.values())]
+            yield where, Trio(*(column[model] for model in models))
+
+
+def when_learned(results: Results) -> float | None:
+    """The accuracy on the old steps' classes, each just after its own step."""
+    return _mean([row[k] for k, row in enumerate(results.accuracy[:-1])])
+
+
+def at_the_end(results: Results) -> float | None:
+    """The accuracy on the old steps' classes, after the last step."""
+    return _mean([row[-1] for row in results.accuracy[:-1]])
+
+
+def delta_fm(
+    found: Columns, learner: str, backbones: Sequence[str], splits: Sequence[str]
+) -> Table:
+    """The paper's layout, with our rows above the paper's. A column that is not found is empty."""
+    paper = {backbone: rows for (name, backbone), rows in PUBLISHED.items() if name == learner}
+    published = max((len(low) for low, _ in paper.values()), default=0)
+    columns = list(dict.fromkeys([*CIFAR_SPLITS[:published], *splits]))
+    ours = {where: t.rows for where, t in trios(found) if t.baseline.config.learner == learner}
+    rows: list[list[Any]] = []
+    for backbone in backbones:
+        for metric in ("ΔFM_low", "ΔFM_high", "ceiling"):
+            cells = [ours.get((backbone, split), {}).get(metric) for split in columns]
+            rows.append([f"ours, {backbone}", metric, *cells])
+    for backbone, values in paper.items():
+        for kept, row in zip(PENALTIES, values, strict=True):
+            padding = [None] * (len(columns) - len(row))
+            rows.append([f"paper, {backbone}", f"ΔFM_{kept}", *row, *padding])
+    title = f"ΔFM of {learner}: how much more it forgets when held to low or high orders"
+    return table(title, ["source", "metric", *columns], rows, "fm")
+
+
+def models(found: Columns) -> Table:
+    """What lies behind ΔFM: a row for each model, as a mean over the complete columns."""
+    by_name: dict[str, list[Pool]] = {}
+    for _, trio in trios(found):
+        for pool in trio if trio.is_complete else ():
+            by_name.setdefault(pool.name.partition(", batchnorm")[0], []).append(pool)
+    rows = []
+    for name, pools in by_name.items():
+        readers = when_learned, at_the_end, lambda results: results.fm
+        means = [torch.stack([p.number(read) for p in pools]).mean(dim=0) for read in readers]
+        rows.append([name, _took_hold(pools), *means])
+    title = "Accuracy on old classes, as a mean over our columns"
+    names = ["model", "penalty took hold", "when learned", "at the end", "FM"]
+    return table(title, names, rows, "fm")
+
+
+def finding(found: Columns) -> str:
+    """In how many columns the paper's claim is borne out, and whether that says anything."""
+    complete = [trio for _, trio in trios(found) if trio.is_complete]
+    if not complete:
+        return "No column is complete, so the table shows nothing."
+    said = "The paper finds that the high-order model always forgets more than the low-order one. "
+    said += _how_often(complete)
+    collapsed = sum(trio.has_collapsed for trio in complete)
+    if collapsed:
+        where = "In every column" if collapsed == len(complete) else f"In {collapsed} of them"
+        said += (
+            f" {where} all three models lose nearly all that they had learned, so FM is at its "
+            "limit, and ΔFM shows only which model had learned more."
+        )
+    return said
+
+
+def _how_often(complete: Sequence[Trio]) -> str:
+    def as_printed(values: Tensor) -> float:
+        return round(values.mean().item(), 2)
+
+    count = sum(as_printed(t.rows["ΔFM_high"]) > as_printed(t.rows["ΔFM_low"]) for t in complete)
+    columns = "column" if len(complete) == 1 else "columns"
+    said = f"Here it does in {count} of {len(complete)} {columns}"
+    if len(complete[0].excess) == 1:
+        return f"{said}, but one seed cannot tell that from chance (--seeds 3 adds intervals)."
+    verdicts = [judge(trio.excess) for trio in complete]
+    return (
+        f"{said}; the seeds' 95% interval confirms it in {verdicts.count(HOLDS)} and rules it out "
+        f"in {verdicts.count(FAILS)}."
+    )
+
+
+def _took_hold(pools: Sequence[Pool]) -> str:
+    """It has if it did in every column."""
+    if not pools[0].config.penalty:
+        return "no penalty"
+    entropies = [pool.penalty_entropy for pool in pools if pool.penalty_entropy is not None]
+    if len(entropies) < len(pools):
+        return "not measured"
+    held = sum(entropy >= TOOK_HOLD for entropy in entropies)
+    answer = {len(pools): "yes", 0: "no"}.get(held, f"in {held} of {len(pools)}")
+    return f"{answer} ({share_of_maximum(min(entropies))})"
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    return for_json(tensor(values).mean())
