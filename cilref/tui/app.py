@@ -1,10 +1,13 @@
 """The application, and the keys that work everywhere: help, the equations, and quitting."""
 
 import asyncio
+import os
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import Any, ClassVar
 
 from rich.console import Group
@@ -24,6 +27,16 @@ from cilref.tui.page import Launcher, Sheet, Target
 from cilref.tui.reading import ReportPage
 from cilref.tui.topics import TOPICS, Topic
 from cilref.tui.watch import RunPage
+
+
+def _end_with_the_terminal() -> None:
+    """End as a hangup signal would, since a terminal can go away without one. Jobs go on.
+
+    Textual would read the dead terminal for ever, and cannot exit, because that needs drawing.
+    """
+    while os.isatty(0):
+        time.sleep(0.5)
+    os._exit(129)
 
 
 class Quitting(ModalScreen[bool | None]):
@@ -54,6 +67,10 @@ class CilrefApp(Launcher):
         Binding("t", "light_or_dark", "Theme", show=False, tooltip="Light or dark"),
         Binding("q", "quit", "Quit", tooltip="Quit; it asks if something is running"),
     ]
+
+    def on_mount(self) -> None:
+        if not self.is_headless:
+            Thread(target=_end_with_the_terminal, daemon=True).start()
 
     def get_default_screen(self) -> Screen[None]:
         return Home()
