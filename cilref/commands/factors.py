@@ -81,7 +81,7 @@ def _run_study(arguments: Namespace, console: Console) -> int:
     if not workers.is_first_worker():
         return 0
 
-    finished = [cell for cell in cells if cell.plan.run.status() == "finished"]
+    finished = [cell for cell in cells if cell.plan.is_done]
     notes += [cell.plan.run.failure() for cell in cells if cell not in finished]
     names = list(dict.fromkeys(plan.config.data for plan in plans))
     name = ", ".join(names) if len(names) < 4 else f"{len(names)} data sets"

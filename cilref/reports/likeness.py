@@ -70,13 +70,9 @@ def _is_reordered(a: Results, b: Results) -> bool:
 
 def _probed(probing: Probing) -> dict[str, Any]:
     """The settings that decide what is measured. Precision and the highest order do not."""
-    return {
-        "probes": probing.probes,
-        "probe seed": probing.seed,
-        "patches": probing.patches,
-        "probe images": probing.images,
-        "other cells": probing.other_cells,
-    }
+    settings = vars(replace(probing, precision="float32", max_order=None))
+    names = {"seed": "probe_seed", "images": "probe_images"}  # as users know them
+    return {names.get(name, name): value for name, value in settings.items()}
 
 
 def _other_data(one: Member, other: Member, paired: bool) -> str:

@@ -58,6 +58,7 @@ def recording(
         images, notes = DataImages(plan.config, data), [*data.notes, *notes]
         yield (recorder := Recorder(run, saved, images, progress, notes, plan.both_ways))
         results = recorder.results()
+        run.save(saved)
         finish(run, readings.with_other_way(run, results) if plan.both_ways else results)
     except BaseException as error:
         run.log_failure(error)
@@ -69,20 +70,20 @@ def recording(
 
 def with_stored_probing(plan: Plan) -> Plan:
     """Asking for no probes keeps what was measured."""
-    if plan.probing.probes or not plan.run.earlier_results():
+    earlier = plan.run.earlier_results()
+    if plan.probing.probes or not earlier:
         return plan
-    return replace(plan, probing=plan.run.saved().probing)
+    return replace(plan, probing=earlier.probing)
 
 
 def is_finished(plan: Plan) -> bool:
     """Does the folder hold all that the plan asks for, with every file sound?"""
-    run, results = plan.run, plan.run.earlier_results()
-    if not results or not results.finished or run.status() != "finished":
+    if not plan.is_done:
         return False
+    run, results = plan.run, plan.run.scored()
     probes = Probes.of(run, results.probing)
     return (
-        (results.probing == plan.probing or not plan.probing.probes)
-        and (results.other_strength is not None or not plan.both_ways)
+        (results.other_strength is not None or not plan.both_ways)
         and all(probes.has(p.k, i, p.t) for p in results.pairs for i in range(p.probes))
         and not run.damaged("step-*.pt", "probes-*/**/*")
     )

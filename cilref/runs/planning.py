@@ -24,7 +24,9 @@ from cilref.data.files import model_digest, slug
 from cilref.data.sources import Source
 from cilref.runs import own_learner
 from cilref.runs.naming import folder_name
-from cilref.runs.store import Run
+from cilref.runs.store import Run, Saved
+
+_CHANGED_DEFAULTS = ("head_decay", "batchnorm")  # settings whose default differs between releases
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class Plan:
     probing: Probing
     run: Run
     both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
+
+    @property
+    def is_done(self) -> bool:
+        """Has the run finished, and is it measured as this plan asks?"""
+        if not self.run.has_finished():
+            return False
+        return self.run.scored().probing == self.probing or not self.probing.probes
 
     @property
     def notes(self) -> list[str]:
@@ -114,7 +123,7 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     probing = probing.for_steps(config.steps)
     run = Run(folder) if folder else _find(config, under)
     with suppress(InputError):  # it holds no run yet
-        config = _as_it_began(config, run.saved().config, options)
+        config = _as_it_began(config, run.saved(), options)
         probing = run.saved().continued(config, probing)
     return Plan(_from_anywhere(options), source, config, probing, run)
 
@@ -143,15 +152,19 @@ def _with_init(options: Options, config: Config) -> tuple[Options, Config]:
     return replace(options, init=str(init)), config
 
 
-def _as_it_began(config: Config, stored: Config, options: Options) -> Config:
-    """A folder of an earlier release keeps its head's decay, and its digest of a learner's code."""
-    if options.head_decay is None:
-        config = replace(config, head_decay=stored.head_decay)
-    if options.batchnorm is None and config.penalty and stored.batchnorm == "keep":
-        config = replace(config, batchnorm="keep")
-    if options.learner not in LEARNERS and stored.source in own_learner.earlier(options.learner):
-        config = replace(config, source=stored.source)
-    return config
+def _as_it_began(config: Config, stored: Saved, options: Options) -> Config:
+    """The command that began a run resumes it under the defaults of that time.
+
+    Any other command gets today's defaults, whatever its folder holds.
+    """
+    began = config
+    for name in _CHANGED_DEFAULTS:
+        if getattr(options, name) is None and getattr(stored.options, name) is None:
+            began = replace(began, **{name: getattr(stored.config, name)})
+    is_own = options.learner not in LEARNERS
+    if is_own and stored.config.source in own_learner.earlier(options.learner):
+        began = replace(began, source=stored.config.source)  # an older digest of the same code
+    return began if began.in_effect() == stored.config.in_effect() else config
 
 
 def _find(config: Config, under: Path) -> Run:

@@ -132,12 +132,16 @@ class Run:
             )
 
     def begin(self, saved: Saved) -> None:
-        """Make a folder that has passed `check` this run's."""
+        """Make a folder that has passed `check` this run's.
+
+        A finished run that is measured again keeps its settings for as long as its results stand.
+        """
         if self.has_begun() and self._differences(saved.config, saved.fingerprint):
             self.go_back_to(0)
             self.remove("progress-*", "probes-*/**/*", "events.jsonl")
         self.tidy()
-        self.save(saved)
+        if not self._has_finished_results():
+            self.save(saved)
 
     def _differences(self, config: Config, fingerprint: str) -> str:
         saved = self.saved()
@@ -159,7 +163,8 @@ class Run:
         """Remove the files of later steps. Work is never lost: the whole run is first copied to a
         folder `earlier-N` inside this one, which is returned."""
         later, aside = self.files_after(step), None
-        if later or self.steps_done() > step:
+        has_epochs = step == 0 and self.own("progress-*.pt")
+        if later or has_epochs or self.steps_done() > step:
             aside = next(f for n in count(1) if not (f := self.folder / f"earlier-{n}").exists())
             for file in self.own("*", "probes-*/**/*"):
                 copy = aside / file.relative_to(self.folder)
@@ -261,7 +266,33 @@ class Run:
         return events, offset + len(whole) + len(newline)
 
     def status(self) -> str:
-        """finished, failed, running, or stopped, which covers a run that was killed."""
+        """finished, failed, running, or stopped, which covers a run that was killed.
+
+        A finished run stays so if measuring it again fails or is stopped.
+        """
+        status = self._latest_attempt()
+        if status in ("failed", "stopped") and self._was_measured_again():
+            return "finished"
+        return status
+
+    def has_finished(self) -> bool:
+        """Does it hold finished results? They stand even while it is measured again."""
+        if self._latest_attempt() == "finished":
+            return self._has_finished_results()
+        return self._was_measured_again()
+
+    def _has_finished_results(self) -> bool:
+        results = self.earlier_results()
+        return results is not None and results.finished
+
+    def _was_measured_again(self) -> bool:
+        """A tracker's run is never measured again: a later attempt adds steps to it."""
+        if not self._has_finished_results() or self.saved().config.tracked:
+            return False
+        kinds = [event["event"] for event in self.events()[0]]
+        return "finished" in kinds and "start" in kinds[kinds.index("finished") :]
+
+    def _latest_attempt(self) -> str:
         size = self._events.stat().st_size if self._events.exists() else 0
         events, _ = self.events(max(size - 16384, 0))
         if events and events[-1]["event"] in ("finished", "failed", "stopped"):
@@ -279,6 +310,8 @@ class Run:
     def failure(self, name: str = "") -> str:
         causes = [event["cause"] for event in self.events()[0] if event["event"] == "failed"]
         cause = causes[-1] if causes else "it was stopped"
+        if self._was_measured_again():
+            return f"{name or self.folder.name} could not be measured again: {cause}."
         return f"{name or self.folder.name} failed, so it has no results: {cause}."
 
     @contextmanager

@@ -113,6 +113,85 @@ def test_a_format_1_folder_opens_and_resumes(cli):
     assert after["finished"] and after["accuracy"][0][:2] == before["accuracy"][0][:2]
 
 
+def stored(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+@pytest.fixture
+def stopped(train, monkeypatch):
+    """A run that is stopped in its first batch."""
+
+    def run(*words):
+        with monkeypatch.context() as patch:
+            patch.setattr("torch.optim.SGD.step", raising(KeyboardInterrupt))
+            train(*words, code=130)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "first",
+    [["--learner", "lwf"], ["--head-decay", "plain"], ["--batchnorm", "keep"]],
+    ids=lambda flags: flags[0],
+)
+def test_a_command_inherits_nothing_from_another_that_had_its_folder(first, stopped):
+    penalty = "--penalty", 0, 0.3
+    stopped("used", *penalty, *first)
+    stopped("used", *penalty)
+    stopped("fresh", *penalty)
+    assert stored("used") == stored("fresh")
+
+
+@pytest.mark.parametrize(("setting", "old"), [("head_decay", "plain"), ("batchnorm", "keep")])
+def test_an_old_default_stays_with_the_run_that_began_under_it(setting, old, stopped):
+    flags = "--penalty", 0, 0.3
+    stopped("run", *flags)
+    config = stored("run")
+    today = config["training"][setting]
+    config["training"][setting] = old
+    Path("run/config.json").write_text(json.dumps(config))
+    stopped("run", *flags)
+    assert stored("run")["training"][setting] == old != today
+    stopped("run", *flags, "--seed", 2)
+    assert stored("run")["training"][setting] == today
+
+
+def test_the_epochs_of_a_failed_run_are_kept_when_another_takes_its_folder(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints.RunJournal, "save_step", raising(OSError("No space left")))
+        train("run", code=1)
+    epochs, config = Path("run/progress-1-1.pt").read_bytes(), stored("run")
+    train("run", "--seed", 2)
+    assert Path("run/earlier-1/progress-1-1.pt").read_bytes() == epochs
+    assert stored("run/earlier-1") == config
+
+
+@pytest.mark.parametrize("end", ["failed", "stopped", "killed"])
+def test_a_finished_run_stands_until_it_has_been_measured_again(end, train, cli, monkeypatch):
+    train("run")
+    before = results("run"), stored("run")
+    error, code = (OSError("No space left"), 1) if end == "failed" else (KeyboardInterrupt, 130)
+    with monkeypatch.context() as patch:
+        patch.setattr("cilref.runs.probes.write_array", raising(error))
+        patch.setattr("cilref.commands.showing.can_plot", lambda: False)
+        if end == "killed":  # it has no time to log anything
+            patch.setattr(Run, "log_failure", lambda *_: None)
+        train("run", "--variables", 3, code=code)
+        assert Run(Path("run")).status() == "finished"
+        assert "Figure 2" in cli("compare", "run", "run")
+    train("run", "--probes", 0)
+    assert (results("run"), stored("run")) == before
+    train("run", "--variables", 3)
+    assert len(results("run")["forget"]) == len(stored("run")["probing"]["patches"]) == 3
+
+
 SIGNALS = [getattr(signal, "SIGKILL", signal.SIGTERM), signal.SIGTERM, signal.SIGINT]
 if os.name == "nt":
     SIGNALS = [signal.SIGTERM]
