@@ -13,6 +13,8 @@ from cilref.runs.probes import Probes, Tally, tensor
 from cilref.runs.results import Fall, Parts, Results
 from cilref.runs.store import Run, Saved, differences
 
+_DRAWN = "steps whose probes' classes the seed draws"
+
 
 @dataclass(eq=False)
 class Member:
@@ -41,6 +43,7 @@ def run_names(runs: Sequence[Run]) -> dict[Run, str]:
 def check_alike(one: Member, other: Member, paired: bool) -> None:
     """Paired runs must be measured on the same images. Seeds may have their own class orders."""
     a, b = one.results, other.results
+    shared = min(a.steps, b.steps, key=len)
     if a.config.tracked != b.config.tracked:
         reason = "how they were recorded, since only one is a tracker's. Track both, or neither"
     elif not _agree(a.steps, b.steps, a.config.tracked):
@@ -50,8 +53,10 @@ def check_alike(one: Member, other: Member, paired: bool) -> None:
         reason = "class order. Give each order a seed of its own, the same for every model"
     elif data := _other_data(one, other, paired):
         reason = f"data: {data}. Compare the runs of one data set at a time"
-    elif probing := differences(_probed(a.probing), _probed(b.probing)):
+    elif probing := differences(_probed(a.probing, shared), _probed(b.probing, shared)):
         reason = f"how they are probed: {probing}. Measure both in the same way"
+        if _DRAWN in probing:
+            reason += ", and with a new probe seed if one was measured by release 0.3 or earlier"
     else:
         return
     raise InputError(f"{one.name} and {other.name} differ in {reason}")
@@ -68,9 +73,12 @@ def _is_reordered(a: Results, b: Results) -> bool:
     return not same_labels if a.config.tracked else a.config.classes != b.config.classes
 
 
-def _probed(probing: Probing) -> dict[str, Any]:
+def _probed(probing: Probing, steps: Sequence[int]) -> dict[str, Any]:
     """The settings that decide what is measured. Precision and the highest order do not."""
-    settings = vars(replace(probing, precision="float32", max_order=None))
+    settings = vars(replace(probing, precision="float32", max_order=None, classes_drawn_from=None))
+    least = probing.classes_drawn_from
+    drawn = [k for k, classes in enumerate(steps, 1) if least and classes >= least]
+    settings[_DRAWN] = drawn or "none"
     names = {"seed": "probe_seed", "images": "probe_images"}  # as users know them
     return {names.get(name, name): value for name, value in settings.items()}
 
@@ -100,7 +108,8 @@ def _is_another_order(one: Member, other: Member) -> bool:
     if a.classes == b.classes or a.size != b.size:
         return False
     if baselines := _baselines(one, other):  # the mean training image is the same in any order
-        return baselines[0].shape == baselines[1].shape and torch.allclose(*baselines, atol=1e-4)
+        first, second = baselines
+        return first.shape == second.shape and torch.allclose(first, second, atol=1e-4)
     return one.saved.options.data == other.saved.options.data
 
 
@@ -169,7 +178,8 @@ def _on_pairs(member: Member, of_each_run: Sequence[set[tuple[int, int, int]]]) 
     # Results hold all of Eq. 4. The other pairs need the saved outputs, which a copy may lack.
     tally.take(pair for pair in kept if pair.k < pair.t or store.has(pair.k, 0, pair.t))
     undefined = dict.fromkeys(["strength", "learned", "salient", "matching_error"])
-    return replace(results, **vars(Parts()) | vars(Fall()) | undefined | tally.by_order())
+    found: dict[str, Any] = vars(Parts()) | vars(Fall()) | undefined | tally.by_order()
+    return replace(results, **found)
 
 
 def _to_order(results: Results, highest: int) -> Results:

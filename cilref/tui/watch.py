@@ -140,7 +140,7 @@ class RunPage(Page):
         Binding("p", "pair(1)", "Pair", tooltip="Each pair of steps in turn, then all of them"),
         Binding("P", "pair(-1)", "Previous pair", show=False),
         Binding("i", "inspect", "Image", tooltip="One image, and its interactions adding up"),
-        Binding("m", "remedy", "Method", tooltip="Train DER, which forgets less, and compare"),
+        Binding("m", "remedy", "Try DER", tooltip="Train DER, which forgets less, and compare"),
         EQUATION,
         Binding("s", "stop", "Stop", tooltip="Stop the run; it can resume"),
         Binding("r", "resume", "Resume", tooltip="Go on from the last saved point"),

@@ -186,6 +186,15 @@ def test_tracked_seeds_with_another_digest_of_all_their_test_images_are_refused(
         compared("a1", "a2", "a3")
 
 
+def test_probes_of_the_first_classes_are_not_set_against_drawn_ones(train, cli):
+    train("new")
+    shutil.copytree("new", "old")
+    old = Run(Path("old"))
+    probing = replace(old.scored().probing, classes_drawn_from=None)
+    old.publish(replace(old.scored(), probing=probing))
+    assert "the seed draws: none against [1]" in cli("compare", "old", "new", code=2)
+
+
 def test_a_warning_names_its_run_and_no_flag_that_a_tracker_lacks():
     track("a", 1), track("b", 1)
     for folder, notes in ("a1", []), ("b1", ["Check the images (--size, --mean)."]):
