@@ -54,17 +54,20 @@ class Saved:
     def scale(self) -> str:
         return self.options.scale if self.config.trained_here else "external"
 
+    @property
+    def took_first_classes(self) -> bool:
+        """Up to release 0.3, a step with more classes than probes measured only its first ones."""
+        return self.probing != self.probing.for_steps(self.config.steps)
+
     def continued(self, config: Config, probing: Probing) -> Probing:
         """The probing with which `config` is measured in this folder.
 
-        Up to release 0.3, a step with more classes than probes measured its first classes. A run
-        that began so keeps those probes, until it is given another probe seed or other images.
+        A stored run keeps its probes, until it is given another probe seed or other images.
         """
         own = self.probing
-        took_first_classes = own != own.for_steps(self.config.steps)
         is_this_run = config.in_effect() == self.config.in_effect()
         same_images = (probing.seed, probing.images) == (own.seed, own.images)
-        if took_first_classes and is_this_run and same_images:
+        if self.took_first_classes and is_this_run and same_images:
             return replace(probing, classes_drawn_from=None)
         return probing.for_steps(config.steps)
 
