@@ -3,14 +3,17 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from cilref.config import OWN_LEARNER, InputError, digest
-from cilref.data.files import load_object, python_file
+from cilref.data import importing
+from cilref.data.files import python_file
+from cilref.runs import code_text
 
 _PLAIN = bool, int, float, str, tuple, list, type(None)
 _MAY_HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef
@@ -32,19 +35,19 @@ def label(spec: str) -> str | None:
 
 def code(spec: str) -> str:
     """A digest of the file and of the user's modules that it imports, directly or not."""
-    files, digests = [_file(spec).resolve()], []
-    for file in files:  # it grows as imports are found
-        tree = _tree(file)
-        digests.append(digest(ast.unparse(tree)))
-        imported = _imported_files(tree, file, files[0].parent)
-        files += [found for found in dict.fromkeys(imported) if found not in files]
-    return digest(digests) if digests[1:] else digests[0]
+    return _digest(_trees(spec), code_text.unparse)
 
 
 def earlier(spec: str) -> list[str]:
-    """The digests of the one file, which is all that folders of releases 0.1 and 0.2 hold."""
-    file = _file(spec)
-    return [digest(repr(file.read_bytes().splitlines())), digest(ast.unparse(_tree(file)))]
+    """The digests that stored runs of this code may hold.
+
+    Up to release 0.3 they came from `ast.unparse`, and so depended on the version of Python.
+    Releases 0.1 and 0.2 digested the one file alone.
+    """
+    trees = _trees(spec)
+    spellings = ast.unparse, code_text.unparse, partial(code_text.unparse, reuse_quotes=True)
+    found = [_digest(some, spell) for some in (trees, trees[:1]) for spell in spellings]
+    return [*found, digest(repr(_file(spec).read_bytes().splitlines()))]
 
 
 def load(spec: str, planned: str | None = None) -> Any:
@@ -54,7 +57,7 @@ def load(spec: str, planned: str | None = None) -> Any:
     """
     target, settings = _parse(spec)
     settings.pop("label", None)
-    kind = load_object(target)
+    kind = importing.load(target)
     if planned and planned not in (code(spec), *earlier(spec)):
         raise InputError(f"{_file(spec)} has been edited since the command began: run it again")
     if not (settings and isinstance(kind, type)):
@@ -94,6 +97,22 @@ def _file(spec: str) -> Path:
 
 def _sort(value: Any) -> type:
     return {int: float, list: tuple}.get(type(value), type(value))
+
+
+def _digest(trees: list[ast.Module], unparse: Callable[[ast.Module], str]) -> str:
+    digests = [digest(unparse(tree)) for tree in trees]
+    return digest(digests) if digests[1:] else digests[0]
+
+
+def _trees(spec: str) -> list[ast.Module]:
+    """Of the file, and then of the user's modules that it imports."""
+    files = [_file(spec).resolve()]
+    trees = []
+    for file in files:  # it grows as imports are found
+        trees.append(_tree(file))
+        imported = _imported_files(trees[-1], file, files[0].parent)
+        files += [found for found in dict.fromkeys(imported) if found not in files]
+    return trees
 
 
 def _tree(file: Path) -> ast.Module:

@@ -1,5 +1,6 @@
 """`--learner FILE.py:Class,name=value`, and what identifies its runs."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,6 +82,31 @@ def test_a_folder_of_the_first_release_resumes_as_it_began():
     config = replace(new.config, source=whole_text, head_decay="plain")
     Run(Path("old")).save(Saved(config, new.probing, new.options, ""))
     assert plan(folder=Path("old")).config == config
+
+
+SAYS = "say = f\"{names['a']!r:>{width}}\\n{{}}\""  # as Python 3.11 unparses it
+
+
+def test_an_f_string_has_one_identity_under_every_python():
+    assert plan(code=SAYS).config.source == digest(SAYS)
+    assert plan(code=SAYS.replace("!r", "")).config.source != digest(SAYS)
+
+
+def test_a_folder_that_python_3_12_wrote_resumes():
+    new = plan(code=SAYS)
+    config = replace(new.config, source=digest(SAYS.replace('"', "'")))
+    Run(Path("old")).save(Saved(config, new.probing, new.options, ""))
+    assert plan(code=SAYS, folder=Path("old")).config == config
+
+
+def test_a_package_beside_the_file_goes_before_an_installed_one(monkeypatch):
+    for value, folder in enumerate(["installed", "one", "two"]):
+        Path(folder, "their_lab").mkdir(parents=True)
+        Path(folder, "their_lab/__init__.py").write_text("")
+        Path(folder, "their_lab/values.py").write_text(f"VALUE = {value}")
+        Path(folder, "mine.py").write_text("from their_lab.values import VALUE")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(Path("installed").resolve())])
+    assert [own_learner.load(f"{folder}/mine.py:VALUE") for folder in ("one", "two")] == [1, 2]
 
 
 def test_a_finetune_that_keeps_exemplars_is_replay(train):
