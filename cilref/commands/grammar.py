@@ -1,6 +1,8 @@
 """The command line's grammar. The terminal UI checks its form with the same parser."""
 
 import argparse
+import glob
+import os
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +20,28 @@ _RUNS_FOLDER = "the folder that holds the runs and their reports (default runs/)
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
+
+
+class _Paths(argparse.Action):
+    """Takes paths, and expands the patterns among them, which Windows leaves to us."""
+
+    def __call__(self, parser: Any, arguments: Any, words: Any, flag: str | None = None) -> None:
+        setattr(arguments, self.dest, [Path(match) for word in words for match in _matches(word)])
+
+
+class _MorePaths(argparse.Action):
+    """The same, but it adds them to those that were given before."""
+
+    def __call__(self, parser: Any, arguments: Any, words: Any, flag: str | None = None) -> None:
+        paths = [type(word)(match) for word in words for match in _matches(str(word))]
+        setattr(arguments, self.dest, [*getattr(arguments, self.dest), *paths])
+
+
+class _Base(argparse.Action):
+    """The first run that a pattern matches is the base, and the others are compared with it."""
+
+    def __call__(self, parser: Any, arguments: Any, word: Any, flag: str | None = None) -> None:
+        arguments.base, *arguments.runs = map(Path, _matches(word))
 
 
 def parser() -> argparse.ArgumentParser:
@@ -57,14 +81,14 @@ def parser() -> argparse.ArgumentParser:
 
     where = "where to save the report (default: in the run's folder)"
     add = command("explain", "Show what a run forgot about one image.", where).add_argument
-    add("run", type=Path, metavar="RUN", help="the run's folder")
+    add("run", type=_one_path, metavar="RUN", help="the run's folder")
     steps = "compare the networks after steps K and T (default: the first and the last)"
     add("--steps", type=int, nargs=2, metavar=("K", "T"), help=steps)
     add("--probe", type=int, default=1, metavar="N", help="use step K's N-th image (default 1)")
     add("--visible", metavar="LETTERS", help="mask all but these patches, such as ACD")
 
     analyze = command("analyze", "Measure checkpoints that were trained elsewhere.", _RUN_FOLDER)
-    add, files = analyze.add_argument, {"nargs": "+", "type": Path, "metavar": "FILE"}
+    add, files = analyze.add_argument, {"nargs": "+", "action": _Paths, "metavar": "FILE"}
     builds = "a function that takes the class counts of the steps so far, and returns the model"
     add("--model", required=True, metavar="FILE.py:build", help=builds)
     add("--checkpoints", required=True, help="one checkpoint for each step, in order", **files)
@@ -79,9 +103,9 @@ def parser() -> argparse.ArgumentParser:
 
     where = "where to save the report (default: beside BASE)"
     add = command("compare", "Compare what several runs forget.", where).add_argument
-    add("base", type=Path, metavar="BASE", help="the run that the others are compared with")
+    add("base", action=_Base, metavar="BASE", help="the run that the others are compared with")
     pooled = "more runs; those that differ only in seed and class order are pooled"
-    add("runs", type=Path, nargs="*", metavar="RUN", help=pooled)
+    add("runs", type=Path, nargs="*", action=_MorePaths, metavar="RUN", help=pooled)
     add("--sd", action="store_true", help=_SD)
 
     _factors(command("factors", "Find which choices explain accuracy.", _RUNS_FOLDER))
@@ -131,7 +155,9 @@ def _factors(command: argparse.ArgumentParser) -> None:
     _add_options(study, shared.split())
 
     table = command.add_argument_group("to analyse your own table of runs")
-    table.add_argument("--csv", type=Path, metavar="FILE", help="a table with one row for each run")
+    table.add_argument(
+        "--csv", type=_one_path, metavar="FILE", help="a table with one row for each run"
+    )
     table.add_argument("--response", metavar="COLUMN", help="the column of numbers to explain")
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN", "default": []}
     table.add_argument(
@@ -151,6 +177,22 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _matches(word: str) -> list[str]:
+    """The paths that a pattern matches, sorted. A path that exists, or any other word, stays."""
+    pattern = os.path.expanduser(word)
+    if os.path.lexists(pattern):
+        return [pattern]
+    literal_brackets = pattern.replace("[", "[[]")
+    return sorted(glob.glob(literal_brackets) or glob.glob(pattern)) or [word]
+
+
+def _one_path(word: str) -> Path:
+    first, *others = _matches(word)
+    if others:
+        raise argparse.ArgumentTypeError(f"{word} matches several paths: give one, such as {first}")
+    return Path(first)
+
+
 def _few(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= 1000):
         raise argparse.ArgumentTypeError(f"{text} is outside its limits, 1 to 1000")
@@ -159,7 +201,8 @@ def _few(text: str) -> int:
 
 def _several(command: Any, name: str, help: str, choices: tuple[str, ...] | None = None) -> None:
     """A flag that takes several values, and may be repeated."""
-    rules = {"nargs": "+", "action": "extend", "default": [], "metavar": name.upper()}
+    action = _MorePaths if name in ("data", "init") else "extend"
+    rules: dict[str, Any] = {"nargs": "+", "action": action, "default": [], "metavar": name.upper()}
     command.add_argument(flag(name), dest=f"{name}s", choices=choices, help=help, **rules)
 
 

@@ -2,11 +2,11 @@
 
 import re
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from cilref.config import InputError, digest
-from cilref.data.files import digests, load_object, python_file, require
+from cilref.data import importing
+from cilref.data.files import digests, python_file, require
 
 _Say = Callable[[str], None]
 _SHELL_SPELLINGS: list[Callable[[str], str]] = [  # by which a shell sorts, as its locale has it
@@ -22,6 +23,7 @@ _SHELL_SPELLINGS: list[Callable[[str], str]] = [  # by which a shell sorts, as i
     lambda name: re.sub(r"[\W_]", " ", name.lower()),
     lambda name: re.sub(r"[\W_]", "", name.lower()),
 ]
+_LAST = re.compile("final|last|latest|best")
 _USUAL_OBJECTS = (  # for the format before PyTorch 1.6, whose objects torch cannot list
     "argparse.Namespace numpy.dtype numpy.ndarray "
     "numpy.core.multiarray.scalar numpy.core.multiarray._reconstruct "
@@ -33,11 +35,11 @@ def from_files(
     model: str, files: Sequence[Path], weights: str | None, say: _Say
 ) -> tuple[Callable[[list[int]], nn.Module], list[str]]:
     """From `analyze`'s flags: a function from the steps so far to their network, and its code."""
-    build, ordered, say_once = load_object(model), in_order(files), cache(say)
+    ordered = in_order(files)
+    build = importing.load(model)
+    say_once = cache(say)
     if ordered != list(files):
         say(f"Taking the checkpoints in the order of their numbers: {', '.join(map(str, ordered))}")
-    if len({file.resolve() for file in files}) < len(files):
-        say("Warning: one checkpoint is given for several steps.")
 
     def network(steps: list[int]) -> nn.Module:
         try:
@@ -56,8 +58,43 @@ def in_order(files: Sequence[Path]) -> list[Path]:
 
     A pattern may give only some of the files, as in `start.pt task*.pt final.pt`.
     """
+    _check_unnumbered(files)
     alike = groupby(_by_numbers(files), key=lambda file: re.sub(r"\d+", "", str(file)))
     return [file for _, group in alike for file in _by_numbers(list(group))]
+
+
+def _check_unnumbered(files: Sequence[Path]) -> None:
+    """A shell may sort a file with no number to the wrong end, as with `last-v1.ckpt last.ckpt`.
+
+    Such a file is expected before the numbered ones or, if it has a name like `final`, after them.
+    """
+    for one, next_one in pairwise(files):
+        if not any(spell(str(one)) < spell(str(next_one)) for spell in _SHELL_SPELLINGS):
+            continue
+        if _lacks_number(next_one, one, files) and not _is_named_last(next_one, one):
+            raise _unclear_place(next_one, one, "first")
+        if _lacks_number(one, next_one, files) and _is_named_last(one, next_one):
+            raise _unclear_place(one, next_one, "last")
+
+
+def _lacks_number(file: Path, neighbour: Path, files: Sequence[Path]) -> bool:
+    """Numbers that all the files have, such as a seed, do not count."""
+    numbers = {each: Counter(re.findall(r"\d+", str(each))) for each in files}
+    has_only_shared = all(numbers[file] <= others for others in numbers.values())
+    return has_only_shared and numbers[file] < numbers[neighbour]
+
+
+def _is_named_last(file: Path, neighbour: Path) -> bool:
+    own, other = (Counter(_LAST.findall(str(each).lower())) for each in (file, neighbour))
+    return bool(own - other)
+
+
+def _unclear_place(file: Path, neighbour: Path, expected: str) -> InputError:
+    return InputError(
+        f"the order of the checkpoints is unclear: {file} has no number, and may stand beside "
+        f"{neighbour} only because the names were sorted. If it is the {expected} step's, list it "
+        f"{expected}. Otherwise put its step's number in its name"
+    )
 
 
 def _by_numbers(files: Sequence[Path]) -> list[Path]:

@@ -3,7 +3,9 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from cilref.data.choosing import listed_classes, open_source
 from cilref.data.files import digests
 from cilref.data.tensors import Data, as_normalisation
 from cilref.enumeration.calling import measurable
+from cilref.external import batches
 from cilref.runs import experiment, naming, planning, setup
 from cilref.runs.images import DataImages
 from cilref.runs.measuring import Foreign
@@ -126,6 +129,14 @@ class Analysis:
                 )
 
 
+class _GreyData(Data):
+    """For networks that take one channel. Its weights are those of Pillow and torchvision."""
+
+    def normalise(self, x: Tensor) -> Tensor:
+        red, green, blue = super().normalise(x).split(1, dim=-3)
+        return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
 def prepare(
     plan: Plan,
     build: _Build,
@@ -142,8 +153,9 @@ def prepare(
     data = _normalised(setup.data(plan, setup.device(plan.options.device)), mean, std)
     ids = listed_classes(plan.options, plan.source) if original_ids else plan.config.classes
     analysis = Analysis(plan, data, build, [ids.index(name) for name in plan.config.classes])
-    steps = range(1, len(plan.config.steps) + 1)
-    weights = [_try(analysis.network(t), data, t) for t in steps]
+    if _takes_grey_images(analysis.network(1), data):
+        analysis.data = data = _in_grey(data, mean, std)
+    weights = _try_all(analysis)
     source = digest([code, weights, analysis.columns, data.mean.tolist(), data.std.tolist()])
     config = replace(plan.config, source=source)
     run = Run(out or RUNS / naming.folder_name(config))
@@ -154,24 +166,80 @@ def prepare(
     return replace(analysis, plan=replace(plan, config=config, probing=probing, run=run))
 
 
-def _try(network: Foreign, data: Data, t: int) -> str:
-    """Run it on two images. -> a digest of its weights."""
-    x, _ = next(data.batches(data.test, [torch.arange(2)]))
+def _sample(data: Data, count: int) -> Tensor:
+    """Some test images, from across the classes."""
+    total = len(data.test.labels)
+    indices = torch.from_numpy(np.linspace(0, total - 1, min(count, total), dtype=np.int64))
+    x, _ = next(data.batches(data.test, [indices]))
+    return x.contiguous()
+
+
+def _takes_grey_images(network: Foreign, data: Data) -> bool:
+    def runs_on(x: Tensor) -> bool:
+        with suppress(Exception), measurable(network.model) as f:  # `_try` reports any failure
+            f(x)
+            return True
+        return False
+
+    x = _sample(data, 2)
+    return not runs_on(x) and runs_on(x[:, :1].contiguous())
+
+
+def _in_grey(data: Data, mean: Sequence[float] | None, std: Sequence[float] | None) -> Data:
+    if mean is None or std is None or len(np.unique(mean)) > 1 or len(np.unique(std)) > 1:
+        raise InputError(
+            "the networks take grey images, so give --mean and --std one value each, as in their "
+            "training. For pixels that were left in 0..1, give --mean 0 --std 1"
+        )
+    return _GreyData(**vars(data))
+
+
+def _try_all(analysis: Analysis) -> list[str]:
+    """Refuse networks that cannot be those of the steps. -> a digest of each one's weights."""
+    x = _sample(analysis.data, batches.SAMPLE)
+    weights = []
+    first_step: dict[tuple[str, str], int] = {}  # of each distinct network
+    for t in range(1, len(analysis.plan.config.steps) + 1):
+        network = analysis.network(t)
+        outputs = _digest({"logits": _try(network, x, t)})
+        assert isinstance(network.model, nn.Module)
+        weights.append(_digest(network.model.state_dict(prefix="model.")))
+        k = first_step.setdefault((weights[-1], outputs), t)
+        if k != t:
+            raise InputError(
+                f"networks {k} and {t} have the same weights, so one of them is not its step's. "
+                "Save or deepcopy each network when its step ends, since a state_dict that is kept "
+                "for later follows the training. If the model really never changes, measure it "
+                "with cilref.Tracker"
+            )
+    return weights
+
+
+def _try(network: Foreign, x: Tensor, t: int) -> Tensor:
+    """Run it on a few images. -> their logits."""
     try:
         with measurable(network.model) as f:
-            outputs = f(x.contiguous()).shape[1]
+            logits = f(x.clone()).to("cpu", copy=True)
+            depends_on_batch = batches.depends_on_batch(f, x)
     except InputError:
         raise
     except Exception as error:
         raise InputError(
             f"network {t} fails on images {list(x.shape)}; is --size right? {error!r}"
         ) from error
-    if outputs <= max(network.columns):
+    if logits.shape[1] <= max(network.columns):
         raise InputError(
-            f"network {t} has {outputs} outputs, for {max(network.columns) + 1} classes"
+            f"network {t} has {logits.shape[1]} outputs, for {max(network.columns) + 1} classes"
         )
-    assert isinstance(network.model, nn.Module)
-    state = network.model.state_dict(prefix="model.")
+    if depends_on_batch:
+        raise InputError(
+            f"network {t} {batches.CAUSE}, and analyze does not know yours. Use cilref.Tracker, "
+            "and give it the batches on which you evaluate"
+        )
+    return logits
+
+
+def _digest(state: dict[str, Tensor]) -> str:
     return digest(digests({k: v.float() if v.is_floating_point() else v for k, v in state.items()}))
 
 
@@ -179,22 +247,27 @@ def _check_distinct(models: Sequence[nn.Module]) -> None:
     instead = "To measure a model as it changes, or a function, use cilref.Tracker in your loop"
     if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
         raise InputError(f"analyze takes a list with a module for each step. {instead}")
-    first: dict[Any, int] = {}
     for t, model in enumerate(models, 1):
         if not isinstance(model, nn.Module):
             raise InputError(f"network {t} is a {type(model).__name__}, not a module. {instead}")
-        if (k := first.setdefault(_unwrapped(model), t)) != t:
+    for (k, earlier), (t, later) in combinations(enumerate(models, 1), 2):
+        shared = _shared_weight(earlier, later)
+        if shared:
             raise InputError(
-                f"networks {k} and {t} are the same module object, which holds only its latest "
-                f"weights. {instead}"
+                f"networks {k} and {t} share the weight {shared}, which holds only its latest "
+                "values. Keep a copy.deepcopy of the model when each step ends. If that part was "
+                f"frozen all along, call requires_grad_(False) on it. {instead}"
             )
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """Without torch's own wrappers, such as DataParallel and what `torch.compile` gives."""
-    children = list(model.children())
-    is_wrapper = type(model).__module__.startswith("torch.") and len(children) == 1
-    return _unwrapped(children[0]) if is_wrapper else model
+def _shared_weight(one: nn.Module, other: nn.Module) -> str | None:
+    """The name of a weight that can be trained, and that lies in the same memory in both."""
+    by_address = {weight.data_ptr(): weight for weight in other.parameters() if weight.numel()}
+    for name, weight in one.named_parameters():
+        twin = by_address.get(weight.data_ptr())
+        if twin is not None and (weight.requires_grad or twin.requires_grad):
+            return name
+    return None
 
 
 def _copy(model: nn.Module) -> nn.Module:

@@ -91,7 +91,10 @@ def test_weights_that_do_not_fit_are_named(change, cause, analyze):
 
 
 def twice(model):
-    return [model, copy.deepcopy(model)]
+    """The second has other weights, and gives the same probabilities."""
+    later = copy.deepcopy(model)
+    later[1].bias.data += 1
+    return [model, later]
 
 
 def test_the_library_call_takes_a_head_with_all_classes(npz):
@@ -178,6 +181,49 @@ def test_one_module_for_every_step_is_refused(npz):
     assert not Path("run").exists()
 
 
+def test_steps_that_share_their_weights_are_refused(npz, measure):
+    backbone = Shifted(0)
+    models = [nn.Sequential(backbone, nn.Linear(8, 8)) for _ in range(2)]
+    with pytest.raises(InputError, match=r"1 and 2 share the weight 0\.conv\.weight"):
+        cilref.analyze(models, npz, "4+4", "run", size=16)
+    with pytest.raises(InputError, match="1 and 2 have the same weights"):
+        cilref.analyze([Shifted(0), Shifted(0)], npz, "4+4", "run", size=16)
+    assert not Path("run").exists()
+    backbone.requires_grad_(False)
+    assert measure(models) == measure([copy.deepcopy(model) for model in models], "copies")
+
+
+def test_a_model_that_depends_on_its_batch_is_refused(npz):
+    norm = nn.BatchNorm1d(8, affine=False, track_running_stats=False)
+    models = [nn.Sequential(Shifted(t), norm) for t in range(2)]
+    with pytest.raises(InputError, match=r"depends on the batches.*cilref\.Tracker"):
+        cilref.analyze(models, npz, "4+4", "run", size=16)
+
+
+def test_a_network_for_grey_images_gives_what_its_colour_form_gives(npz, measure):
+    grey, coloured = [Shifted(0), Shifted(1)], [Shifted(0), Shifted(1)]
+    for one, three in zip(grey, coloured, strict=True):
+        one.conv.weight.data = one.conv.weight.data[:, :1]
+        three.conv.weight.data = one.conv.weight * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
+    with pytest.raises(InputError, match="take grey images, so give --mean and --std"):
+        cilref.analyze(grey, npz, "4+4", "run", size=16)
+    found = measure(grey, "grey", mean=[0.4], std=[0.2])
+    expected = measure(coloured, "coloured", mean=[0.4], std=[0.2])
+    assert found["accuracy"] == expected["accuracy"]
+    assert found["forget"] == pytest.approx(expected["forget"], rel=1e-2, abs=1e-5)
+
+
+def test_patterns_that_the_shell_left_are_expanded(analyze, cli):
+    Path("[a]").mkdir()
+    shutil.move("1.pt", "[a]/task9.pt")
+    shutil.move("2.pt", "[a]/task10.pt")
+    analyze("--checkpoints", "[a]/task*.pt")
+    assert results("theirs")["accuracy"] == results("ours")["accuracy"]
+    expected = cli("compare", "ours", "theirs")
+    assert cli("compare", "*rs") == cli("compare", "o*s", "the?rs") == expected
+    assert "no checkpoint none*.pt" in analyze("--checkpoints", "none*.pt", code=2)
+
+
 def test_a_split_as_a_list_and_a_name_and_seed(measure, cli):
     found = measure([Shifted(t) for t in range(3)], "one", [2, 2, 2], name="[b]mine", seed=4)
     assert found == measure([Shifted(t) for t in range(3)], "two", "2+2+2")
@@ -236,7 +282,7 @@ def test_a_model_as_it_was_trained_equals_its_plain_form(build, plain, measure):
 
 def test_wrappers_of_one_module_and_groups_of_cells_are_refused(npz):
     net, other = (torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 4)) for _ in "ab")
-    with pytest.raises(ValueError, match="the same module object"):
+    with pytest.raises(ValueError, match="share the weight"):
         cilref.analyze([torch.nn.DataParallel(net), torch.nn.Sequential(net)], npz, [2, 2], "run")
     with pytest.raises(ValueError, match="single cells"):
         cilref.analyze([net, other], npz, [2, 2], "run", patches=[[0, 1], [2, 3]])

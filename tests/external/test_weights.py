@@ -237,6 +237,23 @@ def test_only_a_shells_order_is_changed(pattern, given, taken):
     assert files == [Path(pattern.format(n)) for n in taken]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "last-v1.ckpt last-v2.ckpt last.ckpt",
+        "resnet18_1.pt resnet18_2.pt resnet18.pt",
+        "phase1/seed3.pt phase2/seed3.pt start/seed3.pt",
+        "final.pt task1.pt task2.pt",
+    ],
+)
+def test_a_file_with_no_number_that_may_be_sorted_to_the_wrong_end_is_refused(names):
+    files = [Path(name) for name in names.split()]
+    with pytest.raises(InputError, match="has no number"):
+        in_order(files)
+    meant = [*files[1:], files[0]] if "final" in names else [files[-1], *files[:-1]]
+    assert in_order(meant) == meant
+
+
 def test_the_command_says_what_it_chose_and_measures_that(cli, npz):
     Path("mine.py").write_text(
         "from torch import nn\n"
