@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.utils import data as torch_data
 
 from cilref.config import MAX_SIZE, InputError, Probing, digest
 from cilref.data.tensors import draw_probes
+from cilref.external import batches as batching
 from cilref.interactions import GRID, patch_variables
 from cilref.runs.images import Probe
 from cilref.runs.probes import Probes
@@ -56,16 +57,19 @@ class Scored:
     @classmethod
     def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Scored":
         names: list[str] = []
+        sample: dict[str, Tensor] = {}
         parts, total, shape = [], torch.zeros((), dtype=torch.float64), None
         for x, y in _batches(data):
             if x.shape[1:] != (shape := shape or x.shape[1:]):
                 raise InputError(f"the images differ in shape: {[*shape]} and {[*x.shape[1:]]}")
             names += map(_name, x)
+            sample = _few(sample | dict(zip(names[-len(x) :], x, strict=True)))
             total = total + x.sum(dim=0, dtype=torch.float64)
             ranges = torch.stack(x.reshape(len(x), -1, shape[-2:].numel()).aminmax(dim=2), dim=1)
             parts.append((y.clone(), f(x.clone()).to("cpu", copy=True), ranges))
         if not names:
             raise InputError("the test data is empty")
+        _check_batching(data, f, torch.stack([*sample.values()]))
         labels, logits, ranges = map(torch.cat, zip(*parts, strict=True))
         return cls(data, names, labels, logits, ranges, (total / len(names)).to(x.dtype))
 
@@ -118,6 +122,13 @@ class LoaderImages:
     def class_names(self) -> list[str]:
         return [name for step in self.steps for name in step.names]
 
+    def digest_until(self, t: int) -> str:
+        """Of the test images of steps 1 to t, whatever their labels."""
+        names: list[str] = []
+        for step, found in zip(self.steps[:t], self.passes, strict=False):
+            names += compress(found.names, found.rows(step.labels).tolist())
+        return digest(sorted(names))
+
     def variables(self, probing: Probing) -> Tensor:
         return patch_variables(probing.patches, *self.baseline.shape[-2:])
 
@@ -155,6 +166,35 @@ def own_randomness() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def _few(images: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The names are digests, so the first few are a fair sample."""
+    return {name: images[name].clone() for name in sorted(images)[: batching.SAMPLE]}
+
+
+def _check_batching(data: Any, f: Callable[[Tensor], Tensor], sample: Tensor) -> None:
+    """A model that depends on its batch has the loop's accuracy only on the loop's batches."""
+    if not _keeps_its_batches(data) and batching.depends_on_batch(f, sample):
+        raise InputError(
+            f"the model {batching.CAUSE}. Give the very batches on which you evaluate, as "
+            "list(test_loader), or as a DataLoader that does not shuffle"
+        )
+
+
+def _keeps_its_batches(data: Any) -> bool:
+    """Does `_loader` give the batches that a loop over the data gets?"""
+    loader = _loader(data)
+    if loader is data:
+        return True
+    if not isinstance(data, torch_data.DataLoader):
+        return False
+    if isinstance(data.dataset, torch_data.IterableDataset) or data.batch_size == 1:
+        return True
+    batches = data.batch_sampler
+    if type(batches) is torch_data.BatchSampler:
+        return type(batches.sampler) is torch_data.SequentialSampler
+    return batches is None
 
 
 def _batches(data: Any) -> Iterator[tuple[Tensor, Tensor]]:

@@ -24,6 +24,7 @@ from cilref.enumeration.calling import baseline_like, measurable
 from cilref.external import waiting
 from cilref.external.loaders import LoaderImages, Scored, TrackedStep, labels_of, own_randomness
 from cilref.interactions import GRID, patch_cells, patch_variables
+from cilref.runs import readings
 from cilref.runs.measuring import Foreign
 from cilref.runs.probes import Probes
 from cilref.runs.progress import Listener, Progress
@@ -44,7 +45,7 @@ class Tracker:
     grid or groups of cells, by default `variables` cells. probe_seed: draws those, and the probes.
     max_order: measure only the orders up to this one, which takes far fewer passes.
 
-    The run ends with the program, or earlier by `close` or at the end of a `with` block.
+    The run counts as finished once the loop says so, by `close` or at the end of a `with` block.
     """
 
     def __init__(
@@ -83,15 +84,16 @@ class Tracker:
         self._step = 0  # the latest that this tracker has taken
         self._data: dict[int, Any] = {}  # by step: where its test images are
         self._warned: set[str] = set()
+        self._handled: BaseException | None = None  # what the loop was handling at the latest step
 
         self._run = run = Run(Path(out).expanduser().resolve())
         self._check_folder()
         if earlier := _OPEN.get(run.folder):  # as when a notebook's cell is run again
-            earlier.close()
+            earlier._let_go()
         self._status = _Status(run)
         self._end, _OPEN[run.folder] = weakref.finalize(self, self._status.end), self
         if not (steps := self._recorded()):
-            run.save(self._saved([]))
+            run.save(self._without_steps())
         run.log("start")
         self._status.doing("training", len(steps) + 1)
 
@@ -112,6 +114,7 @@ class Tracker:
             self._status.report(error)
             raise
         self._status.added(self._step)
+        self._handled = sys.exception()
         results = self._run.scored()
         for note in set(results.notes) - self._warned:
             warnings.warn(note, stacklevel=2)
@@ -119,55 +122,84 @@ class Tracker:
         return results
 
     def close(self) -> None:
-        """End the run, and let go of its folder and of the test data."""
-        self.__exit__(None, None, None)
+        """Say that the loop has finished, and let go of the folder and of the test data."""
+        error = sys.exception()  # there is one if a crash has led to an `except` or a `finally`
+        self.__exit__(None, None if error is self._handled else error, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._end.detach():
-            self._data = {}
-            self._status.end(error)
+        try:
+            if self._end.alive:
+                self._status.conclude(error)
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._data = {}
+        self._end()
 
     def _add(self, model: Callable[..., Any], data: Any) -> None:
-        run, recorded = self._run, self._recorded()
+        recorded = self._recorded()
         with measurable(model) as f:
             newest = Scored.of(data, f)
             steps = self._steps_until(newest, recorded)
             passes = self._passes(f, newest, steps)
             device = str(f.placed(newest.mean).device)
-        t, network = len(steps), Foreign(model, labels_of(steps))
-        store = Probes.of(run, self._probing)
+            _check_single_image(f, newest.mean)
+        t = len(steps)
+        network = Foreign(model, labels_of(steps))
+        store = Probes.of(self._run, self._probing)
         images = LoaderImages(steps, passes, self._baseline_for(newest, t), store)
 
-        def recorder(
-            steps: list[TrackedStep], done: int, listen: Listener | None = None
-        ) -> Recorder:
-            made = Recorder(run, self._saved(steps), images, Progress(run, 0, 1, listen))
-            made.go_on_after(done)
-            return made
+        is_recorded = t <= len(recorded) and recorded[t - 1].fingerprint == steps[-1].fingerprint
+        is_repeat = is_recorded and self._recorder(steps, images, 0).holds(t, network)
+        if not is_repeat:
+            self._make_room(steps, images)
 
-        if not (repeated := t <= len(recorded) and recorder(steps, 0).holds(t, network)):
-            if self._status.was_finished() and self._step < len(recorded):
-                raise InputError(
-                    f"{run.folder} holds a finished run, and this model is not its step {t}: use "
-                    "another folder. To go on with that run, first add its last model again"
-                )
-            aside = run.go_back_to(t - 1)
-            if t <= len(recorded):
-                kept = steps[:-1]
-                self._publish(kept, recorder(kept, t - 1).results() if kept else None)
-                other = f"{run.folder} holds another network for step {t}"
-                warnings.warn(f"{other}, so that run is now in {aside}", stacklevel=3)
-        if t == 1 and not repeated:
-            run.remove("probes-*/**/*")
-        run.log("start", device=device)
+        self._run.log("start", device=device)
         with waiting.showing(network, images.baseline, self._probing, t) as listen:
-            (ours := recorder(steps, t - 1, listen)).add_step(network)
-        if not repeated:
-            self._publish(steps, ours.results())
-        self._step, self._data = t, {k: each.data for k, each in enumerate(passes, 1)}
+            recorder = self._recorder(steps, images, t - 1, listen)
+            recorder.add_step(network)
+        if not is_repeat:
+            self._run.save(self._saved(steps, images))
+            self._run.publish(recorder.results())
+        self._step = t
+        self._data = {k: each.data for k, each in enumerate(passes, 1)}
+
+    def _recorder(
+        self,
+        steps: list[TrackedStep],
+        images: LoaderImages,
+        done: int,
+        listen: Listener | None = None,
+    ) -> Recorder:
+        saved = self._saved(steps, images)
+        recorder = Recorder(self._run, saved, images, Progress(self._run, 0, 1, listen))
+        recorder.go_on_after(done)
+        return recorder
+
+    def _make_room(self, steps: list[TrackedStep], images: LoaderImages) -> None:
+        """Take the folder back to before the last of these steps, keeping a copy of its run."""
+        run = self._run
+        kept = steps[:-1]
+        replaces_a_step = run.steps_done() > len(kept)
+        aside = run.go_back_to(len(kept))
+        if aside and self._status.is_finished():
+            Run(aside).log("finished")
+        if not kept:
+            run.remove("results.json", "probes-*/**/*")
+            run.save(self._without_steps())
+        elif replaces_a_step:
+            run.publish(self._recorder(kept, images, len(kept)).results())
+            run.save(self._saved(kept, images))
+        if replaces_a_step:
+            warnings.warn(
+                f"{run.folder} holds another network or other data for step {len(steps)}, so that "
+                f"run is now in {aside}",
+                stacklevel=4,
+            )
 
     def _check_folder(self) -> None:
         """Earlier networks are gone, so they cannot be measured in another way."""
@@ -180,7 +212,8 @@ class Tracker:
             name = name or saved.config.name
             stored = {"name": saved.config.name, "seed": saved.config.seed}
             other = differences(stored, {"name": name, "seed": self._config.seed})
-            other = other or differences(vars(saved.probing), vars(self._probing))
+            asked = replace(saved.probing, classes_drawn_from=None)  # that follows from the steps
+            other = other or differences(vars(asked), vars(self._probing))
             if other or saved.fingerprint.split()[0] != self._masking:
                 raise InputError(
                     f"{run.folder} holds a run with other settings ({other or 'the baseline'}): "
@@ -197,41 +230,35 @@ class Tracker:
         pairs = zip(parts, fingerprints, strict=False)
         return [TrackedStep(labels[part], names[part], each) for part, each in pairs]
 
-    def _saved(self, steps: list[TrackedStep]) -> Saved:
+    def _without_steps(self) -> Saved:
+        return Saved(replace(self._config, labels=()), self._probing, Options(), self._masking)
+
+    def _saved(self, steps: list[TrackedStep], images: LoaderImages) -> Saved:
+        """The folder's run with these steps. It goes on drawing its probes as it began."""
         config = replace(
             self._config,
             classes=tuple(name for step in steps for name in step.names),
             steps=tuple(len(step.labels) for step in steps),
             labels=tuple(labels_of(steps)),
         )
+        probing = self._probing
+        if not self._run.saved().took_first_classes:
+            probing = probing.for_steps(config.steps)
         fingerprint = " ".join([self._masking, *(step.fingerprint for step in steps)])
-        return Saved(config, self._probing, Options(), fingerprint)
-
-    def _publish(self, steps: list[TrackedStep], results: Results | None) -> None:
-        self._run.save(self._saved(steps))
-        if results:
-            self._run.publish(results)
-        else:
-            self._run.remove("results.json")
+        return Saved(config, probing, Options(), fingerprint, images.digest_until(len(steps)))
 
     def _steps_until(self, newest: Scored, recorded: list[TrackedStep]) -> list[TrackedStep]:
-        """The steps up to the one that this data is of, which a restarted loop may repeat."""
+        """The steps up to the one that this data is of."""
         labels = set(newest.labels.tolist())
-        if new := sorted(labels.difference(labels_of(recorded))):
-            names = [*map(self._class_name, new)]
-            steps = [*recorded, TrackedStep(new, names, newest.fingerprint(new))]
-        else:
-            last = max(k for k, step in enumerate(recorded, 1) if labels.intersection(step.labels))
-            steps = recorded[:last]
-        if len(steps) <= self._step:
+        earlier = recorded[: self._step or _steps_before(labels, recorded)]
+        new = sorted(labels.difference(labels_of(earlier)))
+        if not new:
             raise InputError(
                 f"the data of step {self._step + 1} has no new class. Call add once a step, with "
                 "no data of later classes, and with labels that do not start again at each step"
             )
-        if self._step and len(steps) > self._step + 1:
-            raise InputError(
-                f"{self._run.folder} has other classes at step {self._step + 1}: use another folder"
-            )
+        names = [self._class_name(label) for label in new]
+        steps = [*earlier, TrackedStep(new, names, newest.fingerprint(new))]
         if len(steps[0].labels) < 2:
             raise InputError("the first step needs two classes: with one, log-odds are infinite")
         if (highest := max(labels_of(steps))) >= (outputs := newest.logits.shape[1]):
@@ -280,27 +307,48 @@ class Tracker:
             raise InputError(f"classes has no name for label {label}") from None
 
 
+def _steps_before(labels: set[int], recorded: list[TrackedStep]) -> int:
+    """How many of the folder's steps come before a loop whose first data has these labels."""
+    met = [k for k, step in enumerate(recorded) if labels.intersection(step.labels)]
+    if not all(labels.issuperset(recorded[k].labels) for k in met):
+        return 0  # the loop divides the classes in another way, so it is a new run
+    if labels.difference(labels_of(recorded)):
+        return len(recorded)
+    return met[-1]
+
+
+def _check_single_image(f: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    try:
+        f(x[None].clone())
+    except ValueError as error:  # as from a BatchNorm1d without running statistics
+        raise InputError(
+            f"the model fails on a batch of one image, on which interactions are defined: {error}. "
+            "If a BatchNorm causes this, train it with running statistics"
+        ) from error
+
+
 class _Status:
-    """Of a run whose loop is someone else's, and does not say when it ends.
+    """Of a run whose loop is someone else's. It is finished only if the loop says so.
 
     It holds the run's lock until `end`, so the run is "running" between steps too.
     """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._process, self._held = run, os.getpid(), ExitStack()
+        self._run = run
+        self._process = os.getpid()
+        self._held = ExitStack()
         self._held.enter_context(run.writing(patience=2))
         self._old_error = _uncaught()
-        self._added = False  # has any call of `add` returned?
+        self._step = 0  # the latest for which `add` has returned
         self._reported = False  # does the latest event already say how it ended?
         # Release 0.2 called the results finished after every step, so the events must agree.
-        ended = any(event["event"] == "finished" for event in run.events()[0])
-        results = run.earlier_results() if ended else None
-        self._finished_steps = results.steps_done if results and results.finished else 0
+        self._ever_finished = any(event["event"] == "finished" for event in run.events()[0])
         run.tidy()
 
-    def was_finished(self) -> bool:
-        """Did an earlier loop end well, with the steps that the folder holds now?"""
-        return self._finished_steps > 0 and self._finished_steps == self._run.steps_done()
+    def is_finished(self) -> bool:
+        """Did an earlier loop finish, with the steps that the folder holds now?"""
+        results = self._run.earlier_results()
+        return self._ever_finished and results is not None and results.finished
 
     def doing(self, what: str, step: int) -> None:
         """How many steps there will be is not known, so neither is the time left."""
@@ -308,27 +356,40 @@ class _Status:
         self._run.log("progress", step=step, doing=what, done=None, left=None)
 
     def added(self, step: int) -> None:
-        self._added, self._old_error = True, _uncaught()
+        self._step = step
+        self._old_error = _uncaught()
         self.doing("training", step + 1)
+
+    def conclude(self, error: BaseException | None) -> None:
+        """The loop says that it is over, with this error or with none."""
+        if self._reported or os.getpid() != self._process:
+            return
+        took_every_step = 0 < self._step == self._run.steps_done()
+        if error is None and took_every_step and not self.is_finished():
+            finish(self._run, self._run.scored())
+            self._ever_finished = True
+        self.report(error)
 
     def report(self, error: BaseException | None) -> None:
         """Log how the loop, or one call of `add`, has ended."""
         self._reported = True
         with suppress(OSError, InputError):  # the folder may be gone, or its disk full
-            if self.was_finished():
-                self._run.log("finished")
-            elif self._added and error is None:
-                finish(self._run, self._run.scored())
+            if self.is_finished():
                 self._run.log("finished")
             else:
                 self._run.log_failure(error or KeyboardInterrupt())
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self) -> None:
+        """Let go of the folder. A loop that has said nothing is stopped, with whole results."""
         if os.getpid() != self._process:  # a DataLoader's forked worker has a copy
             return
         with self._held:
-            if not self._reported:
-                self.report(error or (None if _uncaught() is self._old_error else _uncaught()))
+            if self._reported:
+                return
+            with suppress(OSError, InputError):
+                if self._step and not self.is_finished():
+                    self._run.publish(readings.completed(self._run, self._run.scored()))
+            self.report(None if _uncaught() is self._old_error else _uncaught())
 
 
 def _uncaught() -> BaseException | None:

@@ -3,11 +3,13 @@
 import copy
 import gc
 import itertools
+import json
 import os
 import random
 import subprocess
 import sys
 import weakref
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -308,7 +310,7 @@ def test_the_status_from_start_to_end():
     assert status() == "running" and Run(Path("run")).results() is None
     tracker.add(network(0), so_far(0))
     assert status() == "running"
-    del tracker
+    tracker.close()
     assert status() == "finished" and cilref.load("run").finished
     for error, expected in ((KeyboardInterrupt, "stopped"), (KeyError, "failed")):
         with pytest.raises(error), start(expected) as tracker:
@@ -320,7 +322,14 @@ def test_the_status_from_start_to_end():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("end", "expected"), [("", "finished"), ("1 / 0", "failed"), ("os._exit(9)", "stopped")]
+    ("end", "expected"),
+    [
+        ("tracker.close()", "finished"),
+        ("", "stopped"),
+        ("sys.exit(1)", "stopped"),
+        ("1 / 0", "failed"),
+        ("os._exit(9)", "stopped"),
+    ],
 )
 def test_the_status_when_the_program_ends(end, expected):
     code = f"""import os, sys, torch; sys.path.insert(0, {str(ROOT)!r}); import cilref
@@ -330,6 +339,36 @@ tracker.add(lambda x: x.flatten(1), (torch.randn(2, 1, 8, 8), torch.arange(2)))
     subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert status() == expected and cilref.load("run").steps_done == 1
     assert cilref.load("run").finished == (expected == "finished")
+
+
+def test_a_loop_that_catches_its_crash_is_not_finished(unbroken):
+    def loop(out, closes):
+        tracker = start(out)
+        try:
+            for t in range(3):
+                tracker.add(network(t), data_of(STEPS[t]))
+            raise KeyError
+        finally:
+            if closes:
+                tracker.close()
+
+    for expected in ("stopped", "failed"):
+        with suppress(KeyError):
+            loop(expected, closes=expected == "failed")
+        gc.collect()
+        assert status(expected) == expected and not cilref.load(expected).finished
+    assert cilref.load("stopped").readings == unbroken.readings
+
+
+def test_a_loop_that_is_tried_again_within_an_except_can_finish():
+    try:
+        crashed((0,))
+        raise MemoryError
+    except MemoryError:
+        tracker = start()
+        tracker.add(network(0), so_far(0))
+        tracker.close()
+    assert status() == "finished"
 
 
 def crashed(steps=(0, 1)):
@@ -361,19 +400,16 @@ def test_other_weights_move_a_run_that_crashed_aside_whole(first):
 
     crashed((0, 1, 2))
     before, outputs = cilref.load("run"), len([*Path("run").rglob("*.np?")])
-    with pytest.warns(UserWarning, match=f"another network for step {first + 1}"):
+    with pytest.warns(UserWarning, match=f"another network .*for step {first + 1}"):
         found = track("run", (0, 1), model=other)
     assert found == track("fresh", (0, 1), model=other)
     assert cilref.load("run/earlier-1") == before
     assert len([*Path("run/earlier-1").rglob("*.np?")]) == outputs
 
 
-def test_a_finished_run_goes_on_only_from_its_own_last_model(unbroken):
-    before = track("run", (0, 1))
-    with pytest.raises(InputError, match="holds a finished run"):
-        track("run", (2,), so_far)
-    assert cilref.load("run") == before
-    assert track("run", (1, 2), so_far) == unbroken
+def test_a_finished_run_can_go_on(unbroken):
+    track("run", (0, 1))
+    assert track("run", (2,), so_far) == unbroken
 
 
 def test_a_repeated_loop_mends_damaged_outputs(unbroken):
@@ -392,9 +428,6 @@ def hotter(t):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model": hotter}, "this model is not its step 1"),
-        ({"data": lambda t: data_of(STEPS[t], 4)}, "step 1 has changed"),
-        ({"data": lambda t: data_of([[5, 2], [7]][t])}, "other classes at step 2"),
         ({"seed": 2}, "seed: 1 against 2"),
         ({"name": "yours"}, "name: mine against yours"),
         ({"probes": 3}, "probes: 2 against 3"),
@@ -427,6 +460,78 @@ def test_a_crash_at_any_write_of_add_loses_no_earlier_step(left, unbroken, monke
         tracker.add(network(2), so_far(2))
         assert status() == "running"
     assert cilref.load("run") == unbroken
+
+
+@pytest.mark.filterwarnings("ignore:.*is now in")
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": hotter},
+        {"data": lambda t: data_of(STEPS[t], 4)},
+        {"data": lambda t: data_of([[5, 2], [7]][t])},
+        {"data": lambda t: data_of([[0, 2], [5]][t])},
+    ],
+)
+def test_a_cell_that_is_run_again_starts_anew_and_keeps_the_earlier_run(change):
+    before = track("run", (0, 1))
+    assert track("run", (0, 1), **change) == track("fresh", (0, 1), **change)
+    assert cilref.load("run/earlier-1") == before and status("run/earlier-1") == "finished"
+    assert Run(Path("run")).saved() == Run(Path("fresh")).saved()
+
+
+def test_a_new_tracker_does_not_finish_the_run_of_an_open_one():
+    (old := start()).add(network(0), so_far(0))
+    start().close()
+    old.close()
+    assert status() == "stopped" and not cilref.load("run").finished
+
+
+def probed(out, k):
+    files = sorted(Path(out).glob(f"probes-*/step-{k}/?.npz"))
+    return [int(np.load(file)["label"]) for file in files]
+
+
+def wide_second_step(t):
+    return data_of([[0, 1], range(2, 8)][t])
+
+
+def test_with_fewer_probes_than_classes_the_seed_draws_the_classes():
+    for seed in range(3):
+        track(f"{seed}", (0, 1), wide_second_step, probe_seed=seed)
+        assert probed(f"{seed}", 1) == [0, 1] and len(set(probed(f"{seed}", 2))) == 2
+    assert len({label for seed in "012" for label in probed(seed, 2)}) > 3
+
+
+@pytest.mark.filterwarnings("ignore:.*is now in")
+def test_a_stored_run_keeps_its_first_classes_and_the_next_run_does_not():
+    track("run", (0, 1), wide_second_step)
+    drawn = probed("run", 2)
+    for file in (Path("run/config.json"), Path("run/results.json")):
+        content = json.loads(file.read_text())
+        del content["probing"]["classes_drawn_from"]
+        file.write_text(json.dumps(content))
+    for file in Path("run").glob("probes-*/step-2/*"):
+        file.unlink()
+    track("run", (0, 1), wide_second_step)
+    assert probed("run", 2) == [2, 3] != drawn
+    track("run", (0, 1), wide_second_step, model=hotter)
+    assert probed("run", 2) == drawn
+
+
+def test_a_model_that_depends_on_its_batch_has_the_accuracy_of_the_loops_batches():
+    model = network(0).eval()
+    model[1] = nn.BatchNorm2d(4, track_running_stats=False)
+    x, y = data_of(range(8))
+    shuffled = D.DataLoader(D.TensorDataset(x, y), 10, shuffle=True)
+    for data in (shuffled, shuffled.dataset, (x, y)):
+        with pytest.raises(InputError, match="depends on the batches"):
+            start(probes=0).add(model, data)
+    found = []
+    for out, batches in enumerate([list(shuffled), D.DataLoader(shuffled.dataset, 5)]):
+        right = sum(int((model(a).argmax(1) == b).sum()) for a, b in batches)
+        found.append(start(f"{out}", probes=0).add(model, batches).last_accuracy)
+        assert found[-1] == pytest.approx(right / len(y))
+    assert found[0] != found[1]
 
 
 def test_a_new_tracker_takes_over_from_an_open_one(unbroken):
