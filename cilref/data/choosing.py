@@ -5,11 +5,12 @@ from pathlib import Path
 
 from cilref import splits
 from cilref.config import SCALES, InputError, Options
+from cilref.data import class_lists
 from cilref.data.arrays import AVE_FILES, Arrays, Ave
 from cilref.data.cifar import Cifar100, find_copy
 from cilref.data.folders import Folder
 from cilref.data.shapes import Shapes
-from cilref.data.sources import Source, read_lines, readable
+from cilref.data.sources import Source, readable
 
 
 def open_source(options: Options) -> Source:
@@ -43,21 +44,7 @@ def chosen_classes(options: Options, source: Source) -> list[str]:
 
 def listed_classes(options: Options, source: Source) -> list[str]:
     """The classes to choose from, sorted, so that a place in the list is an id."""
-    return _listed(options.class_list, source) if options.class_list else source.classes
-
-
-def _listed(file: str, source: Source) -> list[str]:
-    """A line is a class's name, or holds one, as `train/n01440764/1.JPEG 0` does."""
-    known, chosen = set(source.classes), set()
-    for where, line in read_lines(Path(file).expanduser()):
-        words = [line, line.strip(' \t",;'), *re.split(r'[\s/\\,;"]+', line)]
-        if name := next((word for word in words if word in known), None):
-            chosen.add(name)
-        elif words[1] and not words[1].startswith("#"):
-            raise InputError(f"{where}: {line!r} names no class of {source.name}")
-    if len(chosen) < 2:
-        raise InputError(f"{file} names fewer than two classes")
-    return [name for name in source.classes if name in chosen]
+    return class_lists.read(options.class_list, source) if options.class_list else source.classes
 
 
 def _ordered(order: tuple[str, ...], names: list[str]) -> list[str]:
