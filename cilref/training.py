@@ -125,11 +125,12 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         images, data = self.images, self.step.data
         if self.augmentation != "none":
-            images = images[torch.randperm(len(images))].repeat(2 if len(images) == 1 else 1)
+            images = images[torch.randperm(len(images), device="cpu")]
+            images = images.repeat(2 if len(images) == 1 else 1)
         batches = list(images.split(self.step.config.batch_size))
         if len(batches[-1]) == 1:  # BatchNorm cannot train on one image
             batches[-2:] = [torch.cat(batches[-2:])]
-        return data.batches(data.train, batches, self.augmentation)
+        return data.batches(data.train, batches, self.augmentation, self.step.config.flip)
 
 
 def learn_steps(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
-from cilref.data.images import squares
+from cilref.data.images import mark, squares
 from cilref.data.sources import TEST, TRAIN, Settings, Source, normal, readable
 
 AVE_FILES = {
@@ -56,7 +56,7 @@ class Arrays(Source):
             [(part, row) for row in np.flatnonzero(labels == self._values[name])]
             for part, labels in enumerate(self._labels)
         ]
-        return (parts[0], parts[1]) if self.has_test_images else self.hold_out(parts[0], name)
+        return parts[0], parts[1] if self.has_test_images else []
 
     def read(self, items: Sequence[Any], size: int) -> np.ndarray:
         images, scale = self._images[items[0][0]]
@@ -64,6 +64,13 @@ class Arrays(Source):
         if chosen.dtype != np.uint8 or scale != 1:
             chosen = (chosen.astype(np.float32) * scale).round().astype(np.uint8)
         return squares(chosen, size)
+
+    def marks(self, items: Sequence[Any]) -> list[int]:
+        return [mark(self._images[part][0][row]) for part, row in items]
+
+    def where(self, item: Any) -> str:
+        part, row = item
+        return f"{self._keys[part][0]}[{row}]"
 
     def width(self, item: Any) -> int:
         return int(self._images[item[0]][0].shape[2])

@@ -19,7 +19,7 @@ Augmentation = str | Sequence[Any]
 _GREY = 128  # fills the gap that a moved image leaves
 
 
-def batch(images: Tensor, augmentation: Augmentation) -> Tensor:
+def batch(images: Tensor, augmentation: Augmentation, flip: bool = True) -> Tensor:
     """uint8 -> float. "two views" doubles the batch: all first views, then all second ones."""
     if not isinstance(augmentation, str):
         views: Sequence[Any] = augmentation
@@ -27,17 +27,22 @@ def batch(images: Tensor, augmentation: Augmentation) -> Tensor:
     if augmentation == "none":
         return images.float()
     if augmentation == "standard":
-        return _standard(images)
-    return _cutout(auto_augment(_standard(torch.cat([images, images])).byte()).float())
+        return _standard(images, flip)
+    return _cutout(auto_augment(_standard(torch.cat([images, images]), flip).byte()).float())
 
 
-def _standard(images: Tensor) -> Tensor:
+def flip_chance(flip: bool) -> float:
+    return 0.5 if flip else 0
+
+
+def _standard(images: Tensor, flip: bool) -> Tensor:
     """Pad by an eighth of the side (4 of 32 pixels), crop anywhere, mirror half, and brighten."""
     count, side, device = len(images), images.shape[1], images.device
     pad = side // 8
     corners = torch.randint(2 * pad + 1, (2, count, 1), device=device)
     rows, columns = torch.arange(side, device=device) + corners
-    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
+    mirrored = torch.rand(count, 1, device=device) < flip_chance(flip)
+    columns = torch.where(mirrored, columns.flip(1), columns)
     padded, wide = F.pad(images, (0, 0, pad, pad, pad, pad)), side + 2 * pad
     each = torch.arange(count, device=device)[:, None, None]
     places = (each * wide + rows[..., None]) * wide + columns[:, None]
@@ -62,16 +67,19 @@ def auto_augment(images: Tensor) -> Tensor:
     from torchvision import transforms as T  # it takes seconds, and few runs need it
 
     policy, count = T.AutoAugment(T.AutoAugmentPolicy.CIFAR10).policies, len(images)
-    pairs = torch.randint(len(policy), (count,)).tolist()
+    pairs = torch.randint(len(policy), (count,), device="cpu").tolist()
     x = images.permute(0, 3, 1, 2).contiguous()
     for stage in (0, 1):
-        lots, signs = torch.rand(count).tolist(), (2 * torch.randint(2, (count,)) - 1).tolist()
+        lots = torch.rand(count, device="cpu").tolist()
+        signs = (2 * torch.randint(2, (count,), device="cpu") - 1).tolist()
         alike: dict[tuple[str, int], list[int]] = {}
         for i, (name, chance, level) in enumerate(policy[pair][stage] for pair in pairs):
             if lots[i] < chance:
                 alike.setdefault((name, signs[i] * (level or 0)), []).append(i)
         for (name, level), members in alike.items():
-            rows = torch.tensor(members).to(images.device, non_blocking=images.is_cuda)
+            rows = torch.tensor(members, device="cpu").to(
+                images.device, non_blocking=images.is_cuda
+            )
             x.index_copy_(0, rows, policy_operation(x.index_select(0, rows), name, level))
     return x.permute(0, 2, 3, 1).contiguous()
 
@@ -83,7 +91,7 @@ def policy_operation(x: Tensor, name: str, level: int) -> Tensor:
     factor, shear, angle = 1 + level / 10, level / 30, math.radians(30 * level / 9)
     shift, cos, sin = 2 * 150 / 331 * level / 9, math.cos(angle), math.sin(angle)
     operations: dict[str, Callable[[], Tensor]] = {
-        "AutoContrast": lambda: T.autocontrast(x),
+        "AutoContrast": lambda: _stretch(x),
         "Brightness": lambda: T.adjust_brightness(x, factor),
         "Color": lambda: T.adjust_saturation(x, factor),
         "Contrast": lambda: T.adjust_contrast(x, factor),
@@ -91,7 +99,7 @@ def policy_operation(x: Tensor, name: str, level: int) -> Tensor:
         "Invert": lambda: T.invert(x),
         "Posterize": lambda: T.posterize(x, 8 - round(4 * abs(level) / 9)),
         "Rotate": lambda: _warp(x, [[cos, -sin, 0], [sin, cos, 0]], "nearest"),
-        "Sharpness": lambda: T.adjust_sharpness(x, factor),
+        "Sharpness": lambda: _sharpen(x, factor),
         "ShearY": lambda: _warp(x, [[1, 0, 0], [shear, 1, shear]], "bicubic"),
         "Solarize": lambda: T.solarize(x, min(256 * (1 - abs(level) / 9), 255)),
         "TranslateX": lambda: _warp(x, [[1, 0, shift], [0, 1, 0]], "nearest"),
@@ -100,9 +108,28 @@ def policy_operation(x: Tensor, name: str, level: int) -> Tensor:
     return operations[name]()
 
 
+def _stretch(x: Tensor) -> Tensor:
+    """torchvision's `autocontrast`, which makes the host wait while it picks out flat channels."""
+    x = x.float()
+    low, high = x.amin(dim=(2, 3), keepdim=True), x.amax(dim=(2, 3), keepdim=True)
+    stretched = (x - low) / ((high - low) * (1 / 255))
+    return torch.where(high > low, stretched, x).clamp(0, 255).byte()
+
+
+def _sharpen(x: Tensor, factor: float) -> Tensor:
+    """torchvision's `adjust_sharpness`, which makes the host wait while its kernel is sent."""
+    if min(x.shape[2:]) < 3:
+        return x
+    x = x.float()
+    inner = x[..., 1:-1, 1:-1]
+    blurred = ((9 * F.avg_pool2d(x, 3, stride=1) + 4 * inner) / 13).round()
+    inner.add_(blurred - inner, alpha=1 - factor)
+    return x.clamp(0, 255).byte()
+
+
 def _warp(x: Tensor, matrix: list[list[float]], mode: str) -> Tensor:
     """The matrix says where each point comes from, in an image that spans −1 to 1."""
-    theta = torch.tensor([matrix]).to(x.device, non_blocking=x.is_cuda)
+    theta = torch.tensor([matrix], device="cpu").to(x.device, non_blocking=x.is_cuda)
     grid = F.affine_grid(theta, [1, *x.shape[1:]], False).expand(len(x), -1, -1, -1)
     moved = F.grid_sample(x.float(), grid, mode, "border", False).clamp(0, 255).round().byte()
     return moved.masked_fill(grid.abs().amax(dim=3)[:, None] > 1, _GREY)

@@ -113,6 +113,10 @@ class Cifar100(Source):
         rows = np.flatnonzero(np.equal(file["fine_labels"], label))[[i for *_, i in items]]
         return squares(file["data"][rows].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), size)
 
+    def where(self, item: Any) -> str:
+        part, label, number = item
+        return f"{part} image {number} of the class {self.title(str(label))}"
+
     def width(self, item: Any) -> int:
         return 32
 

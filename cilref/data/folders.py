@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from itertools import chain
@@ -23,6 +23,7 @@ _LAYOUT = (
     "Arrange the images as DIR/train/<class>/*.jpg and DIR/test/<class>/*.jpg, or list them in "
     "DIR/train.txt and DIR/test.txt, with a path and a label on each line"
 )
+_FULL_SIZE = 2**16  # no JPEG is larger
 _Classes = dict[str, list[str]]  # the paths of each class's images
 
 
@@ -38,6 +39,7 @@ class Folder(Source):
     def __init__(self, root: Path) -> None:
         self.name, self._root = readable(root.resolve().name) + "/", root
         self._checksums: dict[tuple[str, ...], str] = {}
+        self._marks: dict[str, int] = {}
         self._first_seen: dict[str, tuple[int, str]] = {}  # by real path: the part, and the path
         try:
             self._train, self._test = self._read_layout(root)
@@ -49,12 +51,31 @@ class Folder(Source):
         def one(path: str) -> np.ndarray:
             return images.square(images.open_image(path, size, bits), size)
 
-        def decode() -> np.ndarray:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-                return np.stack(list(pool.map(one, items)))
-
         bits = self.bits(items)
-        return cached(f"decoded/pixels-{size}-{bits}-{self.checksum(items)}", decode)
+        name = f"decoded/pixels-{size}-{bits}-{self.checksum(items)}"
+        return cached(name, partial(_of_each, items, one))
+
+    def marks(self, items: Sequence[Any]) -> list[int]:
+        """JPEGs decode faster at a small size, but then they match only other JPEGs."""
+
+        def one(path: str) -> int:
+            return images.mark(np.asarray(images.open_image(path, size, bits)))
+
+        size = _FULL_SIZE if self.mixes_formats else 32
+        if new := [path for path in items if path not in self._marks]:
+            bits = self.bits(new)
+            name = f"decoded/marks-{size}-{bits}-{self.checksum(new)}"
+            found = cached(name, partial(_of_each, new, one))
+            self._marks.update(zip(new, found.tolist(), strict=True))
+        return [self._marks[path] for path in items]
+
+    @cached_property
+    def mixes_formats(self) -> bool:
+        paths = chain(*self._train.values(), *self._test.values())
+        return len(set(map(images.is_jpeg, paths))) > 1
+
+    def where(self, item: str) -> str:
+        return readable(item.removeprefix(os.path.join(self._root, "")))
 
     def width(self, item: str) -> int:
         with Image.open(item) as image:
@@ -88,8 +109,6 @@ class Folder(Source):
 
     def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         train, test = (sorted(part.get(name, []), key=normal) for part in (self._train, self._test))
-        if not self.has_test_images:
-            train, test = self.hold_out(train, name)
         real_folder = cache(os.path.realpath)  # far quicker than resolving every file's path
         for part, paths in enumerate((train, test)):
             for path in paths:
@@ -181,7 +200,7 @@ class Folder(Source):
         self._note_loose(folder)
         for name, paths in classes.items():
             if not paths:
-                raise InputError(f"the class {name!r} has no images in {folders[name]}")
+                raise InputError(_no_images(name, folders[name]))
         _check_are_classes({folders[name]: paths for name, paths in classes.items()})
         return classes
 
@@ -217,6 +236,22 @@ class Folder(Source):
 
     def _relative(self, paths: Iterable[str | Path]) -> list[str]:
         return [readable(Path(path).relative_to(self._root).as_posix()) for path in paths]
+
+
+def _of_each(paths: Sequence[str], decode: Callable[[str], Any]) -> np.ndarray:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return np.stack(list(pool.map(decode, paths)))
+
+
+def _no_images(name: str, folder: Path) -> str:
+    """Why a folder with no images cannot be used. Many data sets list their split in one."""
+    files = sorted(path.name for path in folder.rglob("[!.]*") if path.is_file())
+    if not files:
+        return f"the class {name!r} has no images in {folder}: add some, or remove the folder"
+    return (
+        f"{folder} has no images, but other files, such as {', '.join(files[:3])}. Any lists of a "
+        f"split in it are not read there, so move it out of the way. {_LAYOUT}"
+    )
 
 
 def _check(train: _Classes, train_at: Path, test: _Classes, test_at: Path | None) -> None:

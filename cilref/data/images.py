@@ -48,6 +48,16 @@ def squares(images: np.ndarray, size: int) -> np.ndarray:
     return np.stack([square(_as_rgb(Image.fromarray(image)), size) for image in images])
 
 
+def mark(pixels: np.ndarray) -> int:
+    """A 63-bit number that only images with the same pixels share."""
+    content = hashlib.sha256(str(pixels.shape).encode() + pixels.tobytes())
+    return int.from_bytes(content.digest()[:8]) // 2
+
+
+def is_jpeg(path: str) -> bool:
+    return path.lower().endswith((".jpg", ".jpeg", ".jpe", ".jfif"))
+
+
 def checksum(paths: Sequence[str]) -> str:
     """Of the files' bytes. A path, a size and a time can all stay while the pixels change."""
     total = hashlib.sha256()
@@ -70,7 +80,7 @@ def bits_used(paths: Sequence[str]) -> np.ndarray:
 
     found = np.zeros((len(paths), 2), np.uint8)
     for row, path in zip(found, paths, strict=True):
-        if path.lower().endswith((".jpg", ".jpeg")):  # always 8-bit, so it need not be opened
+        if is_jpeg(path):  # always 8-bit, so it need not be opened
             continue
         with suppress(*_UNREADABLE), Image.open(path) as image:  # `open_image` reports faults
             if image.mode.startswith("I"):

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cilref.config import LARGE_IMAGES, MAX_RESIDENT, InputError, digest
-from cilref.data import augment
+from cilref.data import augment, copies
 from cilref.data.augment import Augmentation
 from cilref.data.folders import Folder
-from cilref.data.images import open_image
+from cilref.data.images import mark, open_image
 from cilref.data.sources import Source, cached, normal
 from cilref.interactions import patch_variables
 
@@ -34,8 +34,13 @@ class Samples(Protocol):
 
     labels: Tensor  # on the CPU
 
-    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
-        """For each tensor of indices, its samples before normalisation."""
+    def load(
+        self, batches: Sequence[Tensor], augmentation: Augmentation, flip: bool = True
+    ) -> Iterator[Tensor]:
+        """For each tensor of indices, its samples before normalisation.
+
+        Without `flip`, an augmentation that is given by its name mirrors no image.
+        """
 
 
 @dataclass
@@ -59,17 +64,25 @@ class Data:
         return self.normalise(self.average)
 
     def normalise(self, x: Tensor) -> Tensor:
-        return (self.send(x) - self.mean) / self.std
+        x = (self.send(x) - self.mean) / self.std
+        # Activations take their input's layout, and mps gets channels-last gradients wrong.
+        return x.contiguous() if self.device.type == "mps" else x
 
     def send(self, x: Tensor) -> Tensor:
         """To the device. Only CUDA can do that safely without making the host wait."""
+        if self.mean.is_cuda and x.is_cpu and torch.accelerator.is_available():
+            x = x.pin_memory()  # a large copy from other memory would wait all the same
         return x.to(self.device, non_blocking=self.mean.is_cuda)
 
     def batches(
-        self, samples: Samples, batches: Sequence[Tensor], augmentation: Augmentation = "none"
+        self,
+        samples: Samples,
+        batches: Sequence[Tensor],
+        augmentation: Augmentation = "none",
+        flip: bool = True,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """(inputs, labels) on the device, for each tensor of indices."""
-        for indices, x in zip(batches, samples.load(batches, augmentation), strict=True):
+        for indices, x in zip(batches, samples.load(batches, augmentation, flip), strict=True):
             views = len(x) // len(indices)
             labels = samples.labels[indices].repeat(views)
             yield self.normalise(x), self.send(labels)
@@ -111,15 +124,17 @@ class Resident:
     pixels: Tensor  # uint8 [N, H, W, 3]
     labels: Tensor
 
-    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
+    def load(
+        self, batches: Sequence[Tensor], augmentation: Augmentation, flip: bool = True
+    ) -> Iterator[Tensor]:
         for indices in batches:
             images = self.pixels[indices.to(self.pixels.device, non_blocking=self.pixels.is_cuda)]
-            yield augment.batch(images, augmentation).permute(0, 3, 1, 2)
+            yield augment.batch(images, augmentation, flip).permute(0, 3, 1, 2)
 
 
 def _items_used(source: Source, classes: Sequence[str], limits: Limits) -> list[list[Any]]:
     """For each class, the training items and the test items that a run with these limits uses."""
-    return [[*map(_sampled, source.items(name), limits)] for name in classes]
+    return [[*map(_sampled, pair, limits)] for pair in copies.items_of(source, classes)]
 
 
 def _sampled(items: Sequence[Any], limit: int | None) -> Sequence[Any]:
@@ -142,6 +157,7 @@ def in_memory(
             f"--size. Class folders stream from disk at {LARGE_IMAGES} pixels and more"
         )
     fingerprint, parts, total = hashlib.sha256(), [], np.zeros((size, size, 3))
+    marks = []
     for part in (0, 1):
         labels = labels_for([len(pair[part]) for pair in items])
         pixels = np.empty((len(labels), size, size, 3), np.uint8)
@@ -152,7 +168,10 @@ def in_memory(
         fingerprint.update(pixels.data)
         fingerprint.update(labels.numpy().data)
         parts.append(Resident(torch.from_numpy(pixels).to(device), labels))
-    return _image_data(source, classes, parts, total, fingerprint.hexdigest()[:16], device)
+        marks.append([mark(image) for image in pixels])
+    data = _image_data(source, classes, parts, total, fingerprint.hexdigest()[:16], device)
+    data.notes += copies.check(source, items, marks)
+    return data
 
 
 @dataclass
@@ -168,10 +187,12 @@ class _Streamed:
     size: int
     bits: int
 
-    def load(self, batches: Sequence[Tensor], augmentation: Augmentation) -> Iterator[Tensor]:
+    def load(
+        self, batches: Sequence[Tensor], augmentation: Augmentation, flip: bool = True
+    ) -> Iterator[Tensor]:
         # A seed for each batch makes the result the same for any number of threads.
-        seed = 0 if augmentation == "none" else int(torch.randint(2**31, ()))
-        views, threads = self._views(augmentation), min(os.cpu_count() or 1, _THREADS)
+        seed = 0 if augmentation == "none" else int(torch.randint(2**31, (), device="cpu"))
+        views, threads = self._views(augmentation, flip), min(os.cpu_count() or 1, _THREADS)
         pool = ThreadPoolExecutor(threads, "loader")
         jobs = (pool.submit(self._batch, each, views, seed + i) for i, each in enumerate(batches))
         try:
@@ -182,12 +203,14 @@ class _Streamed:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def total(self) -> np.ndarray:
-        """The sum of the images. -> [H, W, 3]."""
-        batches = self.load(torch.arange(len(self.paths)).split(8), "none")
-        return np.asarray(sum(x.numpy().sum(axis=0, dtype=float) for x in batches)).transpose(
-            1, 2, 0
-        )
+    def summary(self) -> np.ndarray:
+        """A record of the images' "total" [H, W, 3] and their "marks", from one pass over them."""
+        total, marks = np.zeros((self.size, self.size, 3)), []
+        for x in self.load(torch.arange(len(self.paths), device="cpu").split(8), "none"):
+            total += x.numpy().sum(axis=0, dtype=float).transpose(1, 2, 0)
+            marks += [mark(image) for image in x.numpy()]
+        fields = [("total", float, total.shape), ("marks", np.int64, (len(marks),))]
+        return np.array((total, marks), fields)
 
     def _batch(self, indices: Tensor, views: Sequence[Any], seed: int) -> Tensor:
         """-> uint8 [views · B, 3, size, size]."""
@@ -199,14 +222,15 @@ class _Streamed:
         )
         return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
 
-    def _views(self, augmentation: Augmentation) -> Sequence[Any]:
+    def _views(self, augmentation: Augmentation, flip: bool) -> Sequence[Any]:
         from torchvision import transforms as T  # it takes seconds, and few runs need it
 
         if not isinstance(augmentation, str):
             return augmentation
         if augmentation == "none":
             return [T.Compose([T.Resize(self.size * 256 // 224), T.CenterCrop(self.size)])]
-        standard = T.Compose([T.RandomResizedCrop(self.size), T.RandomHorizontalFlip()])
+        mirror = T.RandomHorizontalFlip(augment.flip_chance(flip))
+        standard = T.Compose([T.RandomResizedCrop(self.size), mirror])
         if augmentation == "two views":
             return [T.Compose([standard, T.ColorJitter(brightness=63 / 255), T.AutoAugment()])] * 2
         return [standard]
@@ -232,11 +256,14 @@ def streamed(
     items = _items_used(source, classes, limits)
     bits = min(source.bits(paths) for paths in chain(*items))
     totals, checksums = np.zeros((2, size, size, 3)), []
+    marks: list[list[int]] = [[], []]
     for pair in items:
         for part, paths in enumerate(pair):
             checksums.append(source.checksum(paths))
             files = _Streamed(paths, labels_for([len(paths)]), size, bits)
-            totals[part] += cached(f"decoded/sum-{size}-{bits}-{checksums[-1]}", files.total)
+            summary = cached(f"decoded/summary-{size}-{bits}-{checksums[-1]}", files.summary)
+            totals[part] += summary["total"]
+            marks[part] += summary["marks"].tolist()
     parts = [
         _Streamed([*chain(*part)], labels_for([*map(len, part)]), size, bits)
         for part in zip(*items, strict=True)
@@ -247,11 +274,13 @@ def streamed(
 
     # Runs of earlier releases stored only the first word, which does not see every change.
     outline = digest([[digest([*map(listing, pair)]) for pair in items], totals.sum()])
-    return _image_data(source, classes, parts, totals[0], f"{outline} {digest(checksums)}", device)
+    data = _image_data(source, classes, parts, totals[0], f"{outline} {digest(checksums)}", device)
+    data.notes += copies.check(source, items, marks)
+    return data
 
 
 def labels_for(counts: list[int]) -> Tensor:
-    return torch.repeat_interleave(torch.tensor(counts))
+    return torch.repeat_interleave(torch.tensor(counts, device="cpu"))
 
 
 def _image_data(

@@ -79,7 +79,9 @@ class _Clips:
     features: list[tuple[np.ndarray, np.ndarray]]  # (audio, video), as they were loaded
     labels: Tensor
 
-    def load(self, batches: Sequence[Tensor], augmentation: object) -> Iterator[Tensor]:
+    def load(
+        self, batches: Sequence[Tensor], augmentation: object, flip: bool = True
+    ) -> Iterator[Tensor]:
         for indices in batches:
             clips = [np.vstack(self.features[i]) for i in indices.tolist()]
             yield torch.from_numpy(np.stack(clips)).float()
@@ -91,10 +93,10 @@ class _AveData(Data):
 
     def variables(self, patches: Sequence[int]) -> Tensor:
         rows, width = self.average.shape
-        audio = _TIMES + torch.arange(width) * _AUDIO_SLICES // width
-        video = torch.arange(_TIMES).repeat_interleave((rows - 1) // _TIMES)
-        bits = torch.zeros(_TIMES + _AUDIO_SLICES, dtype=torch.long)
-        bits[list(patches)] = 2 ** torch.arange(len(patches))
+        audio = _TIMES + torch.arange(width, device="cpu") * _AUDIO_SLICES // width
+        video = torch.arange(_TIMES, device="cpu").repeat_interleave((rows - 1) // _TIMES)
+        bits = torch.zeros(_TIMES + _AUDIO_SLICES, dtype=torch.long, device="cpu")
+        bits[list(patches)] = 2 ** torch.arange(len(patches), device="cpu")
         return bits[torch.cat([audio[None], video[:, None].expand(-1, width)])]
 
     def picture(self, x: Tensor) -> None:
@@ -126,7 +128,7 @@ def load(source: Ave, classes: Sequence[str], device: torch.device) -> Data:
 
     train, validation, test = clips("train"), clips("val"), clips("test")
     total = sum(np.vstack(clip).astype(np.float64) for clip in train.features)
-    average = torch.as_tensor(total / len(train.features)).float().to(device)
+    average = torch.from_numpy(total / len(train.features)).float().to(device)
     mean, std = torch.tensor([0.0, 1.0], device=device)
     names, stamp = [source.title(name) for name in classes], fingerprint.hexdigest()[:16]
     return _AveData(names, train, test, average, mean, std, stamp, validation=validation)

@@ -203,7 +203,7 @@ class FeTrIL(_OnFrozenFeatures):
         from sklearn.svm import LinearSVC
 
         classes = [*self.pseudo_features(features, old), *features]
-        labels = torch.repeat_interleave(torch.tensor([len(z) for z in classes]))
+        labels = torch.repeat_interleave(torch.tensor([len(z) for z in classes], device="cpu"))
         svm = LinearSVC(C=1, tol=1e-4, dual=False)
         svm.fit(F.normalize(torch.cat(classes)).cpu().numpy(), labels.numpy())
         weight, bias = (torch.tensor(a).to(self.means) for a in (svm.coef_, svm.intercept_))

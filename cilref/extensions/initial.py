@@ -141,7 +141,8 @@ class _Features(Batches):
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         data = self.step.data
         labels = data.send(data.train.labels[self.images])
-        for batch in data.send(torch.randperm(len(labels))).split(self.step.config.batch_size):
+        order = data.send(torch.randperm(len(labels), device="cpu"))
+        for batch in order.split(self.step.config.batch_size):
             yield self.rows[batch], labels[batch]
 
 

@@ -27,7 +27,7 @@ def train(backbone: nn.Module, step: Step, epochs: int) -> None:
     model = MoCo(backbone, width, updates).to(data.device)
     rate = 0.6 * config.batch_size / 256
     schedule = Schedule(epochs, None, weight_decay=1e-6, lr=rate, optimiser=Lars, warm_up=0.1)
-    batches = Batches(step, step.images, views(config.size))
+    batches = Batches(step, step.images, views(config.size, config.flip))
     fit(model, model.loss, batches, schedule, penalised=False)
 
 
@@ -71,12 +71,13 @@ class _View:
     blur: float
     solarise: float
     size: int
+    flip: bool
 
     def __call__(self, image: Image.Image) -> Image.Image:
         radius, sigma = self._blurring()
         steps = [
             T.RandomResizedCrop(self.size, scale=(0.2, 1)),
-            T.RandomHorizontalFlip(),
+            T.RandomHorizontalFlip(augment.flip_chance(self.flip)),
             T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8),
             T.RandomGrayscale(p=0.2),
             T.RandomApply([T.GaussianBlur(2 * radius + 1, sigma)], p=self.blur),
@@ -88,22 +89,24 @@ class _View:
         count, (radius, sigma) = len(images), self._blurring()
 
         def chance(p: float) -> Tensor:
-            return torch.rand(count) < p
+            return torch.rand(count, device="cpu") < p
 
         def between(low: float, high: float) -> Tensor:
-            return torch.empty(count).uniform_(low, high)
+            return torch.empty(count, device="cpu").uniform_(low, high)
 
         change(images, chance(1), augment.zoom, *_boxes(count, self.size))
-        change(images, chance(0.5), augment.mirror)
+        change(images, chance(augment.flip_chance(self.flip)), augment.mirror)
         jittered = chance(0.8)
-        for turn in torch.rand(4, count).argsort(dim=0):  # each image has its own order
+        orders = torch.rand(4, count, device="cpu").argsort(dim=0)  # each image has its own
+        for turn in orders:
             change(images, jittered & (turn == 0), augment.brightness, between(0.6, 1.4))
             change(images, jittered & (turn == 1), augment.contrast, between(0.6, 1.4))
             change(images, jittered & (turn == 2), augment.saturation, between(0.8, 1.2))
             change(images, jittered & (turn == 3), augment.hue, between(-0.1, 0.1))
         change(images, chance(0.2), augment.grey)
         change(images, chance(self.blur), partial(augment.blur, radius=radius), between(*sigma))
-        change(images, chance(self.solarise), augment.solarise, torch.full((count,), 128))
+        thresholds = torch.full((count,), 128, device="cpu")
+        change(images, chance(self.solarise), augment.solarise, thresholds)
         return images
 
     def _blurring(self) -> tuple[int, tuple[float, float]]:
@@ -111,8 +114,11 @@ class _View:
         return self.size // 40 + 1, (0.1 * self.size / 224, 2 * self.size / 224)
 
 
-def views(size: int) -> list[_View]:
-    return [_View(blur=1, solarise=0, size=size), _View(blur=0.1, solarise=0.2, size=size)]
+def views(size: int, flip: bool = True) -> list[_View]:
+    return [
+        _View(blur=1, solarise=0, size=size, flip=flip),
+        _View(blur=0.1, solarise=0.2, size=size, flip=flip),
+    ]
 
 
 def _boxes(count: int, side: int) -> Tensor:
@@ -120,12 +126,13 @@ def _boxes(count: int, side: int) -> Tensor:
 
     Each is the first of ten draws that fits, or else the whole image.
     """
-    area = torch.empty(count, 11).uniform_(0.2, 1) * side**2
-    ratio = (4 / 3) ** torch.empty(count, 11).uniform_(-1, 1)
+    area = torch.empty(count, 11, device="cpu").uniform_(0.2, 1) * side**2
+    ratio = (4 / 3) ** torch.empty(count, 11, device="cpu").uniform_(-1, 1)
     sides = torch.stack([area / ratio, area * ratio]).sqrt().round()
     sides[..., -1] = side
-    sides = sides[:, torch.arange(count), (sides <= side).all(dim=0).byte().argmax(dim=1)]
-    return torch.cat([(torch.rand(2, count) * (side - sides + 1)).floor(), sides])
+    first = (sides <= side).all(dim=0).byte().argmax(dim=1)
+    sides = sides[:, torch.arange(count, device="cpu"), first]
+    return torch.cat([(torch.rand(2, count, device="cpu") * (side - sides + 1)).floor(), sides])
 
 
 class Lars(torch.optim.SGD):

@@ -1,6 +1,8 @@
 """What a plan names, made real: the device, the data and the learner. All checks come first."""
 
+import copy
 import re
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import torch
@@ -8,12 +10,12 @@ from torch import nn
 
 from cilref import learners
 from cilref.config import EXEMPLAR_FREE, LARGE_IMAGES, LEARNERS, InputError
-from cilref.data.arrays import Ave
+from cilref.data.arrays import Arrays, Ave
 from cilref.data.files import require
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
 from cilref.data.tensors import WHOLE, Data, Limits, in_memory, streamed
-from cilref.extensions import ave, exemplar_free, pretrained
+from cilref.extensions import ave, exemplar_free, initial, pretrained
 from cilref.learners import Learner
 from cilref.networks import resnet
 from cilref.runs import own_learner
@@ -64,23 +66,42 @@ def check(plan: Plan, on: torch.device, download: bool = True) -> None:
 
 
 def data(plan: Plan, on: torch.device) -> Data:
-    """Of a folder, only the files that the run uses are decoded.
-
-    Earlier releases read them all. A run that began so has their fingerprint, and goes on so.
-    """
+    """Of a folder, only the files that the run uses are decoded."""
     config, source = plan.config, plan.source
     limits = WHOLE
     if isinstance(source, Folder) and config.trained_here:
         limits = config.per_class, config.test_per_class
-    found = _load(source, config.classes, config.size, limits, on)
-    if plan.run.has_begun() and not _began_on(found, plan):
-        whole = _load_whole(source, config.classes, config.size, on)
-        return whole if _began_on(whole, plan) else found
+    try:
+        found = _load(source, config.classes, config.size, limits, on)
+    except InputError:
+        if earlier := _data_of_earlier_release(plan, on):
+            return earlier
+        raise
+    if not _began_on(found, plan):
+        found = _data_of_earlier_release(plan, on) or found
+    if config.flip and _is_augmented_own_data(plan):
+        note = "Training flips images left to right. If that changes their class, pass --no-flip."
+        return replace(found, notes=(*found.notes, note))
     return found
 
 
+def _is_augmented_own_data(plan: Plan) -> bool:
+    config = plan.config
+    never_trained = config.backbone == "pretrained" and initial.is_frozen(config)
+    return isinstance(plan.source, Folder | Arrays) and config.trained_here and not never_trained
+
+
+def _data_of_earlier_release(plan: Plan, on: torch.device) -> Data | None:
+    """Earlier releases read every file and looked for no copies. Their runs go on that way."""
+    if not plan.run.has_begun():
+        return None
+    found = _load_as_earlier(plan.source, plan.config.classes, plan.config.size, on)
+    return found if _began_on(found, plan) else None
+
+
 def _began_on(data: Data, plan: Plan) -> bool:
-    return plan.run.saved().fingerprint in (data.fingerprint, data.fingerprint.split()[0])
+    fingerprints = data.fingerprint, data.fingerprint.split()[0]  # older ones have one word
+    return plan.run.has_begun() and plan.run.saved().fingerprint in fingerprints
 
 
 def learner_class(plan: Plan) -> type[Learner]:
@@ -118,7 +139,9 @@ def _load(
 
 
 @lru_cache(1)
-def _load_whole(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> Data:
+def _load_as_earlier(source: Source, classes: tuple[str, ...], size: int, on: torch.device) -> Data:
+    source = copy.copy(source)
+    source.minds_copies = False
     return _load.__wrapped__(source, classes, size, WHOLE, on)
 
 

@@ -129,11 +129,15 @@ def test_faults_are_named_before_training(damage, words, size, cli):
     assert all(word in printed for word in words) and not Path("run").exists()
 
 
+def write_test_part(root, names):
+    shutil.move(write_folders(Path("other"), names) / "test", root)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_names_in_latin_1_are_read(cli):
     root, names = Path(os.fsdecode(b"donn\xe9es")), ["caf\xe9", "cr\xe8me", "th\xe9"]
     write_folders(root, [os.fsdecode(name.encode("latin-1")) for name in names], ["train"])
-    write_folders(root, names, ["test"])
+    write_test_part(root, names)
     printed = cli("train", "--data", root, *SMALL, "--out", "run")
     assert all(name in printed for name in ["données", *names])
     write_folders(root, names, ["train"])
@@ -143,7 +147,7 @@ def test_names_in_latin_1_are_read(cli):
 def test_odd_names_stay_text(cli, no_plots):
     names, root = ("=1+1", "[b]old", "crème brûlée", "$x_$ [b"), Path("=my [b] $d_$ é")
     write_folders(root, names, ["train"])
-    write_folders(root, [unicodedata.normalize("NFD", name) for name in names], ["test"])
+    write_test_part(root, [unicodedata.normalize("NFD", name) for name in names])
     printed = cli("train", "--data", root, *SMALL, "--out", "run [b]")
     assert all(name in printed for name in [*names, str(root), "run [b]"])
     assert "$x_$ [b: probe 1/2" in cli("explain", "run [b]")
@@ -159,7 +163,7 @@ def test_odd_names_stay_text(cli, no_plots):
 def test_awkward_batch_sizes_train(images, batch, cli):
     x, y = pictures(2, 65, size=8)
     chosen = np.random.RandomState(0).permutation(130)[:images]
-    np.savez("d.npz", x_train=x[chosen], y_train=y[chosen], x_test=x[::20], y_test=y[::20])
+    np.savez("d.npz", x_train=x[chosen], y_train=y[chosen], x_test=255 - x[::20], y_test=y[::20])
     flags = "--size", 8, "--backbone", "resnet18", "--batch-size", batch, "--penalty", 0, 0.3
     cli("train", "--data", "d.npz", *SMALL, *flags, "--probes", 0, "--out", "run")  # 1×1 maps
     assert torch.load("run/step-1.pt")["network.branches.0.stem.1.num_batches_tracked"] == 1

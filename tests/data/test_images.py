@@ -108,7 +108,7 @@ def test_any_depth_gives_the_8_bit_pictures(bits, suffix):
     write_grey("narrow", None), write_grey("wide", bits, suffix)
     for classes in ("ant", "bee"), ("cat", "dog"):
         narrow, wide = (load(root, class_order=classes) for root in ("narrow", "wide"))
-        assert wide.fingerprint == narrow.fingerprint and not narrow.notes
+        assert wide.fingerprint == narrow.fingerprint and "16-bit" not in str(narrow.notes)
         assert f"{2**bits - 1} is white" in wide.notes[0]
 
 

@@ -88,7 +88,7 @@ def test_other_spellings_of_a_list(spelling):
         lines = [line.rsplit(maxsplit=1) for line in file.read_text().splitlines()]
         write_lines(file, [spelling(*line) for line in lines], 0)
     data = load("d")
-    assert data.fingerprint == load("plain").fingerprint and not data.notes
+    assert data.fingerprint == load("plain").fingerprint and "Left out" not in str(data.notes)
 
 
 def test_the_labels_of_a_list_give_the_classes_and_their_ids():
@@ -212,7 +212,7 @@ def test_an_image_that_is_not_listed_is_named(layout, image):
 
 def test_what_is_left_out_is_named(cli):
     clean = load(write_folders(Path("d")))
-    assert not clean.notes
+    assert "Left out" not in str(clean.notes)
     write_folders(Path("d"), parts=["eval", "val"])
     for image in (loose := ["cover.png", "train/a.png", "test/b.png"]):
         Image.new("RGB", (4, 4)).save(f"d/{image}")
@@ -223,7 +223,7 @@ def test_what_is_left_out_is_named(cli):
 
 def test_other_arrays_are_named(npz):
     np.savez("d.npz", **np.load(npz), x_eval=[1], y_eval=[1])
-    assert load("d.npz").notes == ("Left out, as other arrays: x_eval, y_eval.",)
+    assert load("d.npz", no_flip=True).notes == ("Left out, as other arrays: x_eval, y_eval.",)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
@@ -241,4 +241,16 @@ def test_dangling_links_are_named(size):
         load("d", size)
     shutil.copytree("d/test/ant", "d/test/eel")
     with pytest.raises(InputError, match=r"(?s)'eel'.*dangling links: train/eel"):
+        load("d")
+
+
+@pytest.mark.parametrize("images", ["", "images"])
+def test_a_split_listed_in_a_folder_of_its_own_is_refused_with_the_lists_that_we_read(images):
+    write_folders(Path("d"), parts=[images])
+    Path("d/meta").mkdir()
+    for name in ("train.txt", "test.txt"):
+        Path("d/meta", name).write_text("ant/000\n")
+    with pytest.raises(
+        InputError, match=r"meta has no images.* test.txt, train.txt.*DIR/train.txt"
+    ):
         load("d")
