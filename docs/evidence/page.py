@@ -22,12 +22,12 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
-from cilref.config import BACKBONES, Config, Options  # noqa: E402
+from cilref.config import BACKBONES, PENALTIES, Config, Options  # noqa: E402
 from cilref.reports import comparing, figures, pooling  # noqa: E402
-from cilref.reports.pooling import FAILS, HOLDS  # noqa: E402
+from cilref.reports.pooling import FAILS, HOLDS, Pool  # noqa: E402
 from cilref.reports.report import ACCURACIES, Report, Table  # noqa: E402
-from cilref.reports.views import LOSSES  # noqa: E402
-from cilref.reproduce import rules, summaries, targets  # noqa: E402
+from cilref.reports.views import LOSSES, share_of_maximum  # noqa: E402
+from cilref.reproduce import rules, stability, summaries, targets  # noqa: E402
 from cilref.reproduce.rules import CLAIMS, Column  # noqa: E402
 from cilref.runs import readings  # noqa: E402
 from cilref.runs.naming import folder_name, model_name, other_rulings  # noqa: E402
@@ -37,17 +37,27 @@ from cilref.splits import class_order  # noqa: E402
 
 PAGES = HERE.parent / "results.md", HERE.parent / "learners.md", HERE.parents[1] / "README.md"
 TABLE_1 = targets.Request("table 1", Options(scale="small"), seeds=3)
+KINDS = {  # the six models of a learner in Table 2: their penalty, ruling on BatchNorm and α
+    "baseline": (None, None, 1),
+    "`clean` low": (PENALTIES["low"], "clean", 1),
+    "`clean` high": (PENALTIES["high"], "clean", 1),
+    "`update` low": (PENALTIES["low"], "update", 1),
+    "`update` high": (PENALTIES["high"], "update", 1),
+    "control": (PENALTIES["high"], "update", 0),
+}
 PRETRAINED = "resnet18.a1_in1k", "resnet50.a1_in1k"
 EPOCHS = 2, 20, 200  # of the runs that tell depth from length of training
 
 
 def record(run: Run) -> None:
-    saved, results = run.saved(), readings.completed(run, run.scored())
+    saved = run.saved()
+    results = readings.completed(run, run.scored())
     config = as_built_in(saved.config)
     copy = Run(HERE / set_of(config) / folder_name(config))
     in_table_1 = copy in [plan.run for plan in table_1_plans()]
-    if not (run.status() == "finished" and (in_table_1 or results.salient is not None)):
-        sys.exit(f"{run.folder} is not finished, or is neither measured nor one of Table 1's runs")
+    in_a_table = in_table_1 or set_of(config) == "table2"
+    if not (run.status() == "finished" and (in_a_table or results.salient is not None)):
+        sys.exit(f"{run.folder} is not finished, or is neither measured nor one of a table's runs")
     options = replace(saved.options, data="cifar100", class_order=None)
     copy.save(replace(saved, config=config, options=options))
     copy.publish(replace(readings.with_other_way(run, results), data="cifar100"))
@@ -77,7 +87,7 @@ def set_of(config: Config) -> str:
         return "depth"
     if config.backbone == "resnet18":
         return "resnet18" if config.epochs else "paper"
-    return {None: "recipe", 40: "long", 30: "learners", 8: "demo"}[config.epochs]
+    return {None: "recipe", 40: "long", 30: "learners", 12: "table2", 8: "demo"}[config.epochs]
 
 
 @cache
@@ -88,8 +98,69 @@ def table_1_plans() -> list[Plan]:
 def table_1() -> Table:
     """Its title is the sentence that goes under it."""
     found = summaries.columns(plans := table_1_plans(), TABLE_1.options)
-    (table,) = summaries.stability(found, plans)
-    return replace(table, title=summaries.what_the_table_shows(found))
+    table = stability.delta_fm(found, "finetune", ["resnet8"], targets.CIFAR_SPLITS)
+    return replace(table, title=stability.finding(found))
+
+
+@cache
+def six_models() -> dict[str, dict[str, Pool]]:
+    """The models of each learner of Table 2 whose three seeds are all recorded, by kind."""
+    runs = {run: run.scored() for run in find_runs(HERE / "table2")}
+    found = {}
+    for learner in ("finetune", "lwf", "memo", "der", "foster"):
+        pools = {}
+        for kind, settings in KINDS.items():
+            own = [run for run, r in runs.items() if settings_of(r.config) == (learner, *settings)]
+            if len(own) == 3:
+                results = [runs[run] for run in own]
+                name = model_name(results[0].config)
+                pools[kind] = Pool(name, results[0].config, results[0].probing, own, results)
+        if len(pools) == len(KINDS):
+            found[learner] = pools
+    return found
+
+
+def settings_of(config: Config) -> tuple[Any, ...]:
+    return config.learner, config.penalty, config.penalty and config.batchnorm, config.alpha
+
+
+def table_2() -> Table:
+    """The paper's rows are the means over its four splits and two backbones."""
+    rows = []
+    for learner, pools in six_models().items():
+        rises = [comparing.fm_rise(pools["baseline"], pools[kind]) for kind in list(KINDS)[1:]]
+        paper = [values for (name, _), values in targets.PUBLISHED.items() if name == learner]
+        means = torch.tensor(paper).mean(dim=(0, 2)).tolist()
+        rows.append([learner, *rises, "{:.2f}, {:.2f}".format(*means)])
+    return pooling.table("", ["ΔFM", *list(KINDS)[1:], "the paper's low, high"], rows, "")
+
+
+def questions() -> Table:
+    """The three questions of docs/rules.md, by FM and by FM within a step."""
+    differences = {
+        "`clean`: high − low": ("`clean` high", "`clean` low"),
+        "`update`: high − low": ("`update` high", "`update` low"),
+        "control − baseline": ("control", "baseline"),
+    }
+    answers = {HOLDS: "yes", FAILS: "no, the reverse", pooling.OPEN: "cannot tell"}
+    rows = []
+    for learner, pools in six_models().items():
+        for measure in ("FM", "FM within step"):
+            fm = {kind: pool.number(ACCURACIES[measure]) for kind, pool in pools.items()}
+            parts = [rules.Part("", fm[one] - fm[other]) for one, other in differences.values()]
+            rows.append([learner, measure, *(f"{p:.2f}: {answers[p.verdict()]}" for p in parts)])
+    return Table("", ["Learner", "Measure", *differences], rows)
+
+
+def behind_table_2() -> Table:
+    rows = []
+    for learner, pools in six_models().items():
+        for kind, pool in pools.items():
+            accuracies = map(pool.number, (stability.when_learned, stability.at_the_end))
+            met = pool.penalty_entropy and share_of_maximum(pool.penalty_entropy)
+            rows.append([learner, kind, met, *accuracies, pool.number(ACCURACIES["FM"])])
+    names = ["Learner", "Model", "`penalty_entropy`", "When learned", "At the end", "FM"]
+    return pooling.table("", names, rows, "")
 
 
 @cache
@@ -105,9 +176,20 @@ def column(name: str) -> Column:
 
 def models_of(claim: int) -> Column:
     """Those that the claim reads, as far as they are recorded."""
+    if claim in (6, 7):
+        return penalised_models(claim)
     found = column("learners" if claim in (4, 5) else "long")
     request = targets.Request("claims", Options(), claims=(claim,))
     return {model: found[model] for model in targets.claim_models(request)[claim] if model in found}
+
+
+def penalised_models(claim: int) -> Column:
+    found = {}
+    for learner, pools in six_models().items():
+        for kind, (penalty, batchnorm, alpha) in KINDS.items():
+            if alpha and (claim == 7 or (learner == "finetune" and batchnorm != "update")):
+                found[targets.Model(learner, penalty, batchnorm == "update")] = pools[kind]
+    return found
 
 
 def tables() -> Iterator[tuple[str, Table]]:
@@ -118,9 +200,12 @@ def tables() -> Iterator[tuple[str, Table]]:
     headlines = Table("", ["The paper says", "Verdict", "What we found"], rows)
     yield "headlines", headlines
     yield "table 1", table_1()
+    yield "table 2", table_2()
+    yield "questions", questions()
+    yield "behind table 2", behind_table_2()
     yield "photos", photos()
     yield "depth", depth()
-    for claim in (1, 2, 3, 5, 6, 7):
+    for claim in (1, 2, 3, 5, 6):
         distinct = [part for part in parts[claim] if part.about != "about 6"]  # the same numbers
         yield f"claim {claim}", summaries.estimates("", distinct)
     yield "claim 4", each_learner(parts[4])
@@ -250,7 +335,8 @@ def draw() -> None:
         "penalty": summaries.strengths_both_ways(pools[6]),
     }
     for name, blocks in sections.items():
-        settings = f"20 classes in 5 steps, {30 if name == 'learners' else 40} epochs"
+        steps, epochs = {"forgetting": (5, 40), "learners": (5, 30), "penalty": (4, 12)}[name]
+        settings = f"20 classes in {steps} steps, {epochs} epochs"
         report = Report(name, "Recorded runs", "CIFAR-100", "small", [*blocks], settings=settings)
         figures.save(report, HERE / f"{name}.png")
     draw_curves()
