@@ -97,7 +97,7 @@ def table_1_plans() -> list[Plan]:
 
 def table_1() -> Table:
     """Its title is the sentence that goes under it."""
-    found = summaries.columns(plans := table_1_plans(), TABLE_1.options)
+    found = summaries.columns(table_1_plans(), TABLE_1.options)
     table = stability.delta_fm(found, "finetune", ["resnet8"], targets.CIFAR_SPLITS)
     return replace(table, title=stability.finding(found))
 
