@@ -77,7 +77,7 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
         return 0
     report = summaries.report(request, plans, notes)
     show(report.with_sd() if arguments.sd else report, console, out)
-    return int(any(plan.run.status() != "finished" for plan in plans))
+    return int(any(not plan.is_done for plan in plans))
 
 
 def _explain(arguments: Namespace, console: Console) -> None:

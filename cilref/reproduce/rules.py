@@ -237,7 +237,8 @@ CLAIMS = {
     ),
     2: Claim(
         "More is forgotten than preserved, by about 6 times",
-        "{0:.1f} times as much is forgotten as is preserved, where we required 4 to 9.",
+        "Summing each order's mean per subset, {0:.1f} times as much is forgotten as is preserved, "
+        "where we required 4 to 9.",
         more_is_forgotten,
         RULINGS,
     ),

@@ -24,7 +24,7 @@ def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
     found = columns(plans, request.options)
     blank = heading(request, plans)
     pools = [pool for column in found.values() for pool in column.values()]
-    failures = [plan.run.failure() for plan in plans if plan.run.status() != "finished"]
+    failures = [plan.run.failure() for plan in plans if not plan.is_done]
     if request.is_table:
         return _table(blank, found, plans, request, [*notes, *failures])
     if request.name == "claims":
@@ -95,7 +95,7 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
         column = found.setdefault((config.backbone, own.split or ""), {})
         empty = Pool(model_name(config) + other_rulings(config), config, plan.probing, [], [])
         pool = column.setdefault(Model(config.learner, config.penalty, other), empty)
-        if run.status() == "finished":
+        if plan.is_done:
             results = run.scored()
         if results and plan.probing.probes:
             results = readings.with_other_way(run, readings.completed(run, results))

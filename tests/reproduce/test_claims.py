@@ -178,6 +178,7 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
 def test_a_finding_gives_our_number_and_then_the_other_readings():
     parts = parts_of(2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}})
     assert rules.CLAIMS[2].finding(parts) == (
+        "Summing each order's mean per subset, "
         "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. This "
         "verdict stands in 8 of the 12 ways to read the paper, and the claim holds in 4. It "
         "depends most on which images the normaliser is taken over."

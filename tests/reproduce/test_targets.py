@@ -89,7 +89,7 @@ def test_targets_without_their_data_say_where_it_is(words, need, cli):
 @pytest.mark.slow
 def test_imagenet_targets_on_large_jpegs(cli):
     for part, each in (("train", 3), ("val", 1)):
-        for i, (image, label) in enumerate(zip(*pictures(101, each), strict=True)):
+        for i, (image, label) in enumerate(zip(*pictures(101, each, seed=each), strict=True)):
             Path(f"d/{part}/n{label:03}").mkdir(parents=True, exist_ok=True)
             size = (900, 700) if label < 4 else (8, 8)
             Image.fromarray(image).resize(size).save(f"d/{part}/n{label:03}/{i}.JPEG")
