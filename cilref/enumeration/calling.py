@@ -1,13 +1,15 @@
-"""Calling anyone's model as its own evaluation would, and putting its modes back afterwards."""
+"""Calling anyone's model as its own evaluation would, and leaving it as it was."""
 
 import copy
 import logging
+import random
 import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -17,13 +19,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cilref.config import InputError
+from cilref.enumeration.restoring import Snapshot
 
+MOVES = (Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type_as)
 _HALF = (torch.float16, torch.bfloat16)
 _DEVICES = ("cpu", "cuda", "mps")
 _SQUASHING = ("softmax", "sigmoid", "sigmoid_", "special_softmax", "special_expit")
 _TURNS = threading.RLock()  # backend flags belong to the process, so threads measure in turn
+_MEASURED: list[Any] = []  # the models of the thread whose turn it is: one may wrap another
+_USERS_DEFAULT: ContextVar[torch.device | None] = ContextVar("default device", default=None)
+_Place = tuple[torch.device, torch.dtype]
+
+
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """Tensors that we make without naming a device are on the CPU, whatever the user's default is.
+
+    That default still holds within the calls of a `Measurable`.
+    """
+    default = torch.get_default_device()
+    with ExitStack() as stack:
+        if default.type != "cpu":  # a default slows every operation, so none is set needlessly
+            stack.callback(_USERS_DEFAULT.reset, _USERS_DEFAULT.set(default))
+            stack.enter_context(torch.device("cpu"))
+        yield
 
 
 @contextmanager
@@ -46,8 +68,8 @@ def exact_mode(model: nn.Module) -> Iterator[None]:
 def measurable(model: Callable[..., Any], float64: bool = False) -> Iterator["Measurable"]:
     """A module or a function, as a function from a float batch on any device to logits [B, C].
 
-    It runs in `exact_mode`, and in float64 if that is asked for or is its own precision. Its modes,
-    the backend flags and torch's random state are left as they were.
+    It runs in `exact_mode`, and in float64 if that is asked for or is its own precision. All that
+    it holds, the backend flags and the random state are left as they were, even after an error.
     """
     if not callable(model):
         raise InputError(f"the model must be a module or a function, not {type(model).__name__}")
@@ -58,20 +80,35 @@ def measurable(model: Callable[..., Any], float64: bool = False) -> Iterator["Me
     if any(float64 or weight.dtype in _HALF for part in scripts for weight in part.parameters()):
         # `_Widening` cannot see into TorchScript.
         model = module = copy.deepcopy(module).to(torch.float64 if float64 else torch.float32)
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with exact_mode(module), torch.random.fork_rng(gpus), ExitStack() as stack:
-        yield Measurable(model, float64, stack)
+    with _TURNS, cpu_by_default(), _same_random_state(), ExitStack() as stack:
+        _MEASURED.append(model)
+        stack.callback(_MEASURED.pop)
+        snapshot = Snapshot()
+        for each in _MEASURED:
+            snapshot.add(each)
+        stack.callback(snapshot.restore)
+        stack.enter_context(exact_mode(module))
+        yield Measurable(model, float64, snapshot, stack)
 
 
 class Measurable:
     """Its first call finds out the device and the precision that the model needs."""
 
-    def __init__(self, model: Callable[..., Any], float64: bool, stack: ExitStack) -> None:
-        self._model, self._float64, self._stack = model, float64, stack
-        self._place: tuple[torch.device, torch.dtype] | None = None
-        self._widens, self._thread = False, threading.get_ident()
+    def __init__(
+        self, model: Callable[..., Any], float64: bool, snapshot: Snapshot, stack: ExitStack
+    ) -> None:
+        self._model = model
+        self._float64 = float64
+        self._snapshot = snapshot
+        self._stack = stack
+        self._place: _Place | None = None
+        self._widens = False
+        self._thread = threading.get_ident()
+        for script in snapshot.scripts:  # no hook sees a call of their methods
+            if isinstance(script, nn.Module):
+                self._adopt(script)
         # A function does not say which modules it calls, so each is caught as it is called.
-        stack.enter_context(register_module_forward_pre_hook(self._put_in_eval_mode))
+        stack.enter_context(register_module_forward_pre_hook(self._adopt))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
 
@@ -87,72 +124,104 @@ class Measurable:
         return x if (x.device, x.dtype) == self._place else x.to(*self._place)
 
     def _run(self, batch: Tensor, watching: AbstractContextManager[Any]) -> Tensor:
-        with _Widening(batch.dtype) if self._widens else nullcontext(), watching:
+        with (
+            _USERS_DEFAULT.get() or nullcontext(),
+            _WithoutTF32() if self._snapshot.scripts else nullcontext(),
+            _Widening(batch.dtype) if self._widens else nullcontext(),
+            watching,
+        ):
             output = self._model(batch)
         return logits_of(output, len(batch))
 
-    def _put_in_eval_mode(self, module: nn.Module, _: Any = None) -> None:
-        if module.training and threading.get_ident() == self._thread:
-            self._stack.enter_context(_eval_mode(module))
+    def _adopt(self, module: nn.Module, _: Any = None) -> None:
+        """Treat a module as part of the model: record it, and put it in eval mode."""
+        if threading.get_ident() == self._thread:
+            self._snapshot.add(module)
+            if module.training:
+                self._stack.enter_context(_eval_mode(module))
 
     def _first_call(self, batch: Tensor) -> Tensor:
+        look = _FirstLook(None if isinstance(self._model, nn.Module) else self._adopt)
+        place, logits = self._find_place(batch, look)
+        if look.moved_to not in (None, place[0]):
+            # The model moves its batch. Activations are shared only if the batch begins there.
+            with suppress(RuntimeError, TypeError):  # it needs the batch where it was
+                self._run(batch.to(look.moved_to, place[1], copy=True), nullcontext())
+                place = look.moved_to, place[1]
+        self._refuse_probabilities(batch.to(*place), logits, look)
+        self._place = (place[0], torch.float64) if self._float64 else place
+        self._widens |= self._float64 or look.saw_half
+        return self(batch.clone()) if self._widens or look.saw_train_mode else logits
+
+    def _find_place(self, batch: Tensor, look: "_FirstLook") -> tuple[_Place, Tensor]:
+        """The device and precision in which the model takes the batch, and its logits there."""
         model = self._model
         weight = next(model.parameters(), batch) if isinstance(model, nn.Module) else batch
-        look = _FirstLook(None if isinstance(model, nn.Module) else self._put_in_eval_mode)
-        attempts = [(_place_of(weight), False)]
-        for place, self._widens in attempts:  # a failure may add something else to try
+        place = _place_of(weight)
+        tried = []
+        while True:
             try:
-                logits = self._run(batch.to(*place, copy=True), look)
-                break
+                return place, self._run(batch.to(*place, copy=True), look)
             except RuntimeError as error:
                 if "allow_tf32" in str(error):  # `cudnn.flags()` needs this older flag to agree
                     self._stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
                     torch.backends.cudnn.allow_tf32 = False
+                if self._widens:
+                    tried.append(place)
                 # A function hides its weights. They show in the operation that refuses the batch.
-                attempts += {(p, True) for p in (place, *map(_place_of, look.refused))} - {
-                    *attempts
-                }
-                if (place, self._widens) == attempts[-1]:
+                untried = [p for p in (*map(_place_of, look.refused), place) if p not in tried]
+                if not untried:
                     raise
-        if look.are_probabilities(logits):  # one input may give such values by chance
-            other = batch.to(*place) + torch.randn(batch.shape).to(*place)
-            if look.are_probabilities(self._run(other, look)):
-                raise InputError(
-                    "the model returns probabilities, but log-odds are taken from logits: leave "
-                    "out its last softmax or sigmoid, or return the logarithm of its softmax"
-                )
-        self._place = (place[0], torch.float64) if self._float64 else place
-        self._widens |= self._float64 or look.saw_half
-        return self(batch.clone()) if self._widens or look.saw_train_mode else logits
+                place = untried[0]
+                self._widens = True
+
+    def _refuse_probabilities(self, batch: Tensor, logits: Tensor, look: "_FirstLook") -> None:
+        if not look.are_probabilities(logits):
+            return
+        other = batch + torch.randn(batch.shape).to(batch)  # one input may give them by chance
+        if look.are_probabilities(self._run(other, look)):
+            raise InputError(
+                "the model returns probabilities, but log-odds are taken from logits: leave "
+                "out its last softmax or sigmoid, or return the logarithm of its softmax"
+            )
 
 
 class _FirstLook(TorchFunctionMode):
     """Watches the operations of a model's first call."""
 
-    def __init__(self, put_in_eval_mode: Callable[[nn.Module], None] | None) -> None:
+    def __init__(self, adopt: Callable[[nn.Module], None] | None) -> None:
         super().__init__()
-        self.put_in_eval_mode, self.saw_train_mode, self.saw_half = put_in_eval_mode, False, False
+        self.adopt = adopt
+        self.saw_train_mode = False
+        self.saw_half = False
+        self.moved_to: torch.device | None = None  # where a batch of images was first moved
         self.refused: list[Tensor] = []  # the floats given to an operation that failed
         self.probabilities: list[Tensor] = []  # the results of softmax and sigmoid
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.put_in_eval_mode:
-            # No hook sees `net.predict(x)`, which does not call `net`. It shows on the call stack.
-            for frame, _ in traceback.walk_stack(sys._getframe(1)):
-                if isinstance(owner := frame.f_locals.get("self"), Measurable):
-                    break
-                if isinstance(owner, nn.Module) and owner.training:
-                    self.put_in_eval_mode(owner)
-                    self.saw_train_mode = True
+        if self.adopt:
+            self._adopt_callers(self.adopt)
         try:
             result = func(*args, **(kwargs or {}))
         except RuntimeError:
             self.refused = [x for x in args if isinstance(x, Tensor) and x.is_floating_point()]
             raise
         self.saw_half |= isinstance(result, Tensor) and result.dtype in _HALF
+        if func in MOVES and result.dim() > 2 and result.device != args[0].device:
+            self.moved_to = self.moved_to or result.device
         if getattr(func, "__name__", "") in _SQUASHING and result.shape[2:].numel() == 1:
             self.probabilities.append(result.flatten().clone())
         return result
+
+    def _adopt_callers(self, adopt: Callable[[nn.Module], None]) -> None:
+        """No hook sees `net.predict(x)`, which does not call `net`. It shows on the call stack."""
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Measurable):
+                break
+            if isinstance(owner, nn.Module):
+                self.saw_train_mode |= owner.training
+                adopt(owner)
 
     def are_probabilities(self, outputs: Tensor) -> bool:
         if not outputs.min() >= 0:
@@ -190,6 +259,15 @@ class _Widening(TorchFunctionMode):
         if isinstance(x, Tensor) and x.dtype != self.dtype and x.dtype in self.narrower:
             return x.to(self.dtype)
         return self.dtype if isinstance(x, torch.dtype) and x in self.narrower else x
+
+
+class _WithoutTF32(TorchDispatchMode):
+    """Tracing writes `allow_tf32` into each convolution, where the backend flags do not reach."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._convolution.default:
+            args = (*args[:-1], False)
+        return func(*args, **(kwargs or {}))
 
 
 def logits_of(output: Any, images: int | None = None) -> Tensor:
@@ -281,6 +359,15 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def _same_random_state() -> Iterator[None]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus, device_type="cuda"), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
+@contextmanager
 def _without_autocast() -> Iterator[None]:
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, _DEVICES):
@@ -288,5 +375,5 @@ def _without_autocast() -> Iterator[None]:
         yield
 
 
-def _place_of(x: Tensor) -> tuple[torch.device, torch.dtype]:
+def _place_of(x: Tensor) -> _Place:
     return x.device, torch.float64 if x.dtype == torch.float64 else torch.float32

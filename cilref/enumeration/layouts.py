@@ -29,12 +29,12 @@ class Layout:
 
     @cached_property
     def bits(self) -> Tensor:
-        return torch.tensor(self.sees)
+        return torch.tensor(self.sees, device=_CPU)
 
     @cached_property
     def counts(self) -> Tensor:
         """The number of rows of each position."""
-        return torch.tensor([2 ** bits.bit_count() for bits in self.sees])
+        return torch.tensor([2 ** bits.bit_count() for bits in self.sees], device=_CPU)
 
     @cached_property
     def starts(self) -> Tensor:
@@ -119,7 +119,7 @@ def full(height: int, width: int, size: int) -> Layout:
 def slide(layout: Layout, window: Window) -> Layout:
     """The layout after a window: a position sees all that its taps see."""
     source, height, width = _sources(layout, window)
-    bits = torch.zeros(height * width, dtype=torch.long)
+    bits = torch.zeros(height * width, dtype=torch.long, device=_CPU)
     for tap in source.T:
         bits |= layout.bits[tap] * (tap >= 0)
     return _layout(height, width, bits.tolist())
@@ -141,7 +141,7 @@ def narrow(layout: Layout, size: int) -> Layout:
 def contents(layout: Layout, device: torch.device = _CPU) -> tuple[Tensor, Tensor]:
     """The position of each row, and the smallest subset that it stands for. -> [rows] twice."""
     position = torch.repeat_interleave(layout.counts)
-    state = torch.arange(layout.rows) - layout.starts[position]
+    state = torch.arange(layout.rows, device=_CPU) - layout.starts[position]
     subset = torch.zeros_like(state)
     for i, stride in enumerate(layout.strides.T.long()):
         subset |= (state & stride[position] != 0) << i
@@ -175,11 +175,11 @@ def convolution(
     after, reads = slide(layout, window), _reads(layout, window)
     (height, width), (down, across) = window.kernel, window.stride
     apart = height if by_line else down  # lines of the kernel that share no input rows
-    taps = torch.arange(height * width).view(height, width)
+    taps = torch.arange(height * width, device=_CPU).view(height, width)
     groups = [
         t[:, x::across] for t in (taps[y::apart] for y in range(apart)) for x in range(across)
     ]
-    adds = rows_for(addend, after, _CPU) if addend else torch.zeros(after.rows, dtype=torch.long)
+    adds = rows_for(addend, after, _CPU) if addend else reads.new_zeros(after.rows)
     edges = after.starts[after.width :: after.width] if by_line else after.starts[:0]
     lines = zip(reads.tensor_split(edges), adds.tensor_split(edges), strict=True)
     return [_band(*line, groups, device) for line in lines]
@@ -191,7 +191,8 @@ def _band(reads: Tensor, adds: Tensor, groups: list[Tensor], device: torch.devic
         read = reads[:, group]
         if len(inside := read[read >= 0]):
             used = inside.bincount() > 0
-            number = made + (used.cumsum(0) - 1)[read] * len(group) + torch.arange(len(group))
+            tap = torch.arange(len(group), device=_CPU)
+            number = made + (used.cumsum(0) - 1)[read] * len(group) + tap
             products[:, group] = number.where(read >= 0, -1)
             rows = used.nonzero()[:, 0]
             span = slice(int(rows[0]), int(rows[-1]) + 1)
@@ -225,7 +226,7 @@ def _interned(layout: Layout) -> Layout:
 
 def _sources(layout: Layout, window: Window) -> tuple[Tensor, int, int]:
     """The input position under each (output position, tap), −1 in the padding; the output size."""
-    numbers = torch.arange(1.0, len(layout.sees) + 1, dtype=torch.float64)
+    numbers = torch.arange(1.0, len(layout.sees) + 1, dtype=torch.float64, device=_CPU)
     numbers = numbers.view(1, 1, layout.height, layout.width)
     source = F.unfold(numbers, window.kernel, window.dilation, window.padding, window.stride)
     reach = window.dilation[0] * (window.kernel[0] - 1) + 1

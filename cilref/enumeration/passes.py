@@ -22,6 +22,8 @@ from cilref.enumeration.layouts import Layout, Window
 
 # What moving one number costs, in multiply-adds: to write a product, and to gather it into a sum.
 _WRITE, _GATHER = 20, 30
+_INDEX = 6  # the memory that one index takes while its table is built, in elements
+_MOST_INDICES = 2**24  # for one window on one batch
 _WINOGRAD = 0.4  # its time, as a share of a dense convolution's
 
 
@@ -134,14 +136,32 @@ class Pass:
             rows, subsets = table.rows, torch.arange(len(self.subsets), device=table.rows.device)
         return rows.index_select(0, pick(layouts.grid(table.layout, subsets)).flatten())
 
+    def within_limit(self, table: FeatureMap, window: Window, channels: int) -> FeatureMap:
+        """The table in a form on which a window's result, and its indices, fit in memory.
+
+        Each row of the result has `channels` values, and an index for each tap of the window.
+        """
+        taps = math.prod(window.kernel)
+        positions = len(table.layout.sees) // math.prod(window.stride)
+        if table.by_image or positions * taps > _MOST_INDICES:
+            return self.by_image(table)
+        rows = layouts.slide(table.layout, window).rows
+        elements = max(rows * _INDEX * taps, max(rows, table.layout.rows) * channels)
+        if table.whole and elements > self.limit:
+            table = self.cut(table)
+        if layouts.slide(table.layout, window).rows * taps > _MOST_INDICES:
+            return self.by_image(table)
+        return table
+
     def cheapest(self, conv: Convolution) -> FeatureMap:
         """The form of its input in which this convolution costs least."""
         table, window, weight = conv.source, conv.window, conv.weight
         if conv.groups > 1 or (table.by_image and not _suits_winograd(conv)):
             return self.by_image(table)
-        rows = max(layouts.slide(table.layout, window).rows, table.layout.rows)
-        if table.whole and rows * max(len(weight), 64) > self.limit:
-            table = self.cut(table)
+        if not table.by_image:
+            table = self.within_limit(table, window, max(len(weight), 64))
+            if table.by_image:
+                return table
         layout, after = table.layout, layouts.slide(table.layout, window)
         subsets, inputs = self.needed if table.whole else len(self.subsets), table.channels
         # Multiply-adds for each tap and output channel.

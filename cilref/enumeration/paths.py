@@ -15,18 +15,26 @@ from torch import Tensor
 
 from cilref.config import MAX_SIZE, MAX_VARIABLES, InputError, RunError
 from cilref.enumeration import sharing
-from cilref.enumeration.calling import as_tensor, baseline_like, logits_of, measurable, say_once
+from cilref.enumeration.calling import (
+    as_tensor,
+    baseline_like,
+    cpu_by_default,
+    logits_of,
+    measurable,
+    say_once,
+)
+from cilref.enumeration.failures import is_out_of_memory
 from cilref.interactions import harsanyi, log_odds, mask, orders, patch_variables
 from cilref.splits import draw_patches
 
 _Model = Callable[[Tensor], Tensor]
 _TABLE = 2**26  # elements in the largest table that covers all subsets
 _halvings: Counter[torch.device] = Counter()  # how often each device has run out of memory
-# Only CUDA raises an error of its own kind. These are the words of the CPU's allocator and of mps.
-_OUT_OF_MEMORY = ("out of memory", "not enough memory", "can't allocate memory", "bad_alloc")
+_ROUNDING = 32  # how many times the error of one image's pass a batch may differ from it
 _INTO_PYTHON = "item tolist numpy equal allclose __bool__ __int__ __float__ __index__".split()
 
 
+@cpu_by_default()
 def extract_interactions(
     model: Callable[..., Any],
     image: Any,
@@ -114,9 +122,7 @@ def all_outputs(
         except Exception as error:  # the last resort raises it again if it is not about the batch
             cause = f"a batch raises {type(error).__name__}"
         else:
-            if _agree(
-                torch.stack([found[S] for S in expected]), torch.cat([*expected.values()]), x
-            ):
+            if _confirmed(f, found, expected, x, baseline, variables):
                 return _checked(found, _subsets(n, max_order))
     _check_repeats(f, x, alone)
     say_once(f"the result is exact, but the model runs one image at a time, which is slow: {cause}")
@@ -159,10 +165,7 @@ def shared_outputs(
         size, limit = min(_batch_size(baseline), 2**n), _TABLE >> _halvings[x.device]
         return sharing.outputs(model, x, baseline, variables, n, subsets, size, limit)
 
-    try:
-        return _by_subset(_within_memory(passes, x.device), subsets.to(x.device), 2**n)
-    except NotImplementedError:  # as on mps, where torch 2.9 lacks a kernel for `embedding_bag`
-        return plain_outputs(model, x, baseline, variables, n, max_order)
+    return _by_subset(_within_memory(passes, x.device), subsets, 2**n)
 
 
 class _ImagesMix(Exception):
@@ -209,13 +212,58 @@ def _test_batching(
     images = torch.cat([masked, low.lerp(high, shade), high.lerp(low, shade)])
     # Two images far outside that range magnify any leak. Their own outputs are not compared.
     glaring = 1000 * (images[2:3] - images[5:6])
-    batch = torch.cat([glaring, images, -glaring]).as_subclass(_Watched)
+    batch = torch.cat([glaring, images, -glaring])
     _Watched.has_steered = False
-    together = _within_memory(lambda: map(f, batch.split(_batch_size(x))), x.device)
-    together, alone = together.as_subclass(Tensor)[1:-1], [_alone(f, image) for image in images]
-    if _Watched.has_steered or not _agree(together, torch.cat(alone), x, slack=4):
+    together = _together(f, batch.as_subclass(_Watched)).as_subclass(Tensor)
+    alone = [_alone(f, image) for image in images]
+    if _Watched.has_steered:
+        raise _ImagesMix
+    if not _agree(together[1:-1], torch.cat(alone), x, slack=4) and _mixes_in_float64(f, batch):
         raise _ImagesMix
     return dict(zip(subsets, alone, strict=False))
+
+
+def _mixes_in_float64(f: _Model, batch: Tensor) -> bool:
+    """Some networks, such as an untrained EfficientNet, magnify rounding until it looks like
+    mixing. In float64 the rounding goes, and mixing stays.
+    """
+    try:
+        with measurable(f, float64=True) as wide:
+            alone = torch.cat([_alone(wide, image) for image in batch[1:-1]])
+            return not _agree(_together(wide, batch)[1:-1], alone, batch)
+    except Exception:  # it cannot run in float64, so the doubt stands
+        return True
+
+
+def _confirmed(
+    f: _Model,
+    found: Tensor,
+    expected: dict[int, Tensor],
+    x: Tensor,
+    baseline: Tensor,
+    variables: Tensor,
+) -> bool:
+    """Do these outputs of all subsets agree with the passes of one image, up to their rounding?"""
+    batched = torch.stack([found[S] for S in expected])
+    alone = torch.cat([*expected.values()])
+    if _agree(batched, alone, x):
+        return True
+    if batched.shape != alone.shape or not batched.isnan().equal(alone.isnan()):
+        return False
+    _check_repeats(f, x, alone[:1])  # or what is random would pass for rounding
+    images = mask(x, baseline, variables.to(x.device), torch.tensor([*expected], device=x.device))
+    try:
+        with measurable(f, float64=True) as wide:
+            exact = torch.cat([_alone(wide, image) for image in images])
+    except Exception:  # it cannot run in float64, so the doubt stands
+        return False
+    # A class that the model rules out with a constant, such as −1e30, has no rounding to go by.
+    rounding = (alone - exact).where(batched != alone, 0).abs().max()
+    return bool((batched - alone).where(batched != alone, 0).abs().max() <= _ROUNDING * rounding)
+
+
+def _together(f: _Model, batch: Tensor) -> Tensor:
+    return _within_memory(lambda: map(f, batch.split(_batch_size(batch[0]))), batch.device)
 
 
 def _alone(f: _Model, x: Tensor) -> Tensor:
@@ -268,7 +316,7 @@ def _log_odds(logits: Tensor, label: int) -> Tensor:
 @cache
 def _subsets(n: int, max_order: int | None) -> Tensor:
     """Those of up to `max_order` variables, and the whole input, which the normaliser needs."""
-    order = orders(torch.empty(2**n))
+    order = orders(torch.empty(2**n, device="cpu"))
     return ((order <= (max_order or n)) | (order == n)).nonzero()[:, 0]
 
 
@@ -276,7 +324,8 @@ def _by_subset(rows: Tensor, subsets: Tensor, total: int) -> Tensor:
     """Each row in its subset's place among `total`, and NaN in the other places."""
     if len(rows) == total:
         return rows
-    return rows.new_full((total, *rows.shape[1:]), torch.nan).index_copy_(0, subsets, rows)
+    every = rows.new_full((total, *rows.shape[1:]), torch.nan)
+    return every.index_copy_(0, subsets.to(rows.device), rows)
 
 
 def _batch_size(x: Tensor) -> int:
@@ -293,10 +342,7 @@ def _within_memory(passes: Callable[[], Iterable[Tensor]], device: torch.device)
             parts = list(passes())
             return parts[0] if len(parts) == 1 else torch.cat(parts)
         except (RuntimeError, MemoryError) as error:
-            is_told = isinstance(error, torch.OutOfMemoryError | MemoryError)
-            if isinstance(error, RunError) or not (
-                is_told or any(w in str(error) for w in _OUT_OF_MEMORY)
-            ):
+            if not is_out_of_memory(error):
                 raise
         _halvings[device] += 1
         say_once(f"{device} ran out of memory while enumerating, so batches are halved")

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cilref.enumeration import layouts, tables
-from cilref.enumeration.calling import say_once
+from cilref.enumeration.calling import MOVES, say_once
 from cilref.enumeration.layouts import Layout, Window
 from cilref.enumeration.passes import Convolution, FeatureMap, Pass, TooManySubsets
 
@@ -281,7 +281,7 @@ def _index(x: _Shared, index: Any) -> _Shared | None:
     if (table := x.table()).by_image:
         view = _wrap(x.run.dense(table.images()[index].clone()), x.run, x)
     else:
-        view = _pooled(x, Window((1, 1), stride), "sum")
+        view = _pooled(x, Window((1, 1), stride), "mean")
     return view.as_view(x, lambda base: base[index])
 
 
@@ -335,7 +335,11 @@ def _avg_pool2d(
 
 
 def _pooled(x: _Shared, window: Window, mode: str) -> _Shared:
-    layout = x.table().layout
+    x.value = table = x.run.within_limit(x.table(), window, x.shape[1])
+    if table.by_image:
+        pool: Any = F.max_pool2d if mode == "max" else F.avg_pool2d
+        return _wrap(x.run.dense(pool(table.images(), *window[:3])), x.run, x)
+    layout = table.layout
     return x.derive(lambda r: tables.pool(r, layout, window, mode), layouts.slide(layout, window))
 
 
@@ -354,6 +358,13 @@ def _mean(x: _Shared, dim: Any = None, keepdim: bool = False, **others: Any) -> 
         return None
     pooled = _adaptive_avg_pool2d(x, 1)
     return pooled if keepdim or pooled is None else _flatten(torch.flatten, pooled, 1)
+
+
+def _move(func: _Function, x: _Shared, *args: Any, **kwargs: Any) -> _Shared | None:
+    """To the device and the precision that x already has, as in `x.to(device)`."""
+    if "memory_format" in kwargs:
+        return None
+    return x if func(x.run.hollow, *args, **kwargs) is x.run.hollow else None
 
 
 def _dropout(
@@ -403,6 +414,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.linear: _linear,
     F.dropout: _dropout,
     F.dropout2d: _dropout,
+    **{func: partial(_move, func) for func in (*MOVES, Tensor.float, Tensor.double)},
     **{func: partial(_flatten, func) for func in _functions("flatten view reshape", "{}")},
     **{func: partial(_pointwise, func) for func in _functions(f"{_ACTIVATIONS} zeros_like")},
     **{func: partial(_arithmetic, func) for func in _functions(_ARITHMETIC)},

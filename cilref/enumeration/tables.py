@@ -26,7 +26,7 @@ def keep_freed_memory() -> None:
     """glibc hands freed memory back to the system, and faults it in again for the next image, until
     it has seen a block this large freed. That costs a third of a narrow ResNet's time.
     """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def tabulate(x: Tensor, baseline: Tensor, variables: Tensor, layout: Layout) -> Tensor:
@@ -119,15 +119,15 @@ def winograd(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
 def _powers(terms: int) -> Tensor:
     """Evaluates a polynomial of `terms` coefficients at each point. -> [6, terms]."""
     rows = [[point**i for i in range(terms)] for point in _POINTS]
-    return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64)
+    return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64, device="cpu")
 
 
 @lru_cache
 def _matrices(side: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Both transforms for all the tiles along one side: [6·tiles, side] and [side, 6·tiles]."""
     tiles = -(-side // _TILE)
-    into = torch.zeros(_SPAN, tiles, tiles * _TILE + 2, dtype=torch.float64)
-    out_of = torch.zeros(tiles * _TILE, _SPAN, tiles, dtype=torch.float64)
+    into = torch.zeros(_SPAN, tiles, tiles * _TILE + 2, dtype=torch.float64, device="cpu")
+    out_of = torch.zeros(tiles * _TILE, _SPAN, tiles, dtype=torch.float64, device="cpu")
     for tile in range(tiles):
         first = tile * _TILE
         into[:, tile, first : first + _SPAN] = torch.linalg.inv(_powers(_SPAN)).T

@@ -212,3 +212,13 @@ LARGE = {
 )
 def test_ordinary_networks_are_batched(name, runs_alone):
     assert not runs_alone((ORDINARY | LARGE)[name](), 32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenet_v3_large"])
+def test_an_untrained_network_that_magnifies_rounding_is_batched(name, runs_alone):
+    model = torchvision.models.get_model(name, num_classes=10)
+    torch.optim.swa_utils.update_bn([torch.randn(4, 3, 32, 32)], model)
+    assert not runs_alone(model, 32)
+    model.features[1].register_forward_hook(centred)
+    assert runs_alone(model, 32)

@@ -10,6 +10,7 @@ import torchvision
 from enumerating import Lambda, check, classifier, settled
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
@@ -17,7 +18,7 @@ from cilref.config import RunError
 from cilref.enumeration import layouts, passes, paths, sharing, tables
 from cilref.enumeration.calling import exact_mode, say_once
 from cilref.enumeration.paths import plain_outputs, shared_outputs
-from cilref.interactions import harsanyi, patch_variables
+from cilref.interactions import harsanyi, log_odds, patch_variables
 from cilref.splits import draw_patches
 
 
@@ -95,7 +96,17 @@ def as_on_mps():
     raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
 
 
-@pytest.mark.parametrize("run_out", [as_on_cuda, as_on_mps, lambda: torch.empty(2**60)])
+def as_in_cublas():
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+def as_in_cudnn():
+    raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+
+@pytest.mark.parametrize(
+    "run_out", [as_on_cuda, as_on_mps, as_in_cublas, as_in_cudnn, lambda: torch.empty(2**60)]
+)
 @pytest.mark.parametrize("path", [plain_outputs, shared_outputs])
 def test_out_of_memory_halves_the_batch(path, run_out, monkeypatch):
     def model(x):
@@ -339,3 +350,31 @@ def changed_after_it_was_read(x):
 )
 def test_unusual_operations(function):
     check(Lambda(function))
+
+
+@pytest.mark.parametrize(
+    "wide",
+    [nn.MaxPool2d(13, 1, 6), nn.AvgPool2d(15, 1), nn.Conv2d(4, 4, 15, padding=7)],
+    ids=["max", "mean", "convolution"],
+)
+@pytest.mark.parametrize("max_order", [None, 1])
+def test_a_wide_window_of_stride_1_takes_bounded_memory(wide, max_order):
+    """Unbounded, the indices for these 12 patches take several GB."""
+
+    class Bounded(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            is_index = isinstance(result, torch.Tensor) and result.dtype == torch.long
+            if is_index and result.numel() > 2**24:
+                pytest.fail(f"an index of {list(result.shape)}")
+            return result
+
+    model = Lambda(lambda x: wide(x).tanh())
+    x = torch.randn(3, 24, 24)
+    patches = [18, 19, 20, 21, 26, 27, 28, 29, 34, 35, 36, 37]
+    with Bounded():
+        found = cilref.extract_interactions(model, x, 1, patches, max_order=max_order)
+    with exact_mode(model):
+        logits = plain_outputs(model, x, x * 0, patch_variables(patches, 24, 24), 12, 1)
+    singles = [2**i for i in range(12)]
+    assert_close(found[singles], harsanyi(log_odds(logits, 1))[singles], atol=2e-5, rtol=0)
