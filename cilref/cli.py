@@ -16,6 +16,7 @@ from cilref.commands.showing import BAD_INPUT, Meter, say, show, with_data
 from cilref.config import RUNS, InputError, RunError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
+from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
 from cilref.reports.report import printable
 from cilref.reports.views import run_report
 from cilref.reproduce import targets
@@ -40,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"error: {error}", 2)
     except RunError as error:
         return _fail(f"the run failed: {error}", 1)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail(f"{OUT_OF_MEMORY}, or choose another --device.", 1)
     except OSError as error:
         return _fail(f"{error}. Finished steps are kept, and the same command resumes.", 1)
     except KeyboardInterrupt:

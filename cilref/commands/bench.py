@@ -36,7 +36,8 @@ _Work = Callable[[], Any]
 def run(quick: bool, only: list[str], device_name: str | None, console: Console) -> Report:
     if unknown := set(only) - set(ROWS):
         raise InputError(f"there is no row {min(unknown)!r}: use {', '.join(ROWS)}")
-    device, rows = setup.device(device_name), []
+    device = setup.opened(setup.device(device_name))
+    rows = []
     if device.type == "mps":
         raise InputError("bench compares with float64, which mps lacks: use --device cpu")
     for name in only or (_QUICK if quick else ROWS):

@@ -74,7 +74,8 @@ def memory(root: Path = Path("/")) -> int:
 
 def dry_run(plans: Sequence[Plan], target: str, notes: list[str], jobs: int) -> Report:
     """The runs of a table or figure, with the time that they take on this device, and the disk."""
-    device, rows, times, space = setup.device(plans[0].options.device), [], [0.0], 0.0
+    device = setup.opened(setup.device(plans[0].options.device))
+    rows, times, space = [], [0.0], 0.0
     for number, plan in enumerate(plans, 1):
         setup.check(plan, device, download=False)
         estimates.check_batch(plan, device)

@@ -22,6 +22,7 @@ from rich.console import Console
 from cilref.commands import capacity
 from cilref.commands.showing import Meter, SoFar, say
 from cilref.config import EXEMPLAR_FREE, LEARNERS, InputError, RunError
+from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
 from cilref.runs import estimates, experiment, setup
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
@@ -38,15 +39,15 @@ _START = (
 
 
 def run_one(plan: Plan, console: Console) -> None:
-    _check([plan], _device(plan), console)
+    _check([plan], _opened(plan), console)
     with Meter([plan], console) as meter:
-        experiment.train(plan, _device(plan), meter.look)
+        experiment.train(plan, _opened(plan), meter.look)
 
 
 def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = None) -> None:
     """Do the missing runs, column by column. One that fails is marked, and the others go on."""
     console = console if is_first_worker() else Console(quiet=True)
-    _check(plans, torch.device("cpu") if jobs > 1 else _device(plans[0]), console)
+    _check(plans, torch.device("cpu") if jobs > 1 else _opened(plans[0]), console)
     columns = [_column(plan) for plan in plans]
     missing = [plan for plan in plans if not experiment.is_finished(plan)]
     work = {plan.run: estimates.work(plan) for plan in missing}
@@ -93,7 +94,7 @@ def _work(queue: _Queue, look: Callable[..., None] = lambda *_: None) -> None:
                 begun = any(event["event"] == "start" for event in plan.run.events(offset)[0])
                 _share_first_step(plan, plans)
             if not (begun and plan.run.saved().probing == plan.probing):
-                experiment.train(plan, _device(plan), look, patience=0.1)
+                experiment.train(plan, _opened(plan), look, patience=0.1)
         except Busy:
             queue.append((plan, offset))
         except RunError:
@@ -122,6 +123,11 @@ def _device(plan: Plan) -> torch.device:
     return setup.device(plan.options.device, int(os.environ.get("LOCAL_RANK", 0)))
 
 
+def _opened(plan: Plan) -> torch.device:
+    """Only for a process that trains. One that starts workers must leave the cards to them."""
+    return setup.opened(_device(plan))
+
+
 def _check(plans: Sequence[Plan], data_on: torch.device, console: Console) -> None:
     """Refuse bad input, and say once what is left out, before any time is spent on a run."""
     device, notes = _device(plans[0]), []
@@ -138,7 +144,10 @@ def _check(plans: Sequence[Plan], data_on: torch.device, console: Console) -> No
 
 
 def _supervise(queue: _Queue, jobs: int, console: Console, meter: Meter) -> None:
-    """Bad input, a full disk or a stop in one worker ends them all. If one dies, the rest go on."""
+    """Bad input, a full disk or a stop in one worker ends them all. If one dies, the rest go on.
+
+    They also go on if one finds no room on its card, as in exclusive-process mode.
+    """
     with ExitStack() as stack:
         ranks, threads = range(min(jobs, len(queue))), capacity.threads(jobs)
         workers = [stack.enter_context(_Worker(rank, threads, console)) for rank in ranks]
@@ -147,15 +156,22 @@ def _supervise(queue: _Queue, jobs: int, console: Console, meter: Meter) -> None
             with suppress(OSError):  # it has died, as its status will say
                 pickle.dump(queue, worker.stdin)
                 worker.stdin.flush()
-        while any(w.poll() is None for w in workers) and not any(w.error for w in workers):
+        while any(w.poll() is None for w in workers) and not _fatal_error(workers):
             time.sleep(0.2)
             meter.look()
-    if error := next((worker.error for worker in workers if worker.error), None):
+    if error := _fatal_error(workers):
         raise error
     for code in (worker.returncode for worker in workers if worker.returncode):
         if code < 0:
             raise RunError(f"signal {-code} killed a worker. If memory ran out, use fewer --jobs")
         raise RunError(f"a worker ended with status {code}, for the reason shown above")
+
+
+def _fatal_error(workers: Sequence["_Worker"]) -> BaseException | None:
+    errors = [worker.error for worker in workers if worker.error]
+    if len(errors) < len(workers):
+        errors = [error for error in errors if not isinstance(error, setup.CardTaken)]
+    return errors[0] if errors else None
 
 
 class _Worker(subprocess.Popen[bytes]):
@@ -212,3 +228,7 @@ def serve() -> None:
         _work(queue)
     except (InputError, OSError, KeyboardInterrupt) as error:  # the command raises it in turn
         print(_MARK + pickle.dumps(error).hex())
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        print(_MARK + pickle.dumps(setup.CardTaken(OUT_OF_MEMORY)).hex())  # the data did not fit

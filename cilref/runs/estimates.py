@@ -98,7 +98,9 @@ def memory(plan: Plan, device: torch.device) -> float:
 
 def check_batch(plan: Plan, device: torch.device) -> None:
     config, each = plan.config, _activations(plan)
-    room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else MAX_BATCH
+    room = MAX_BATCH
+    if device.type == "cuda":  # `mem_get_info` would open the card
+        room = torch.cuda.get_device_properties(device).total_memory
     if config.batch_size * each > room:
         raise InputError(
             f"a batch of {config.batch_size} is too large for memory: the limit for "
@@ -174,7 +176,7 @@ def _timed_image(backbone: str, size: int, batch: int, device: torch.device) -> 
     module, _ = resnet(backbone, size) if backbone in BACKBONES else setup.stand_in(backbone)
     x = torch.randn(count, *shape, device=device)
     move(module, device)
-    return _timed(lambda: module(x).sum().backward()) / count
+    return _timed(lambda: module(x).sum().backward(), device) / count
 
 
 @cache
@@ -183,18 +185,17 @@ def _timed_probe(backbone: str, size: int, n: int, device: torch.device) -> floa
     module, x = resnet(backbone, size)[0], torch.randn(3, size, size, device=device)
     move(module, device)
     for few in range(n % 2 or 2, n + 1, 2):
-        seconds = _timed(partial(extract_interactions, module, x, 0, draw_patches(few)))
+        seconds = _timed(partial(extract_interactions, module, x, 0, draw_patches(few)), device)
         if seconds > 0.5:
             break
     return seconds * 2 ** (n - few)
 
 
-def _timed(work: Callable[[], object]) -> float:
+def _timed(work: Callable[[], object], device: torch.device) -> float:
     """The quicker of two calls, since the first one warms up."""
-    return min(timeit.repeat(work, number=1, repeat=2, timer=_clock))
+    return min(timeit.repeat(work, number=1, repeat=2, timer=partial(_clock, device)))
 
 
-def _clock() -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
+def _clock(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
     return timeit.default_timer()

@@ -8,6 +8,7 @@ import torch
 
 from cilref.config import InputError, RunError
 from cilref.data.tensors import Data
+from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
 from cilref.runs import estimates, readings, setup
 from cilref.runs.checkpoints import RunJournal
 from cilref.runs.images import DataImages
@@ -62,8 +63,10 @@ def recording(
         finish(run, readings.with_other_way(run, results) if plan.both_ways else results)
     except BaseException as error:
         run.log_failure(error)
-        if isinstance(error, torch.OutOfMemoryError):
-            raise RunError("out of memory: try a smaller --batch-size, in another --out") from error
+        if is_out_of_memory(error):
+            raise RunError(
+                f"{OUT_OF_MEMORY}, or try a smaller --batch-size in another --out"
+            ) from error
         raise
     progress.log("finished")
 
