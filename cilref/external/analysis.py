@@ -18,7 +18,8 @@ from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
 from cilref.data.files import digests
 from cilref.data.tensors import Data, as_normalisation
-from cilref.enumeration.calling import measurable
+from cilref.enumeration.calling import cpu_by_default, measurable
+from cilref.enumeration.failures import is_out_of_memory
 from cilref.external import batches
 from cilref.runs import experiment, naming, planning, setup
 from cilref.runs.images import DataImages
@@ -31,6 +32,7 @@ from cilref.runs.store import Run
 _Build = Callable[[list[int]], nn.Module]  # from the class counts of the steps so far
 
 
+@cpu_by_default()
 def analyze(
     models: Sequence[nn.Module],
     data: str | Path,
@@ -60,8 +62,9 @@ def analyze(
     _check_distinct(models)
     plan = plan_for(Options(data=str(data), split=split, **options), len(models), name)
     networks = lambda steps: models[len(steps) - 1], [*map(repr, models)]
-    analysis = prepare(plan, *networks, mean, std, original_ids, Path(out))
-    analysis.measure()
+    with setup.borrowing(plan.options.device):
+        analysis = prepare(plan, *networks, mean, std, original_ids, Path(out))
+        analysis.measure()
     for note in analysis.plan.run.scored().notes:
         warnings.warn(note, stacklevel=2)
     return analysis.plan.run.read("results.json")
@@ -93,6 +96,7 @@ class Analysis:
     build: _Build
     columns: list[int]  # of the logits, for each class in learning order
 
+    @cpu_by_default()
     def measure(self, listen: Listener | None = None) -> None:
         run = self.plan.run
         with run.writing(patience=2):
@@ -137,6 +141,7 @@ class _GreyData(Data):
         return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
+@cpu_by_default()
 def prepare(
     plan: Plan,
     build: _Build,
@@ -150,7 +155,7 @@ def prepare(
 
     `code` is what identifies the networks besides their weights.
     """
-    data = _normalised(setup.data(plan, setup.device(plan.options.device)), mean, std)
+    data = _normalised(setup.data(plan, setup.opened(setup.device(plan.options.device))), mean, std)
     ids = listed_classes(plan.options, plan.source) if original_ids else plan.config.classes
     analysis = Analysis(plan, data, build, [ids.index(name) for name in plan.config.classes])
     if _takes_grey_images(analysis.network(1), data):
@@ -224,6 +229,8 @@ def _try(network: Foreign, x: Tensor, t: int) -> Tensor:
     except InputError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"network {t} fails on images {list(x.shape)}; is --size right? {error!r}"
         ) from error

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from cilref.config import ANALYSED, MAX_VARIABLES, Config, InputError, Options, Probing
 from cilref.data.files import digests
-from cilref.enumeration.calling import baseline_like, measurable
+from cilref.enumeration.calling import baseline_like, cpu_by_default, measurable
 from cilref.external import waiting
 from cilref.external.loaders import LoaderImages, Scored, TrackedStep, labels_of, own_randomness
 from cilref.interactions import GRID, patch_cells, patch_variables
@@ -108,7 +108,7 @@ class Tracker:
             raise InputError(f"this tracker is closed: make a new one on {self._run.folder}")
         try:
             self._status.doing("scoring", self._step + 1)
-            with own_randomness():
+            with own_randomness(), cpu_by_default():
                 self._add(model, data)
         except BaseException as error:
             self._status.report(error)

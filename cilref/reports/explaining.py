@@ -168,7 +168,7 @@ def draw_interactions(
     strongest = measured[effects[measured].abs().argsort(descending=True, stable=True)][:7]
     pixels = np.array(photo.convert("RGB"))
     lettered = dict(zip(ascii_uppercase, groups, strict=False))
-    variables = patch_variables(groups, photo.height, photo.width).numpy()[..., None]
+    variables = patch_variables(groups, photo.height, photo.width).cpu().numpy()[..., None]
     with rc_context(STYLE):
         figure = Figure(figsize=(12, 6.6), layout="constrained")
         figure.suptitle(title, fontweight="bold")
