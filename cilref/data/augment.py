@@ -129,6 +129,8 @@ def _sharpen(x: Tensor, factor: float) -> Tensor:
 
 def _warp(x: Tensor, matrix: list[list[float]], mode: str) -> Tensor:
     """The matrix says where each point comes from, in an image that spans −1 to 1."""
+    if x.is_mps and mode == "bicubic":  # not every release of torch has that kernel there
+        return _warp(x.cpu(), matrix, mode).to(x.device)
     theta = torch.tensor([matrix], device="cpu").to(x.device, non_blocking=x.is_cuda)
     grid = F.affine_grid(theta, [1, *x.shape[1:]], False).expand(len(x), -1, -1, -1)
     moved = F.grid_sample(x.float(), grid, mode, "border", False).clamp(0, 255).round().byte()
