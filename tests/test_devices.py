@@ -2,21 +2,26 @@
 
 import copy
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import needs, results
 from enumerating import PATCHES, classifier, definition
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cilref
 from cilref import interactions, learners
+from cilref.commands import capacity, workers
 from cilref.config import LEARNERS, Options
 from cilref.data.arrays import AVE_FILES as FILES
 from cilref.data.choosing import open_source
+from cilref.enumeration.calling import say_once
 from cilref.runs import checkpoints, planning, setup
 from cilref.runs.store import Run
 from cilref.training import learn_steps
@@ -101,6 +106,16 @@ def test_the_simulated_mps_has_no_float64(simulated_mps):
     with pytest.raises(RuntimeError, match="non-blocking"):
         host.float().to("mps", non_blocking=True)
     assert x.cpu().double().is_cpu
+
+
+def test_the_simulated_mps_refuses_what_the_real_one_gets_wrong_or_lacks(simulated_mps):
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).to("mps")
+    x = torch.rand(2, 3, 8, 8, device="mps")
+    net(x)
+    with pytest.raises(RuntimeError, match="channels-last"):
+        net(x.contiguous(memory_format=torch.channels_last))
+    with pytest.raises(RuntimeError, match="bicubic"):
+        F.grid_sample(x, torch.zeros(2, 1, 1, 2, device="mps"), "bicubic", align_corners=False)
 
 
 def cases(names, quick):
@@ -239,6 +254,158 @@ def test_a_function_of_a_model_on_another_device_than_the_image(kind, half, requ
     net = copy.deepcopy(model).to(kind, torch.float16 if half else torch.float32).train()
     found = cilref.extract_interactions(lambda x: net(x), x, 1, PATCHES)
     assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+MOVING = {
+    "to": lambda net, x: net(x.to("cuda")),
+    "there and back": lambda net, x: net(x.cuda(non_blocking=True).float()).cpu(),
+    "after work on the CPU": lambda net, x: net((x - torch.zeros(3, 1, 1)).cuda()),
+}
+
+
+@pytest.mark.parametrize("max_order", [None, 2])
+@pytest.mark.parametrize("name", MOVING)
+def test_a_function_that_moves_its_batch(name, max_order, cuda, caplog):
+    net, x = classifier("resnet8w8"), torch.randn(3, 32, 32)
+    expected = definition(net, x, x * 0, PATCHES)
+    expected[interactions.orders(expected) > (max_order or 4)] = torch.nan
+    net.cuda()
+    say_once.cache_clear()
+    found = cilref.extract_interactions(lambda x: MOVING[name](net, x), x, 1, PATCHES, 0, max_order)
+    assert_close(found, expected, atol=2e-5, rtol=0, equal_nan=True)
+    assert not caplog.messages or name == "after work on the CPU"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_traced_model_is_not_measured_in_tf32():
+    net, x = small_network().eval(), torch.randn(3, 16, 16)
+    expected = definition(net, x, x * 0, PATCHES)
+    traced = torch.jit.trace(net, x[None])
+    allowed = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._convolution.default:
+                allowed.append(args[-1])
+            return func(*args, **(kwargs or {}))
+
+    with Noting():
+        traced(x[None])
+        assert allowed.pop()
+        allowed.clear()
+        for model in (traced, lambda x: traced(x)):
+            found = cilref.extract_interactions(model, x, 1, PATCHES)
+            assert_close(found, expected, atol=2e-5, rtol=0)
+    assert allowed and not any(allowed)
+
+
+class Centred(nn.Module):
+    """It makes a tensor on the default device."""
+
+    def forward(self, x):
+        return x - torch.full([3, 1, 1], 0.5)
+
+
+def small_network():
+    layers = nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4)
+    return nn.Sequential(Centred(), *layers)
+
+
+def test_the_default_device_holds_for_the_model_and_not_for_cilref(cuda, npz):
+    net, x, y = small_network(), torch.randn(8, 3, 16, 16), torch.arange(8) % 4
+
+    def measure(out):
+        found = cilref.extract_interactions(net, x[0], 1, PATCHES, max_order=2)
+        models = [net, copy.deepcopy(net)]
+        models[1][-1].weight.data.mul_(2)
+        with cilref.Tracker(f"{out}-tracked", 1, variables=3, baseline=0.1) as tracker:
+            tracker.add(models[0], (x[y < 2], y[y < 2]))
+            tracked = tracker.add(models[1], (x, y))
+        flags = {"split": "2+2", "size": 16, "probes": 1, "variables": 3, "device": out}
+        analysed = cilref.analyze(models, npz, out=out, class_order=[0, 1, 2, 3], **flags)
+        penalty = cilref.penalty.interaction_loss(net, x, x[0] * 0, 0.7, 1.0, logits=net(x))
+        assert penalty.isfinite()
+        return found.cpu(), tracked.forget, analysed["forget"]
+
+    expected = measure("cpu")
+    net, x, y = net.cuda(), x.cuda(), y.cuda()
+    with torch.device("cuda"):
+        found = measure("cuda")
+        assert torch.zeros(1).is_cuda
+    assert_close(found, expected, atol=1e-3, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("outputs", [4, 1], ids=["measured", "refused"])
+def test_analyze_leaves_the_current_card_and_the_flags(outputs, npz, simulated_cuda, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    simulated_cuda.card = 1
+    net = nn.Sequential(*small_network()[1:], nn.Linear(4, outputs))
+    with pytest.raises(ValueError, match="1 outputs") if outputs == 1 else nullcontext():
+        cilref.analyze([net], npz, "4", "run", size=16, probes=0, device="cuda:0")
+    assert simulated_cuda.card == 1
+    assert torch.backends.cudnn.benchmark and not torch.backends.cudnn.deterministic
+
+
+@pytest.mark.parametrize(
+    ("said", "advice"),
+    [
+        ("The NVIDIA driver on your system is too old (found version 11040)", "Update the driver"),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "cuda:0 is busy"),
+        ("CUDA error: out of memory", "the programs that fill it"),
+        ("CUDA error: no kernel image is available for execution", "supports this card"),
+        ("CUDA error: uncorrectable ECC error encountered", "ECC error"),
+    ],
+)
+def test_a_card_that_cannot_be_opened_is_explained(said, advice, train, simulated_cuda):
+    simulated_cuda.failure = RuntimeError(said)
+    printed = train("run", "--device", "cuda", code=2)
+    assert advice in printed and ("pytorch.org" in printed) == ("kernel" in said)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("said", ["CUBLAS_STATUS_ALLOC_FAILED", "GET was unable to find an engine"])
+@pytest.mark.parametrize(
+    "where", [(learners.Finetune, "loss"), (setup, "data")], ids=["fit", "data"]
+)
+def test_a_card_that_fills_up_is_explained(said, where, train, monkeypatch):
+    def full(*_):
+        raise RuntimeError(said)
+
+    monkeypatch.setattr(*where, full)
+    assert "out of memory" in train("run", code=1)
+
+
+def test_a_command_leaves_the_card_to_its_workers(cli, simulated_cuda, monkeypatch):
+    """In exclusive-process mode, they could not open it otherwise."""
+    opened = []
+
+    def start(*_):
+        opened.append(set(simulated_cuda.opened))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(workers, "_Worker", start)
+    monkeypatch.setattr(capacity, "cores", lambda: 2)
+    cli("reproduce", "--table", 1, "--data", "shapes", "--device", "cuda", code=130)
+    assert opened == [set()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("taken", ["1", "01"], ids=["for one worker", "for all"])
+def test_a_worker_that_finds_its_card_taken_leaves_the_runs_to_the_rest(taken, cli, monkeypatch):
+    refuse = f"""
+import os
+from cilref.runs import setup
+def taken(on):
+    raise setup.CardTaken("the card is busy")
+if os.environ["LOCAL_RANK"] in {taken!r}:
+    setup.opened = taken
+"""
+    monkeypatch.setattr(workers, "_START", refuse + workers._START)
+    flags = "--data", "shapes", "--split", "2+2", "--epochs", 1, "--per-class", 3, "--jobs", 2
+    printed = cli("reproduce", "--table", 1, *flags, code=0 if taken == "1" else 2)
+    assert ("the card is busy" in printed) == (taken == "01")
+    assert bool(list(Path().rglob("results.json"))) == (taken == "1")
 
 
 @pytest.mark.parametrize("name", cases(LEARNERS, quick=["der"]))

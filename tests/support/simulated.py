@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,12 +23,30 @@ FROM_PYTHON = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
 class Simulated(TorchFunctionMode):
     """Within it, tensors can be on "cuda" or on "mps".
 
-    `waits` lists the lines at which the host would have waited for the device.
+    `waits` lists the lines at which the host would have waited for the device. `card` is the
+    current one, and `opened` holds those on which this process has a context. If `failure` is set,
+    opening a card raises it.
     """
 
     def __init__(self, kind):
         super().__init__()
         self.device, self.waits = torch.device(kind, 0), []
+        self.card = 0
+        self.opened = set()
+        self.failure = None
+
+    def open(self, card):
+        if self.failure:
+            raise self.failure
+        self.opened.add(card if isinstance(card, int) else card.index or 0)
+
+    def set_card(self, card):
+        self.open(card)
+        self.card = card
+
+    def memory_info(self, card):
+        self.open(card)
+        return MEMORY, MEMORY
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, subclasses = kwargs or {}, [kind for kind in types if kind is not Tensor]
@@ -76,6 +95,8 @@ class Simulated(TorchFunctionMode):
         if func in (Tensor.tolist, Tensor.new_tensor):
             self.wait()
         first = inputs[0]
+        if self.device.type == "mps":
+            check_for_mps(func, first, kwargs)
         if not any(t.dim() and not marked(t) for t in inputs):  # a CPU scalar goes with anything
             return marked(first) or func not in (Tensor.copy_, Tensor.__setitem__)
         if func is Tensor.copy_:
@@ -111,6 +132,7 @@ class Simulated(TorchFunctionMode):
 
     def _put(self, tensor, on_device):
         if on_device:
+            self.open(self.device)
             if tensor.dtype == torch.float64 and self.device.type == "mps":
                 raise TypeError("mps has no float64")
             tensor.untyped_storage().simulated = True
@@ -123,6 +145,14 @@ class Simulated(TorchFunctionMode):
         kind = torch.device(device).type
         assert kind in ("cpu", "meta", self.device.type), f"{kind} is not simulated here"
         return kind == self.device.type
+
+
+def check_for_mps(func, x, kwargs):
+    learns = func is F.batch_norm and kwargs["training"] and x.requires_grad and x.dim() == 4
+    if learns and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last):
+        raise RuntimeError("mps gives wrong gradients for channels-last activations")
+    if func is F.grid_sample and kwargs["mode"] == "bicubic":
+        raise RuntimeError("mps may lack bicubic sampling")
 
 
 class Kernels(TorchDispatchMode):
@@ -162,13 +192,16 @@ def simulated_cuda(monkeypatch):
         pytest.skip("the real GPU's tensors and the simulated ones would meet in caches")
     card = SimpleNamespace(total_memory=MEMORY)
     answers = {
-        "device_count": 1, "set_device": None, "synchronize": None, "get_device_name": "simulated",
-        "get_device_properties": card, "mem_get_info": (MEMORY, MEMORY), "memory_reserved": 0,
+        "device_count": 1, "synchronize": None, "get_device_name": "simulated",
+        "get_device_properties": card, "memory_reserved": 0,
         "memory_allocated": 0, "max_memory_allocated": 0, "reset_peak_memory_stats": None,
     }  # fmt: skip
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     with Simulated("cuda") as simulated:
+        monkeypatch.setattr(torch.cuda, "set_device", simulated.set_card)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: simulated.card)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", simulated.memory_info)
         yield simulated
 
 
