@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import DataLoader, Dataset
 
 # A function may name a whole program and its data. These bound what is taken for its model.
@@ -82,8 +83,8 @@ class Snapshot:
     def _module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             self._script(module)
-        elif not any(map(nn.parameter.is_lazy, module._parameters.values())):
-            self._container(vars(module), _REACH, owned=True)  # a lazy one has no state yet
+        elif not isinstance(module, LazyModuleMixin):  # its first call makes it another class
+            self._container(vars(module), _REACH, owned=True)
             self._visit(type(module).forward, _REACH, owned=False)
         self._visit_all(module.children(), _REACH, owned=True)
 
@@ -91,7 +92,8 @@ class Snapshot:
         """Its attributes live in C++."""
         self.scripts.append(module)
         inner = module._c
-        for name in torch._C.ConcreteModuleType.from_jit_type(inner._type()).get_attributes():
+        kind: Any = torch._C.ConcreteModuleType.from_jit_type(inner._type())
+        for name in kind.get_attributes():
             value = inner.getattr(name)
             if isinstance(value, Tensor | int | float | list | dict):
                 self._visit(value, 0, owned=True)

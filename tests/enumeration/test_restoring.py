@@ -166,3 +166,13 @@ def test_no_random_generator_moves_on():
         measure(lambda x: net(x + 0 * random.random() * np.random.rand()))
         draws.append((random.random(), np.random.rand()))
     assert draws[0] == draws[1]
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_lazy_layer_still_works(loaded):
+    net = network(nn.LazyConv2d(3, 1))
+    if loaded:
+        net.load_state_dict(network(nn.Conv2d(3, 3, 1)).state_dict())
+    x = torch.randn(3, 8, 8)
+    found = cilref.extract_interactions(net, x, 1, PATCHES)
+    assert_close(found, definition(net, x, x * 0, PATCHES), atol=2e-5, rtol=0)
