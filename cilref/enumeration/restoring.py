@@ -5,9 +5,9 @@ module's attributes, whatever lies in their lists, dicts and objects, and the va
 """
 
 import sys
-from collections import deque
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -24,6 +24,7 @@ _REACH = 2  # objects and functions in a row, on the way from the function or fr
 _LONGEST = 10_000  # items in a list or a dict
 _LARGEST = 2**22  # elements in a tensor or an array that no module owns
 _PLAIN = {type(None), bool, int, float, str}
+_CONTAINERS = {dict, OrderedDict, set, list}
 
 
 class Snapshot:
@@ -34,7 +35,8 @@ class Snapshot:
     def __init__(self) -> None:
         self.scripts: list[Any] = []  # the TorchScript modules and functions that it has met
         self._seen: dict[int, Any] = {}  # it holds them, so that no id is used again
-        self._undo = ExitStack()  # it runs backwards, so the oldest record of a value wins
+        self._undo: list[Callable[[], object]] = []
+        self._empty: list[Any] = []  # such as a module's dozen dicts of hooks
 
     def add(self, model: Any) -> None:
         """Record a module or a function. What is already recorded stays as it was first seen."""
@@ -44,10 +46,13 @@ class Snapshot:
 
     def restore(self) -> None:
         with torch._C.DisableTorchFunction():
-            self._undo.close()
+            for container in filter(None, self._empty):
+                container.clear()
+            for undo in reversed(self._undo):  # so the oldest record of a value wins
+                undo()
 
     def _visit(self, x: Any, reach: int, owned: bool) -> None:
-        if type(x) in _PLAIN or id(x) in self._seen:
+        if id(x) in self._seen:
             return
         self._seen[id(x)] = x
         if isinstance(x, nn.Module):
@@ -60,9 +65,9 @@ class Snapshot:
             self._tensor(x, owned)
         elif isinstance(x, np.ndarray):
             if x.flags.writeable and x.size <= _LARGEST:
-                self._undo.callback(np.copyto, x, x.copy())
+                self._undo.append(partial(np.copyto, x, x.copy()))
         elif isinstance(x, torch.Generator):
-            self._undo.callback(x.set_state, x.get_state())
+            self._undo.append(partial(x.set_state, x.get_state()))
         elif isinstance(x, torch.jit.ScriptFunction):
             self.scripts.append(x)
         elif isinstance(x, torch.ScriptMethod):
@@ -78,7 +83,11 @@ class Snapshot:
 
     def _visit_all(self, items: Iterable[Any], reach: int, owned: bool) -> None:
         for item in items:
-            self._visit(item, reach, owned)
+            kind = type(item)
+            if owned and kind in _CONTAINERS and not item and id(item) not in self._seen:
+                self._empty.append(item)
+            elif kind not in _PLAIN:
+                self._visit(item, reach, owned)
 
     def _module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -97,7 +106,7 @@ class Snapshot:
             value = inner.getattr(name)
             if isinstance(value, Tensor | int | float | list | dict):
                 self._visit(value, 0, owned=True)
-                self._undo.callback(inner.setattr, name, value)
+                self._undo.append(partial(inner.setattr, name, value))
 
     def _container(self, container: Any, reach: int, owned: bool) -> None:
         before = _items(container)
@@ -110,7 +119,7 @@ class Snapshot:
             if owned or _tensor_ids(now) != _tensor_ids(before):
                 _refill(container, keys, before)
 
-        self._undo.callback(undo)
+        self._undo.append(undo)
         if len(before) <= _LONGEST:
             self._visit_all(before, reach, owned)
 
@@ -132,19 +141,19 @@ class Snapshot:
             if tensor.is_leaf and tensor.grad is not gradient:
                 tensor.grad = gradient
 
-        self._undo.callback(undo)
+        self._undo.append(undo)
 
     def _function(self, function: FunctionType, reach: int) -> None:
         """Its defaults, the variables that it closes over, and the globals that it names."""
         self._visit_all([function.__defaults__, function.__kwdefaults__], reach, owned=False)
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # the variable has no value yet
-                self._undo.callback(_restore_cell, cell, cell.cell_contents)
+                self._undo.append(partial(_restore_cell, cell, cell.cell_contents))
                 self._visit(cell.cell_contents, reach, owned=False)
         scope = function.__globals__
         for name in function.__code__.co_names:
             if name in scope:
-                self._undo.callback(_restore_global, scope, name, scope[name])
+                self._undo.append(partial(_restore_global, scope, name, scope[name]))
                 self._visit(scope[name], reach, owned=False)
 
 
