@@ -143,10 +143,8 @@ def tiny(npz):
 
 @pytest.mark.parametrize("name", cases(LEARNERS, quick=["tagfex", "bsil"]))
 def test_no_learner_waits_on_each_batch(name, tiny, simulated_cuda):
-    """Two of the operations that TagFex takes from torchvision do."""
     needs(name)
-    waits = waits_added_by_more_batches(simulated_cuda, learner=name, **tiny)
-    assert not [place for place in waits if name != "tagfex" or "augment" not in place]
+    assert not waits_added_by_more_batches(simulated_cuda, learner=name, **tiny)
 
 
 @pytest.mark.parametrize(
