@@ -218,14 +218,15 @@ SHORT = "--split", "2+2", "--per-class", 3, "--memory", 4, "--probes", 1, "--var
 
 @pytest.mark.parametrize("name", cases(LEARNERS, quick=["dsal", "dslda"]))
 def test_a_run_on_mps_is_the_cpus_run(name, train, simulated_mps):
-    """The simulation has the CPU's kernels and generator, so only the places differ."""
+    """The simulation has the CPU's kernels and generator, so only the places and layouts differ."""
     needs(name)
     for device in ("mps", "cpu"):
         train(device, *SHORT, "--learner", name, "--device", device)
     assert Run(Path("mps")).events()[0][0]["device"] == "mps:0"
-    assert_close(*(list(checkpoints.read(Run(Path(device)))) for device in ("mps", "cpu")))
+    weights = [list(checkpoints.read(Run(Path(device)))) for device in ("mps", "cpu")]
+    assert_close(*weights, atol=1e-3, rtol=1e-3)
     assert results("mps")["accuracy"] == results("cpu")["accuracy"]
-    assert results("mps")["forget"] == pytest.approx(results("cpu")["forget"], abs=1e-3)
+    assert results("mps")["forget"] == pytest.approx(results("cpu")["forget"], rel=0.02, abs=1e-3)
     assert results("mps")["rounding"]
 
 

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from cilref import forgetting, interactions
 from cilref.config import InputError, for_json
+from cilref.enumeration.calling import cpu_by_default
 from cilref.runs import noise
 from cilref.runs.probes import Probes, Tally, parts_by_order, tensor
 from cilref.runs.results import RULINGS, Reading, Results
 from cilref.runs.store import Run
 
 
+@cpu_by_default()
 def completed(run: Run, results: Results) -> Results:
     """With whatever they lack and the saved outputs can give. The folder is only read."""
     results, store = with_chance(run, results), Probes.of(run, results.probing)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from cilref.config import LEARNERS, InputError, Probing, RunError, for_json
-from cilref.enumeration.calling import cpu_by_default, exact_mode
+from cilref.enumeration.calling import exact_mode
 from cilref.forgetting import forgetting_measure
 from cilref.runs import noise, readings
 from cilref.runs.images import DataImages, Images
@@ -220,7 +220,6 @@ class Recorder:
         return self._probing.probes * (sum(steps) + extended + self._both_ways * len(steps))
 
 
-@cpu_by_default()
 def finish(run: Run, results: Results) -> None:
     """Save the results as finished, with all that the saved outputs can add to them."""
     run.publish(replace(readings.completed(run, results), finished=True))
