@@ -7,14 +7,17 @@ docs/library.md lists the public interface.
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
-_MODULES = "interactions forgetting penalty splits learners networks training memory config".split()
+_MODULES = (
+    "interactions forgetting penalty evaluation splits samples learners networks training memory "
+    "config"
+).split()
 _NAMES = {
     "extract_interactions": "enumeration.paths",
     "draw_interactions": "reports.explaining",
-    "Tracker": "external.tracker",
-    "analyze": "external.analysis",
+    "Tracker": "own_models.tracker",
+    "analyze": "own_models.analysis",
     "load": "runs.store",
 }
 

@@ -12,13 +12,14 @@ from functools import partial
 from rich.console import Console
 
 from cilref.commands import grammar
+from cilref.commands.options import RUNS
 from cilref.commands.showing import BAD_INPUT, Meter, say, show, with_data
-from cilref.config import RUNS, InputError, RunError
+from cilref.config import InputError, RunError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
 from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
-from cilref.reports.report import printable
-from cilref.reports.views import run_report
+from cilref.reports.blocks import printable
+from cilref.reports.one_run import run_report
 from cilref.reproduce import targets
 from cilref.runs import planning
 from cilref.runs.store import Run
@@ -99,7 +100,7 @@ def _explain(arguments: Namespace, console: Console) -> None:
 
 def _analyze(arguments: Namespace, console: Console) -> None:
     from cilref.data import weights
-    from cilref.external import analysis
+    from cilref.own_models import analysis
 
     options, files = grammar.options(arguments), arguments.checkpoints
     if missing := [file for file in files if not file.is_file()]:
@@ -119,7 +120,7 @@ def _analyze(arguments: Namespace, console: Console) -> None:
 
 
 def _compare(arguments: Namespace, console: Console) -> None:
-    from cilref.reports.comparing import comparison
+    from cilref.reports.pool_charts import comparison
 
     folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
     report = comparison([Run(folder) for folder in folders])
@@ -127,9 +128,9 @@ def _compare(arguments: Namespace, console: Console) -> None:
 
 
 def _factors(arguments: Namespace, console: Console) -> int:
-    from cilref.commands import factors
+    from cilref.factors import command
 
-    return factors.main(arguments, console)
+    return command.main(arguments, console)
 
 
 def _bench(arguments: Namespace, console: Console) -> None:

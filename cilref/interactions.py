@@ -5,13 +5,14 @@ variable i is present, so a function of subsets is a tensor [..., 2**n]: entry 0
 masked input x_∅, and the last entry is x itself.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 GRID = 8  # an image is cut into GRID × GRID cells, numbered row by row
+Patch = int | Sequence[int]  # a variable of an image: one cell, or several
 
 
 def log_odds(logits: Tensor, label: int) -> Tensor:
@@ -26,6 +27,25 @@ def log_odds(logits: Tensor, label: int) -> Tensor:
         raise ValueError(f"label {label} is not one of the model's {classes} classes")
     others = torch.cat([logits[..., :label], logits[..., label + 1 :]], dim=-1)
     return as_float64(logits[..., label]) - as_float64(others).logsumexp(dim=-1)
+
+
+def masked_outputs(
+    model: Callable[[Tensor], Tensor],
+    x: Tensor,
+    baseline: Tensor,
+    variables: Tensor,
+    subsets: Tensor,
+    batch: int = 64,
+) -> Tensor:
+    """model(x_S) for each subset S, which is all that Eq. 2 needs. -> [subsets, C].
+
+    This plain loop is the definition. `enumeration/` gives the same values much faster.
+    """
+    outputs = []
+    for some in subsets.split(batch):
+        masked = mask(x, baseline, variables, some)
+        outputs.append(model(masked).clone())  # a model may reuse its output's memory
+    return torch.cat(outputs)
 
 
 def harsanyi_literal(values: Tensor) -> Tensor:
@@ -126,7 +146,7 @@ def cells(height: int, width: int) -> Tensor:
     return along(height)[:, None] * GRID + along(width)
 
 
-def patch_variables(patches: Sequence[int | Sequence[int]], height: int, width: int) -> Tensor:
+def patch_variables(patches: Sequence[Patch], height: int, width: int) -> Tensor:
     """The `variables` of `mask`, where variable i is patches[i]: a cell, or several. -> [H, W]."""
     if min(height, width) < GRID:
         raise ValueError(f"an image of {height}×{width} pixels has no {GRID}×{GRID} grid")

@@ -4,7 +4,6 @@ At a step there are K old classes and C in all, and λ = K / C. z is the logits,
 previous network. Schedules are those of PyCIL, with which the paper was trained.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from cilref.config import Config
 from cilref.interactions import as_float64
 from cilref.networks import Network, frozen_copy, is_frozen, linear, resnet, trainable_copy
-from cilref.training import Schedule, Step, fit
+from cilref.training import Loss, Schedule, Step, fit
 
 
 class Learner(nn.Module):
@@ -29,6 +28,7 @@ class Learner(nn.Module):
     later = Schedule(170, (80, 120, 150))
     augmentation = "standard"
     keeps_exemplars = False  # if True, each step's batches include herded images of old classes
+    keeps_everything = False  # if True, they include all the images of old classes
     not_logits = ""  # what the network gives in their place, as a note for the results
     exemplars: Tensor
 
@@ -70,9 +70,24 @@ class Learner(nn.Module):
         return (config.epochs or published) if published else 0
 
 
-def cross_entropy_of(model: nn.Module) -> Callable[[Tensor, Tensor, Step], tuple[Tensor, Tensor]]:
+def cross_entropy_of(model: nn.Module) -> Loss:
     """The plain loss, for a model that is trained beside the learner's network."""
-    return lambda x, y, _: (F.cross_entropy(z := model(x), y), z)
+
+    def loss(x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        z = model(x)
+        return F.cross_entropy(z, y), z
+
+    return loss
+
+
+def new_class_loss(z: Tensor, y: Tensor, step: Step) -> Tensor:
+    """Cross-entropy over the new classes' logits only, as in PyCIL.
+
+    Over a single class that is always 0, so a step of one class takes all the classes seen.
+    """
+    if step.seen - step.old == 1 and step.config.cross_entropy != "strictly new":
+        return F.cross_entropy(z, y)
+    return F.cross_entropy(z[:, step.old :], y - step.old)
 
 
 def distillation(student: Tensor, teacher: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -97,8 +112,16 @@ class Finetune(Learner):
 
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         z = self.network(x)
-        first = 0 if self.keeps_exemplars or self.config.cross_entropy == "all" else step.old
-        return F.cross_entropy(z[:, first:], y - first), z
+        if self.keeps_exemplars or self.config.cross_entropy == "all":
+            return F.cross_entropy(z, y), z
+        return new_class_loss(z, y, step), z
+
+
+class Joint(Learner):
+    """The reference that does not forget: it trains on every image so far. It is not CIL."""
+
+    later = Schedule(170, (80, 120))
+    keeps_everything = True
 
 
 class Replay(Learner):
@@ -115,8 +138,8 @@ class LwF(Learner):
     later = Schedule(250, (60, 120, 180, 220))
 
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        z, first = self.network(x), 0 if self.keeps_exemplars else step.old
-        loss = F.cross_entropy(z[:, first:], y - first)
+        z = self.network(x)
+        loss = F.cross_entropy(z, y) if self.keeps_exemplars else new_class_loss(z, y, step)
         if step.old:
             loss = loss + 3 * distillation(z[:, : step.old], step.previous(x))
         return loss, z

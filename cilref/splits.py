@@ -68,6 +68,20 @@ def draw_patches(n: int = 12, seed: int = 0) -> tuple[int, ...]:
     return tuple(sorted(int(cell) for cell in np.random.RandomState(seed).permutation(central)[:n]))
 
 
+def regions(side: int = 3) -> tuple[tuple[int, ...], ...]:
+    """Patches that cover the whole image: side × side regions, each as its cells, row by row.
+
+    They are not in the paper, whose 12 patches leave four fifths of the image always visible.
+    """
+    edges = [round(8 * i / side) for i in range(side + 1)]
+    bands = [range(start, stop) for start, stop in pairwise(edges)]
+    return tuple(
+        tuple(8 * row + column for row in rows for column in columns)
+        for rows in bands
+        for columns in bands
+    )
+
+
 def spread(classes: int, steps: int) -> list[int]:
     """Steps as equal as can be, the larger ones first."""
     return [classes // steps + (step < classes % steps) for step in range(steps)]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from cilref import batchnorm
+from cilref.augment import AUGMENTATIONS, Augmentation
 from cilref.config import Config, digest
-from cilref.data.augment import AUGMENTATIONS, Augmentation
-from cilref.data.tensors import Data, sample_by_class
 from cilref.memory import herd
 from cilref.networks import Network, frozen_copy, is_frozen, move
 from cilref.penalty import entropy, interaction_loss, output_change, penalised_loss
+from cilref.samples import Data, sample_by_class
 from cilref.splits import step_classes
 
 RECIPE_BATCHES = 79  # in an epoch of the paper's first column: 10,000 images, 128 at a time
@@ -139,12 +139,10 @@ def learn_steps(
     """Class-incremental learning (§3.1). Gives f_1, f_2, …: one network, changed in place."""
     journal = journal or Journal()
     for t, classes in enumerate(step_classes(config.steps), 1):
-        exemplars = learner.exemplars.cpu()
-        new = sample_by_class(data.train.labels, classes, config.per_class)
-        images = torch.cat([exemplars[exemplars >= 0], *new])
+        images = _images_of_step(learner, classes, config, data)
         previous = frozen_copy(learner.network) if t > 1 else None
         step = Step(t, classes.start, classes.stop, previous, images, config, data, journal)
-        step.adapt = getattr(learner, "adapt", step.adapt)
+        step.adapt = learner.adapt
 
         step.seed("grow")
         learner.grow(len(classes))
@@ -153,6 +151,14 @@ def learn_steps(
             learner.learn(step)
             remember(learner, step)
         yield learner.network
+
+
+def _images_of_step(learner: Any, new: range, config: Config, data: Data) -> Tensor:
+    """What a step may train on: the exemplars, and then the new classes' images."""
+    exemplars = learner.exemplars.cpu()
+    classes = range(new.stop) if learner.keeps_everything else new
+    by_class = sample_by_class(data.train.labels, classes, config.per_class)
+    return torch.cat([exemplars[exemplars >= 0], *by_class])
 
 
 def remember(learner: Any, step: Step) -> None:

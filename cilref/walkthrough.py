@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cilref.config import InputError, Options
+from cilref.commands.options import Options
+from cilref.config import InputError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
 from cilref.data.sources import Source

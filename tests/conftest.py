@@ -12,7 +12,7 @@ from PIL import Image
 
 from cilref.cli import main
 from cilref.data import cifar
-from cilref.runs import setup
+from cilref.experiments import building
 
 pytest_plugins = ["piloting", "simulated"]
 # Tests and their child processes have one core each, so commands default to --jobs 1.
@@ -30,7 +30,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("CILREF_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
-    setup._load.cache_clear()
+    building._load.cache_clear()
     torch.manual_seed(0)
 
 

@@ -18,11 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cilref
 from cilref import interactions, learners
 from cilref.commands import capacity, workers
-from cilref.config import LEARNERS, Options
+from cilref.commands.options import LEARNERS, Options
 from cilref.data.arrays import AVE_FILES as FILES
 from cilref.data.choosing import open_source
 from cilref.enumeration.calling import say_once
-from cilref.runs import checkpoints, planning, setup
+from cilref.experiments import building, devices
+from cilref.runs import checkpoints, planning
 from cilref.runs.store import Run
 from cilref.training import learn_steps
 
@@ -128,9 +129,9 @@ def waits_added_by_more_batches(simulated, **options):
     for size in (6, 3):
         settings = Options(**options, split="2+2", epochs=1, batch_size=size, trust_pickle=True)
         plan = planning.plan(settings, open_source(settings), Path())
-        data = setup.data(plan, setup.device("cuda"))
+        data = building.data(plan, devices.device("cuda"))
         simulated.waits.clear()
-        *_, network = learn_steps(setup.learner(plan, data), plan.config, data)
+        *_, network = learn_steps(building.learner(plan, data), plan.config, data)
         assert next(network.parameters()).is_cuda
         counts.append(Counter(simulated.waits))
     return list(counts[1] - counts[0])
@@ -201,7 +202,7 @@ def test_enumeration_does_not_wait_on_each_batch(middle, simulated_cuda):
 def test_cuda_asks_for_deterministic_kernels(cuda, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    setup.device(cuda)
+    devices.device(cuda)
     assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
 
 
@@ -365,7 +366,7 @@ def test_a_card_that_cannot_be_opened_is_explained(said, advice, train, simulate
 
 @pytest.mark.parametrize("said", ["CUBLAS_STATUS_ALLOC_FAILED", "GET was unable to find an engine"])
 @pytest.mark.parametrize(
-    "where", [(learners.Finetune, "loss"), (setup, "data")], ids=["fit", "data"]
+    "where", [(learners.Finetune, "loss"), (building, "data")], ids=["fit", "data"]
 )
 def test_a_card_that_fills_up_is_explained(said, where, train, monkeypatch):
     def full(*_):
@@ -396,9 +397,9 @@ def test_a_worker_that_finds_its_card_taken_leaves_the_runs_to_the_rest(taken, c
 import os
 from cilref.runs import setup
 def taken(on):
-    raise setup.CardTaken("the card is busy")
+    raise devices.CardTaken("the card is busy")
 if os.environ["LOCAL_RANK"] in {taken!r}:
-    setup.opened = taken
+    devices.opened = taken
 """
     monkeypatch.setattr(workers, "_START", refuse + workers._START)
     flags = "--data", "shapes", "--split", "2+2", "--epochs", 1, "--per-class", 3, "--jobs", 2

@@ -9,6 +9,7 @@ from learner_bench import Bench, same
 from torch import nn
 from torch.testing import assert_close
 
+import cilref
 from cilref import learners
 from cilref.learners import ridge_update
 from cilref.networks import frozen_copy, resnet
@@ -201,3 +202,15 @@ def test_info_nce_literally():
         -torch.log(e(i, (i + 3) % 6) / sum(e(i, j) for j in range(6) if j != i)) for i in range(6)
     ]
     assert_close(learners._info_nce(v, r), sum(terms) / 6)
+
+
+def test_joint_training_keeps_the_old_classes_that_finetuning_loses(train):
+    for learner in ("finetune", "joint"):
+        train(learner, "--learner", learner, "--split", "4+4", "--epochs", 12, "--probes", 0)
+    assert cilref.load("finetune").accuracy[0][1] < 0.5 < 0.8 < cilref.load("joint").accuracy[0][1]
+
+
+@pytest.mark.parametrize("learner", ["finetune", "lwf"])
+def test_a_step_of_one_class_is_learned(learner, train):
+    train("run", "--learner", learner, "--split", "3+1", "--epochs", 16, "--probes", 0)
+    assert cilref.load("run").accuracy[1][1] > 0.7

@@ -12,10 +12,14 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
+ROOT_OF_THE_PAPER = (
+    "interactions forgetting batchnorm penalty evaluation splits config networks memory augment "
+    "samples training learners"
+)
 ROWS = [  # of docs/equations.md
-    "interactions forgetting penalty splits", "config networks memory",
-    "enumeration", "data", "training learners", "walkthrough", "extensions", "runs", "external",
-    "reports", "reproduce factors", "commands", "tui cli __main__",
+    ROOT_OF_THE_PAPER, "commands.options commands.shell", "enumeration", "data", "walkthrough",
+    "backbones", "runs", "measuring", "experiments", "own_models", "reports", "reproduce",
+    "commands", "factors", "tui cli __main__",
 ]  # fmt: skip
 PUBLIC = {  # what the docs have promised to keep
     "interactions": "log_odds harsanyi_literal harsanyi subset_sums salient matching_error "
@@ -48,11 +52,15 @@ def imports(file):
 
 
 def test_imports_go_one_way_and_take_no_underscored_name():
-    row = {place: i for i, places in enumerate(ROWS) for place in places.split()}
+    rows = {place: i for i, places in enumerate(ROWS) for place in places.split()}
+
+    def row(module):
+        return rows.get(module, rows[module.split(".")[0]])
+
     for name, file in FILES.items():
         assert name.count(".") <= 1 and "unittest" not in file.read_text("utf-8"), name
         for module, imported in imports(file):
-            assert row[module.split(".")[0]] <= row[name.split(".")[0]], (name, module)
+            assert row(module) <= row(name), (name, module)
             assert not imported.startswith("_"), (name, imported)
     graph = {name: {module for module, _ in imports(file)} for name, file in FILES.items()}
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle

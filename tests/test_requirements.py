@@ -19,7 +19,7 @@ OPTIONAL = [
 MODULES = {"pillow": "PIL", "scikit-learn": "sklearn"}  # that are not named as their package
 AT_THE_FLOORS = (  # between them, these use every dependency
     "test_interactions.py enumeration/test_classifiers.py commands/test_workers.py "
-    "data/test_folders.py data/test_augment.py extensions/test_initial.py factors "
+    "data/test_folders.py data/test_augment.py factors "
     "reports tui/test_screens.py tui/test_jobs.py::test_launching"
 ).split()
 

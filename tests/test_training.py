@@ -8,7 +8,8 @@ import pytest
 import torch
 from learner_bench import Bench, same
 
-from cilref.config import Config, Options
+from cilref.commands.options import Options
+from cilref.config import Config
 from cilref.data.arrays import Arrays
 from cilref.data.choosing import open_source
 from cilref.data.tensors import in_memory

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import cilref
 from cilref import forgetting, walkthrough
-from cilref.config import Options
+from cilref.commands.options import Options
 from cilref.data.choosing import open_source
 from cilref.networks import linear, resnet
 

@@ -15,15 +15,18 @@ from torch import Tensor, nn
 from torchvision import transforms
 from torchvision.models import VisionTransformer
 
-from cilref.config import InputError, Options
+from cilref.commands.options import Options
+from cilref.config import InputError
 from cilref.data.shapes import Shapes
-from cilref.data.tensors import CIFAR_STATISTICS, Resident
+from cilref.data.tensors import Resident
 from cilref.enumeration.calling import exact_mode
 from cilref.enumeration.paths import extract_interactions
+from cilref.experiments import building, devices
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.networks import Network, linear, move, resnet
-from cilref.reports.report import Report, Table
-from cilref.runs import planning, setup
+from cilref.reports.blocks import Report, Table
+from cilref.runs import planning
+from cilref.samples import CIFAR_STATISTICS
 from cilref.splits import draw_patches
 from cilref.training import Step
 
@@ -36,7 +39,7 @@ _Work = Callable[[], Any]
 def run(quick: bool, only: list[str], device_name: str | None, console: Console) -> Report:
     if unknown := set(only) - set(ROWS):
         raise InputError(f"there is no row {min(unknown)!r}: use {', '.join(ROWS)}")
-    device = setup.opened(setup.device(device_name))
+    device = devices.opened(devices.device(device_name))
     rows = []
     if device.type == "mps":
         raise InputError("bench compares with float64, which mps lacks: use --device cpu")
@@ -105,8 +108,8 @@ def _epoch(device: torch.device) -> list[Any]:
     """A ResNet-8's epoch on 2,000 images, beside a DataLoader with torchvision's transforms."""
     options = Options(data="shapes", scale="small", split="4", epochs=1)
     plan = planning.plan(options, Shapes(), Path())
-    data, images = setup.data(plan, device), torch.arange(2000)
-    learner = setup.learner(plan, data)
+    data, images = building.data(plan, device), torch.arange(2000)
+    learner = building.learner(plan, data)
     learner.grow(4)
     move(learner, device)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from cilref.reports.report import Report, Table
-from cilref.runs import estimates, experiment, setup
+from cilref.experiments import building, devices, estimates, runner
+from cilref.reports.blocks import Report, Table
 from cilref.runs.naming import model_name, other_rulings
 from cilref.runs.planning import Plan
 from cilref.runs.progress import duration
@@ -31,7 +31,7 @@ def jobs(plans: Sequence[Plan], asked: int | None) -> int:
     def fitting(room: int, on: torch.device) -> int:
         return int(0.8 * room / max(estimates.memory(plan, on) for plan in plans))
 
-    device, most = setup.device(plans[0].options.device), 1
+    device, most = devices.device(plans[0].options.device), 1
     if device.type == "cpu":  # a few runs over share the cores, so that none idles at the end
         most = len(plans) if len(plans) < 2 * cores() else cores()
     elif device.type == "cuda":
@@ -74,13 +74,13 @@ def memory(root: Path = Path("/")) -> int:
 
 def dry_run(plans: Sequence[Plan], target: str, notes: list[str], jobs: int) -> Report:
     """The runs of a table or figure, with the time that they take on this device, and the disk."""
-    device = setup.opened(setup.device(plans[0].options.device))
+    device = devices.opened(devices.device(plans[0].options.device))
     rows, times, space = [], [0.0], 0.0
     for number, plan in enumerate(plans, 1):
-        setup.check(plan, device, download=False)
+        building.check(plan, device, download=False)
         estimates.check_batch(plan, device)
         config, size, takes = plan.config, estimates.disk(plan), "done"
-        if not experiment.is_finished(plan):
+        if not runner.is_finished(plan):
             times.append(_seconds(plan, device, jobs))
             space, takes = space + size, duration(times[-1])
         model = model_name(config) + other_rulings(config)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from cilref import __version__
-from cilref.config import ANALYZE_OPTIONS, BACKBONES, EXEMPLAR_FREE, InputError, Options, flag
+from cilref.commands.options import ANALYZE_OPTIONS, EXEMPLAR_FREE, Options, flag
+from cilref.config import BACKBONES, InputError
 from cilref.reproduce.targets import TARGETS, Request
 
 _SECOND_STUDY = ("init_epochs", "pseudo_count", "donor")

@@ -14,10 +14,11 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from cilref.config import InputError, Options
+from cilref.commands.options import Options
+from cilref.config import InputError
 from cilref.data import cifar
 from cilref.reports import latex, terminal
-from cilref.reports.report import Report, printable
+from cilref.reports.blocks import Report, printable
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
 from cilref.runs.progress import duration

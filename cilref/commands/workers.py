@@ -20,13 +20,14 @@ import torch
 from rich.console import Console
 
 from cilref.commands import capacity
+from cilref.commands.options import EXEMPLAR_FREE, LEARNERS
 from cilref.commands.showing import Meter, SoFar, say
-from cilref.config import EXEMPLAR_FREE, LEARNERS, InputError, RunError
+from cilref.config import InputError, RunError
 from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
-from cilref.runs import estimates, experiment, setup
+from cilref.experiments import building, devices, estimates, runner
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
-from cilref.runs.store import Busy, Saved
+from cilref.runs.store import Busy
 
 _Queue = list[tuple[Plan, int]]  # each run, and where its events ended when the command began
 _MARK = "\0cilref "  # sets a worker's error apart from what a user's learner prints
@@ -41,7 +42,7 @@ _START = (
 def run_one(plan: Plan, console: Console) -> None:
     _check([plan], _opened(plan), console)
     with Meter([plan], console) as meter:
-        experiment.train(plan, _opened(plan), meter.look)
+        runner.train(plan, _opened(plan), meter.look)
 
 
 def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = None) -> None:
@@ -49,7 +50,7 @@ def run_all(plans: Sequence[Plan], console: Console, jobs: int, so_far: SoFar = 
     console = console if is_first_worker() else Console(quiet=True)
     _check(plans, torch.device("cpu") if jobs > 1 else _opened(plans[0]), console)
     columns = [_column(plan) for plan in plans]
-    missing = [plan for plan in plans if not experiment.is_finished(plan)]
+    missing = [plan for plan in plans if not runner.is_finished(plan)]
     work = {plan.run: estimates.work(plan) for plan in missing}
 
     def turn(plan: Plan) -> tuple[int, str, float]:
@@ -94,7 +95,7 @@ def _work(queue: _Queue, look: Callable[..., None] = lambda *_: None) -> None:
                 begun = any(event["event"] == "start" for event in plan.run.events(offset)[0])
                 _share_first_step(plan, plans)
             if not (begun and plan.run.saved().probing == plan.probing):
-                experiment.train(plan, _opened(plan), look, patience=0.1)
+                runner.train(plan, _opened(plan), look, patience=0.1)
         except Busy:
             queue.append((plan, offset))
         except RunError:
@@ -109,34 +110,33 @@ def _share_first_step(plan: Plan, others: Sequence[Plan]) -> None:
     """
     if plan.run.has_begun() or plan.config.learner not in LEARNERS:
         return
-    for other in others:
+    for other in (other for other in others if not other.takes_every_file):
         is_alike = replace(other.config, steps=plan.config.steps) == plan.config
         if is_alike and other.config.steps[0] == plan.config.steps[0] and other.run.steps_done():
-            theirs = other.run.saved()
-            plan.run.save(Saved(plan.config, plan.probing, plan.options, theirs.fingerprint))
+            plan.run.save(plan.saved(other.run.saved().fingerprint))
             with suppress(FileNotFoundError):  # a copy that is cut short fails its checksum
                 shutil.copyfile(other.run.checkpoint(1), plan.run.checkpoint(1))
             return
 
 
 def _device(plan: Plan) -> torch.device:
-    return setup.device(plan.options.device, int(os.environ.get("LOCAL_RANK", 0)))
+    return devices.device(plan.options.device, int(os.environ.get("LOCAL_RANK", 0)))
 
 
 def _opened(plan: Plan) -> torch.device:
     """Only for a process that trains. One that starts workers must leave the cards to them."""
-    return setup.opened(_device(plan))
+    return devices.opened(_device(plan))
 
 
 def _check(plans: Sequence[Plan], data_on: torch.device, console: Console) -> None:
     """Refuse bad input, and say once what is left out, before any time is spent on a run."""
     device, notes = _device(plans[0]), []
     for plan in plans:
-        setup.check(plan, device)
+        building.check(plan, device)
         estimates.check_batch(plan, device)
     say(console, f"Loading {plans[0].config.data}…")
     for plan in plans:
-        data = setup.data(plan, data_on)
+        data = building.data(plan, data_on)
         plan.run.check(plan.config, data.fingerprint)
         notes += [*plan.notes, *data.notes]
     for note in dict.fromkeys(notes):
@@ -170,7 +170,7 @@ def _supervise(queue: _Queue, jobs: int, console: Console, meter: Meter) -> None
 def _fatal_error(workers: Sequence["_Worker"]) -> BaseException | None:
     errors = [worker.error for worker in workers if worker.error]
     if len(errors) < len(workers):
-        errors = [error for error in errors if not isinstance(error, setup.CardTaken)]
+        errors = [error for error in errors if not isinstance(error, devices.CardTaken)]
     return errors[0] if errors else None
 
 
@@ -231,4 +231,4 @@ def serve() -> None:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        print(_MARK + pickle.dumps(setup.CardTaken(OUT_OF_MEMORY)).hex())  # the data did not fit
+        print(_MARK + pickle.dumps(devices.CardTaken(OUT_OF_MEMORY)).hex())  # the data did not fit

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
+from cilref.commands.options import Options
+from cilref.config import MAX_RESIDENT, Config, InputError, Probing
 from cilref.data.images import mark, squares
 from cilref.data.sources import TEST, TRAIN, Settings, Source, normal, readable
 

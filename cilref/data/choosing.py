@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from cilref import splits
-from cilref.config import SCALES, InputError, Options
+from cilref.commands.options import SCALES, Options
+from cilref.config import InputError
 from cilref.data import class_lists
 from cilref.data.arrays import AVE_FILES, Arrays, Ave
 from cilref.data.cifar import Cifar100, find_copy

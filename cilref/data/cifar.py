@@ -18,9 +18,9 @@ import numpy as np
 from filelock import FileLock
 
 from cilref.config import InputError
-from cilref.data.files import replacing
 from cilref.data.images import squares
 from cilref.data.sources import TRAIN, Source, cache
+from cilref.data.storage import replacing
 
 _FOLDER, _ARCHIVE = "cifar-100-python", "cifar-100-python.tar.gz"
 _URLS = (  # the authors' own host is last, because it can take an hour

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from platformdirs import user_cache_path
 
-from cilref.config import MAX_RESIDENT, Config, InputError, Options, Probing
-from cilref.data.files import replacing
+from cilref.commands.options import Options
+from cilref.config import MAX_RESIDENT, Config, InputError, Probing
+from cilref.data.storage import replacing
 
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 Settings = tuple[Config, Probing]
@@ -29,7 +30,7 @@ class Source:
     notes: tuple[str, ...] = ()
     has_test_images = True  # False: the test part is held out of the training images here
     fixed_protocol = False  # True: by default all its classes are used, in the order of their ids
-    minds_copies = True  # False: as in a run that began before copies were looked for
+    minds_copies = True  # False: the same pixels may be in both parts
 
     def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
         """The training items and the test items of a class, listed once."""

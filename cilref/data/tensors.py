@@ -1,135 +1,51 @@
-"""Data as tensors. A label is its class's place in the learning order."""
+"""From a source's images to `Data`: held in memory, or streamed from disk."""
 
 import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cilref import augment
+from cilref.augment import Augmentation
 from cilref.config import LARGE_IMAGES, MAX_RESIDENT, InputError, digest
-from cilref.data import augment, copies
-from cilref.data.augment import Augmentation
+from cilref.data import copies
+from cilref.data.autoaugment import auto_augment
 from cilref.data.folders import Folder
 from cilref.data.images import mark, open_image
 from cilref.data.sources import Source, cached, normal
-from cilref.interactions import patch_variables
+from cilref.samples import (
+    Data,
+    Pixels,
+    Samples,
+    image_data,
+    sample_by_class,
+)
 
-CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
-IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _THREADS = 6  # at most, for streaming; each holds a batch of bytes
 Limits = tuple[int | None, int | None]  # the most training and test images to take of a class
 WHOLE: Limits = (None, None)
 
 
-class Samples(Protocol):
-    """A training set or a test set, sorted by class."""
+class Resident(Pixels):
+    """Images in memory, with the augmentations that the plain form leaves out."""
 
-    labels: Tensor  # on the CPU
+    def augmented(self, images: Tensor, augmentation: Augmentation, flip: bool) -> Tensor:
+        if isinstance(augmentation, str):
+            return super().augmented(images, augmentation, flip)
+        views: Sequence[Any] = augmentation
+        return torch.cat([view.batch(images.float()) for view in views])
 
-    def load(
-        self, batches: Sequence[Tensor], augmentation: Augmentation, flip: bool = True
-    ) -> Iterator[Tensor]:
-        """For each tensor of indices, its samples before normalisation.
-
-        Without `flip`, an augmentation that is given by its name mirrors no image.
-        """
-
-
-@dataclass
-class Data:
-    classes: list[str]  # their names
-    train: Samples
-    test: Samples
-    average: Tensor  # of the training samples, before normalisation
-    mean: Tensor  # and `std`: the normalisation
-    std: Tensor
-    fingerprint: str  # changes whenever the samples or their labels do
-    notes: tuple[str, ...] = ()
-
-    @property
-    def device(self) -> torch.device:
-        return self.mean.device
-
-    @property
-    def baseline(self) -> Tensor:
-        """What a masked variable takes: the mean of the training inputs."""
-        return self.normalise(self.average)
-
-    def normalise(self, x: Tensor) -> Tensor:
-        x = (self.send(x) - self.mean) / self.std
-        # Activations take their input's layout, and mps gets channels-last gradients wrong.
-        return x.contiguous() if self.device.type == "mps" else x
-
-    def send(self, x: Tensor) -> Tensor:
-        """To the device. Only CUDA can do that safely without making the host wait."""
-        if self.mean.is_cuda and x.is_cpu and torch.accelerator.is_available():
-            x = x.pin_memory()  # a large copy from other memory would wait all the same
-        return x.to(self.device, non_blocking=self.mean.is_cuda)
-
-    def batches(
-        self,
-        samples: Samples,
-        batches: Sequence[Tensor],
-        augmentation: Augmentation = "none",
-        flip: bool = True,
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """(inputs, labels) on the device, for each tensor of indices."""
-        for indices, x in zip(batches, samples.load(batches, augmentation, flip), strict=True):
-            views = len(x) // len(indices)
-            labels = samples.labels[indices].repeat(views)
-            yield self.normalise(x), self.send(labels)
-
-    def variables(self, patches: Sequence[int]) -> Tensor:
-        """The map from input elements to variables, as `interactions.mask` takes it."""
-        return patch_variables(patches, self.average.shape[1], self.average.shape[2])
-
-    def picture(self, x: Tensor) -> np.ndarray | None:
-        """A sample as people see it, uint8 [H, W, 3], or None if it is no image."""
-        return x.permute(1, 2, 0).round().byte().cpu().numpy()
-
-
-def sample_by_class(labels: Tensor, classes: range, each: int | None) -> list[Tensor]:
-    """For each class, the indices of `each` of its samples (None: all), in a seeded order."""
-    members = [torch.where(labels == label)[0] for label in classes]
-    return [m[np.random.RandomState(0).permutation(len(m))[:each]] for m in members]
-
-
-def draw_probes(
-    by_class: Sequence[Tensor], count: int, seed: int = 0, classes_drawn_from: int | None = None
-) -> Tensor:
-    """The indices of a step's probes. Its classes take turns, so any first few are balanced too.
-
-    In a step of `classes_drawn_from` classes or more, the seed also draws the order of the turns.
-    """
-    if seed:
-        by_class = [m[np.random.RandomState(seed).permutation(len(m))] for m in by_class]
-    if classes_drawn_from and len(by_class) >= classes_drawn_from:
-        by_class = [by_class[c] for c in np.random.RandomState(seed).permutation(len(by_class))]
-    in_turn = chain.from_iterable(zip_longest(*(members.tolist() for members in by_class)))
-    return torch.tensor([index for index in in_turn if index is not None][:count])
-
-
-@dataclass
-class Resident:
-    """Images held on the device, and augmented there a batch at a time."""
-
-    pixels: Tensor  # uint8 [N, H, W, 3]
-    labels: Tensor
-
-    def load(
-        self, batches: Sequence[Tensor], augmentation: Augmentation, flip: bool = True
-    ) -> Iterator[Tensor]:
-        for indices in batches:
-            images = self.pixels[indices.to(self.pixels.device, non_blocking=self.pixels.is_cuda)]
-            yield augment.batch(images, augmentation, flip).permute(0, 3, 1, 2)
+    def distorted(self, views: Tensor) -> Tensor:
+        return auto_augment(views.byte()).float()
 
 
 def _items_used(source: Source, classes: Sequence[str], limits: Limits) -> list[list[Any]]:
@@ -272,7 +188,7 @@ def streamed(
     def listing(paths: Sequence[str]) -> list[tuple[str, int]]:
         return [(normal(os.path.basename(path)), os.path.getsize(path)) for path in paths]
 
-    # Runs of earlier releases stored only the first word, which does not see every change.
+    # The fingerprint has two words: one from names, sizes and pixels, and one from the bytes.
     outline = digest([[digest([*map(listing, pair)]) for pair in items], totals.sum()])
     data = _image_data(source, classes, parts, totals[0], f"{outline} {digest(checksums)}", device)
     data.notes += copies.check(source, items, marks)
@@ -292,17 +208,6 @@ def _image_data(
     device: torch.device,
 ) -> Data:
     """Image data, given its two parts and the sum of the training images [H, W, 3]."""
-    average = torch.from_numpy(total / len(parts[0].labels)).permute(2, 0, 1).float().to(device)
-    mean, std = as_normalisation(*pixel_statistics(len(total)), device)
+    data = image_data(parts[0], parts[1], total, device)
     names = [source.title(name) for name in classes]
-    return Data(names, parts[0], parts[1], average, mean, std, fingerprint, source.notes)
-
-
-def pixel_statistics(size: int) -> tuple[Sequence[float], Sequence[float]]:
-    """The mean and standard deviation by which images of this size are normalised."""
-    return IMAGENET_STATISTICS if size >= LARGE_IMAGES else CIFAR_STATISTICS
-
-
-def as_normalisation(mean: Sequence[float], std: Sequence[float], device: torch.device) -> Tensor:
-    """From values for pixels in 0..1 to tensors for pixels in 0..255. -> [2, 3, 1, 1]."""
-    return 255 * torch.tensor([mean, std], device=device).view(2, 3, 1, 1)
+    return replace(data, classes=names, fingerprint=fingerprint, notes=source.notes)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from cilref.config import InputError, digest
 from cilref.data import importing
-from cilref.data.files import digests, python_file, require
+from cilref.data.importing import python_file, require
+from cilref.data.storage import digests
 
 _Say = Callable[[str], None]
 _SHELL_SPELLINGS: list[Callable[[str], str]] = [  # by which a shell sorts, as its locale has it

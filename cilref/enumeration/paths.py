@@ -1,7 +1,8 @@
 """The model's outputs on the masked copies of one input, by the fastest path that is exact.
 
-`plain_outputs` is the definition. `shared_outputs` gives the same values from far less arithmetic
-(docs/performance.md). `all_outputs` chooses between them for anyone's model.
+`plain_outputs` runs the definition, `interactions.masked_outputs`. `shared_outputs` gives the same
+values from far less arithmetic (docs/performance.md). `all_outputs` chooses between them for
+anyone's model.
 """
 
 from collections import Counter
@@ -24,7 +25,7 @@ from cilref.enumeration.calling import (
     say_once,
 )
 from cilref.enumeration.failures import is_out_of_memory
-from cilref.interactions import harsanyi, log_odds, mask, orders, patch_variables
+from cilref.interactions import harsanyi, log_odds, mask, masked_outputs, orders, patch_variables
 from cilref.splits import draw_patches
 
 _Model = Callable[[Tensor], Tensor]
@@ -141,11 +142,12 @@ def plain_outputs(
     batch: int = 0,
 ) -> Tensor:
     """model(x_S) for every S, by sending the masked inputs through in batches. -> [2**n, C]."""
-    variables, subsets = variables.to(x.device), _subsets(n, max_order).to(x.device)
+    variables = variables.to(x.device)
+    subsets = _subsets(n, max_order).to(x.device)
 
     def passes() -> Iterator[Tensor]:
-        for S in subsets.split(batch or max(_batch_size(baseline) // 2, 1)):
-            yield model(mask(x, baseline, variables, S)).clone()  # it may reuse its output's memory
+        size = batch or max(_batch_size(baseline) // 2, 1)
+        yield masked_outputs(model, x, baseline, variables, subsets, size)
 
     return _by_subset(_within_memory(passes, x.device), subsets, 2**n)
 

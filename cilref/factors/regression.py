@@ -16,8 +16,9 @@ from statsmodels.formula.api import ols
 from statsmodels.graphics.gofplots import ProbPlot
 from statsmodels.stats.anova import anova_lm
 
-from cilref.config import InputError, for_json
-from cilref.data.files import replacing
+from cilref.config import InputError
+from cilref.data.storage import replacing
+from cilref.runs.results import for_json
 
 ALPHA = 0.05
 _MAX_LEVELS = 200

@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from cilref import splits
-from cilref.config import EXEMPLAR_FREE, InputError, Options
+from cilref.commands.options import EXEMPLAR_FREE, Options
+from cilref.config import InputError
 from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.sources import Source
 from cilref.runs import planning

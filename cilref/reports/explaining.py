@@ -10,14 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cilref.config import InputError, for_json
-from cilref.data.files import replacing
+from cilref.config import InputError
+from cilref.data.storage import replacing
+from cilref.evaluation import parts_by_order
 from cilref.forgetting import forgotten_and_preserved
 from cilref.interactions import harsanyi, orders, patch_cells, patch_variables
+from cilref.measuring.probes import Probes, as_parts
+from cilref.reports.blocks import Report, Table, cell_text, printable
+from cilref.reports.one_run import forgetting_chart
 from cilref.reports.portrait import Term
-from cilref.reports.report import Report, Table, cell_text, printable
-from cilref.reports.views import forgetting_chart
-from cilref.runs.probes import Probes, as_parts, parts_by_order
+from cilref.runs.results import for_json
 from cilref.runs.store import Run
 from cilref.splits import draw_patches
 

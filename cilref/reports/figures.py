@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from cilref.data.files import replacing
-from cilref.reports.report import UNRELIABLE, Chart, Report, Table
+from cilref.data.storage import replacing
+from cilref.reports.blocks import UNRELIABLE, Chart, Report, Table
 from cilref.reports.terminal import series_colour
 from cilref.runs.results import Values
 

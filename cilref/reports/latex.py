@@ -4,8 +4,8 @@ import re
 import unicodedata
 from pathlib import Path
 
-from cilref.data.files import replacing
-from cilref.reports.report import Report, Table
+from cilref.data.storage import replacing
+from cilref.reports.blocks import Report, Table
 
 _GREEK = (
     "αalpha βbeta γgamma δdelta εvarepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi "

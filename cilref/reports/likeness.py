@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from cilref.config import InputError, Probing, for_json
+from cilref.config import InputError, Probing
 from cilref.forgetting import forgetting_measure
-from cilref.runs.probes import Probes, Tally, tensor
-from cilref.runs.results import Fall, Parts, Results
-from cilref.runs.store import Run, Saved, differences
+from cilref.measuring.probes import Probes, Tally, tensor
+from cilref.runs.results import Fall, Parts, Results, for_json
+from cilref.runs.settings import Saved, differences
+from cilref.runs.store import Run
 
 _DRAWN = "steps whose probes' classes the seed draws"
 

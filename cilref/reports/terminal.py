@@ -11,7 +11,7 @@ from rich.console import Console, ConsoleOptions, Group, JustifyMethod, Renderab
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from cilref.reports.report import UNRELIABLE, Chart, Report, Table, cell_text
+from cilref.reports.blocks import UNRELIABLE, Chart, Report, Table, cell_text
 from cilref.runs.results import VIEWS, Results
 
 # Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cilref.config import PENALTIES, TOOK_HOLD, for_json
-from cilref.reports import comparing
-from cilref.reports.pooling import FAILS, HOLDS, Pool, judge, table
-from cilref.reports.report import Table
-from cilref.reports.views import NEAR_ZERO, share_of_maximum
-from cilref.reproduce.rules import Column
+from cilref.config import PENALTIES, TOOK_HOLD
+from cilref.measuring.probes import tensor
+from cilref.reports import pool_charts
+from cilref.reports.blocks import Table
+from cilref.reports.one_run import NEAR_ZERO, share_of_maximum
+from cilref.reports.seed_pools import FAILS, HOLDS, Pool, judge, table
+from cilref.reproduce.paper_claims import Column
 from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model
-from cilref.runs.probes import tensor
-from cilref.runs.results import Results
+from cilref.runs.results import Results, for_json
 
 Columns = dict[tuple[str, str], Column]  # by backbone and split
 
@@ -38,14 +38,14 @@ class Trio(NamedTuple):
     @property
     def excess(self) -> Tensor:
         """ΔFM_high − ΔFM_low, which the paper has above 0. -> [seeds]."""
-        return comparing.fm_rise(self.low, self.high).round(decimals=9)  # a tie stays a tie
+        return pool_charts.fm_rise(self.low, self.high).round(decimals=9)  # a tie stays a tie
 
     @property
     def rows(self) -> dict[str, Tensor]:
         return {
-            "ΔFM_low": comparing.fm_rise(self.baseline, self.low),
-            "ΔFM_high": comparing.fm_rise(self.baseline, self.high),
-            "ceiling": comparing.ceiling(self.baseline),
+            "ΔFM_low": pool_charts.fm_rise(self.baseline, self.low),
+            "ΔFM_high": pool_charts.fm_rise(self.baseline, self.high),
+            "ceiling": pool_charts.ceiling(self.baseline),
         }
 
     @property

@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from cilref.commands import shell
-from cilref.config import Options
-from cilref.reports import comparing
-from cilref.reports.comparing import Blocks, Section
-from cilref.reports.pooling import OPEN, Pool, seeds_note, table
-from cilref.reports.report import Chart, Report, Table
-from cilref.reproduce import rules, stability
-from cilref.reproduce.rules import Part
+from cilref.commands.options import Options
+from cilref.measuring import readings
+from cilref.reports import pool_charts
+from cilref.reports.blocks import Chart, Report, Table
+from cilref.reports.pool_charts import Blocks, Section
+from cilref.reports.seed_pools import OPEN, Pool, seeds_note, table
+from cilref.reproduce import paper_claims, stability
+from cilref.reproduce.paper_claims import Part
 from cilref.reproduce.stability import Columns
 from cilref.reproduce.targets import Model, Request, claim_models, heading
-from cilref.runs import readings
 from cilref.runs.naming import model_name, other_rulings
 from cilref.runs.planning import Plan
 
@@ -34,7 +34,7 @@ def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
         blocks = [b for w, own in found.items() for b in placed(sections, [*own.values()], w)]
         said = [f"The paper's claim: {request.target.claim}", seeds_note(blank.seeds)]
         filled = replace(blank, blocks=blocks, notes=said)
-    closing = comparing.closing_notes(filled.blocks[: filled.printed], pools)
+    closing = pool_charts.closing_notes(filled.blocks[: filled.printed], pools)
     return replace(filled, notes=[*filled.notes, *notes, *closing, *failures])
 
 
@@ -43,7 +43,7 @@ def _table(
 ) -> Report:
     """A command prints ΔFM, the models behind it and the finding. Each column's are saved too."""
     printed = [*_delta_fm(found, plans), stability.models(found)]
-    sections = comparing.accuracies, comparing.parts_of_delta_fm, comparing.strengths
+    sections = pool_charts.accuracies, pool_charts.parts_of_delta_fm, pool_charts.strengths
     trios = list(stability.trios(found))
     saved = [block for where, trio in trios for block in placed(sections, trio, where)]
     scored = [results for _, trio in trios for pool in trio for results in pool.results if results]
@@ -120,11 +120,11 @@ def _claims(blank: Report, found: Columns, plans: Sequence[Plan], request: Reque
         for number, models in claim_models(request).items():
             named = (model._replace(learner=names[model.learner]) for model in models)
             own = {model: column[model] for model in named if model in column}
-            parts[number] = rules.CLAIMS[number].parts(own)
+            parts[number] = paper_claims.CLAIMS[number].parts(own)
             title = f"Claim {number}, one ruling at a time ({place})"
             evidence.append(estimates(title, parts[number]))
             evidence += placed(_EVIDENCE[number], [*own.values()], where)
-        evidence += placed([comparing.accuracies], [*column.values()], where)
+        evidence += placed([pool_charts.accuracies], [*column.values()], where)
         judged.append(verdicts(f"Verdicts, under our reading of the paper ({place})", parts))
     notes = [
         seeds_note(blank.seeds),
@@ -139,7 +139,7 @@ def _claims(blank: Report, found: Columns, plans: Sequence[Plan], request: Reque
 def verdicts(title: str, claims: Mapping[int, list[Part]]) -> Table:
     rows = []
     for number, parts in claims.items():
-        claim, (_, ours) = rules.CLAIMS[number], rules.by_reading(parts)[0]
+        claim, (_, ours) = paper_claims.CLAIMS[number], paper_claims.by_reading(parts)[0]
         rows.append([f"{number}. {claim.statement}", ours, claim.finding(parts)])
     return Table(title, ["the paper says", "verdict", "we found"], rows, "claims")
 
@@ -147,9 +147,9 @@ def verdicts(title: str, claims: Mapping[int, list[Part]]) -> Table:
 def estimates(title: str, parts: list[Part]) -> Table:
     """Under our reading, and under each that differs from it in one ruling."""
     names, rows = list(dict.fromkeys(part.name for part in parts)), list[list[Any]]()
-    for about, own in rules.by_subject(parts).items():
-        for reading, verdict in rules.by_reading(own):
-            if len(changed := rules.differences(reading, own[0].reading)) > 1:
+    for about, own in paper_claims.by_subject(parts).items():
+        for reading, verdict in paper_claims.by_reading(own):
+            if len(changed := paper_claims.differences(reading, own[0].reading)) > 1:
                 continue
             found = {part.name: part for part in own if part.reading == reading}
             values = [found[name].values if name in found else None for name in names]
@@ -170,37 +170,39 @@ def _claimed(part: Part) -> str:
 
 def strengths_both_ways(pools: Sequence[Pool]) -> Blocks:
     for others in ("visible", "masked"):
-        for chart in comparing.strengths([rules.under(p, {"other cells": others}) for p in pools]):
+        for chart in pool_charts.strengths(
+            [paper_claims.under(p, {"other cells": others}) for p in pools]
+        ):
             yield replace(chart, title=f"{chart.title}, other cells {others}")
 
 
 def _parts_by_learner(pools: Sequence[Pool]) -> Blocks:
     for learner in dict.fromkeys(pool.config.learner for pool in pools):
-        yield from comparing.parts_of_delta_fm([p for p in pools if p.config.learner == learner])
+        yield from pool_charts.parts_of_delta_fm([p for p in pools if p.config.learner == learner])
 
 
-_EQ_6: list[Section] = [comparing.less_forgetting, comparing.smaller_share_forgotten]
+_EQ_6: list[Section] = [pool_charts.less_forgetting, pool_charts.smaller_share_forgotten]
 _FIGURES: dict[str, Sequence[Section]] = {
     "figure 2": [
-        comparing.forgotten_and_preserved,
-        comparing.shares,
-        comparing.beyond_chance,
-        comparing.ratios,
-        comparing.low_against_others,
-        comparing.really_lost,
-        comparing.accuracies,
+        pool_charts.forgotten_and_preserved,
+        pool_charts.shares,
+        pool_charts.beyond_chance,
+        pool_charts.ratios,
+        pool_charts.low_against_others,
+        pool_charts.really_lost,
+        pool_charts.accuracies,
     ],
-    **{f"figure {number}": [*_EQ_6, comparing.accuracies] for number in (3, 4, 6)},
-    "figure 5": [comparing.strengths, comparing.accuracies],
-    "figure 7": [comparing.more_learning, comparing.accuracies],
-    "figure 8": [comparing.sparsity],
+    **{f"figure {number}": [*_EQ_6, pool_charts.accuracies] for number in (3, 4, 6)},
+    "figure 5": [pool_charts.strengths, pool_charts.accuracies],
+    "figure 7": [pool_charts.more_learning, pool_charts.accuracies],
+    "figure 8": [pool_charts.sparsity],
 }
 _EVIDENCE: dict[int, Sequence[Section]] = {
-    1: [comparing.sparsity],
-    2: [comparing.forgotten_and_preserved],
-    3: [comparing.shares, comparing.beyond_chance],
+    1: [pool_charts.sparsity],
+    2: [pool_charts.forgotten_and_preserved],
+    3: [pool_charts.shares, pool_charts.beyond_chance],
     4: _EQ_6,
-    5: [*_EQ_6, comparing.more_learning],
+    5: [*_EQ_6, pool_charts.more_learning],
     6: [strengths_both_ways],
     7: [_parts_by_learner],
 }

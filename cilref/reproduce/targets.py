@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cilref import splits
-from cilref.config import LEARNERS, PENALTIES, SCALES, InputError, Options
+from cilref.commands.options import LEARNERS, SCALES, Options
+from cilref.config import PENALTIES, InputError
 from cilref.data.arrays import Ave
 from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.folders import Folder
 from cilref.data.sources import Source
-from cilref.reports.report import Report, run_label
+from cilref.reports.blocks import Report, run_label
 from cilref.runs import own_learner, planning
 from cilref.runs.planning import Plan
 
@@ -143,7 +144,7 @@ class Request:
         measures = self.name.startswith("figure") or (self.name == "claims" and self.claims != (7,))
         if measures and self.options.probes == 0:
             raise InputError(f"--{self.name} needs interactions, so --probes cannot be 0")
-        variables = len(self.options.patches or range(self.options.variables))
+        variables = len(self.options.measured_patches)
         if measures and self.name == "claims" and variables < 4:
             raise InputError("--claims needs 4 variables, for low, middle and high orders")
         needs_all = measures and self.name in ("claims", "figure 8")

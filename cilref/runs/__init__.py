@@ -1,1 +1,1 @@
-"""A run folder: plan it, train or resume it, score and measure its networks, read its results."""
+"""A run's folder: planning it, keeping it, and resuming it."""

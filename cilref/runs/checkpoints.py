@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from cilref.config import RunError
-from cilref.data.files import Damaged, digests, read_tensors, write_tensors
-from cilref.runs.estimates import Costs
-from cilref.runs.progress import Progress
+from cilref.data.storage import Damaged, digests, read_tensors, write_tensors
+from cilref.runs.progress import Costs, Progress
 from cilref.runs.store import Run
 from cilref.training import Journal, trainable_state
 

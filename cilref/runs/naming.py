@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from cilref import splits
-from cilref.config import PENALTIES, Config, changed, digest
-from cilref.data.files import slug
-from cilref.runs.store import Saved
+from cilref.commands.options import changed
+from cilref.config import PENALTIES, Config, digest
+from cilref.data.storage import slug
+from cilref.runs.settings import Saved
 
 
 def model_name(config: Config) -> str:
@@ -31,7 +32,7 @@ def model_name(config: Config) -> str:
 def other_rulings(config: Config) -> str:
     """What tells a run from the same model under the default rulings: ", batchnorm update"."""
     words = ""
-    if config.cross_entropy != "new":
+    if config.cross_entropy == "all":
         words += f", cross-entropy {config.cross_entropy}"
     if config.penalty and config.batchnorm != "clean":
         words += f", batchnorm {config.batchnorm}"
@@ -86,4 +87,7 @@ def _settings(saved: Saved) -> dict[str, Any]:
 def folder_name(config: Config) -> str:
     config = replace(config, name=config.in_effect().name)  # a label for legends names no folder
     words = [config.data, model_name(config), splits.split_name(config.steps), config.backbone]
-    return "_".join([*map(slug, words), f"seed{config.seed}", digest(changed(config))[:6]])
+    settings = changed(config)
+    if config.penalty:
+        settings["batchnorm"] = config.batchnorm  # a penalised run's name always says which
+    return "_".join([*map(slug, words), f"seed{config.seed}", digest(settings)[:6]])

@@ -5,14 +5,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from cilref.config import OWN_LEARNER, InputError, digest
+from cilref.commands.options import OWN_LEARNER
+from cilref.config import InputError, digest
 from cilref.data import importing
-from cilref.data.files import python_file
+from cilref.data.importing import python_file
 from cilref.runs import code_text
 
 _PLAIN = bool, int, float, str, tuple, list, type(None)
@@ -23,8 +23,8 @@ def name(spec: str) -> str:
     """Without the path and the label, and with the settings in one order."""
     target, settings = _parse(spec)
     settings.pop("label", None)
-    file, kind = python_file(target)
-    return ",".join([f"{file.name}:{kind}", *(f"{k}={v!r}" for k, v in sorted(settings.items()))])
+    path, kind = python_file(target)
+    return ",".join([f"{path.name}:{kind}", *(f"{k}={v!r}" for k, v in sorted(settings.items()))])
 
 
 def label(spec: str) -> str | None:
@@ -35,31 +35,19 @@ def label(spec: str) -> str | None:
 
 def code(spec: str) -> str:
     """A digest of the file and of the user's modules that it imports, directly or not."""
-    return _digest(_trees(spec), code_text.unparse)
-
-
-def earlier(spec: str) -> list[str]:
-    """The digests that stored runs of this code may hold.
-
-    Up to release 0.3 they came from `ast.unparse`, and so depended on the version of Python.
-    Releases 0.1 and 0.2 digested the one file alone.
-    """
-    trees = _trees(spec)
-    spellings = ast.unparse, code_text.unparse, partial(code_text.unparse, reuse_quotes=True)
-    found = [_digest(some, spell) for some in (trees, trees[:1]) for spell in spellings]
-    return [*found, digest(repr(_file(spec).read_bytes().splitlines()))]
+    return digest_of(trees(spec), code_text.unparse)
 
 
 def load(spec: str, planned: str | None = None) -> Any:
     """The class, or a subclass of it whose attributes have the settings' values.
 
-    `planned` is the digest that names the run. Other code never runs under that name.
+    `planned` is the code's digest when the run was planned. Other code never runs under its name.
     """
     target, settings = _parse(spec)
     settings.pop("label", None)
     kind = importing.load(target)
-    if planned and planned not in (code(spec), *earlier(spec)):
-        raise InputError(f"{_file(spec)} has been edited since the command began: run it again")
+    if planned and planned != code(spec):
+        raise InputError(f"{file(spec)} has been edited since the command began: run it again")
     if not (settings and isinstance(kind, type)):
         return kind
     public = (name for name in dir(kind) if not name.startswith("_"))
@@ -91,7 +79,7 @@ def _parse(spec: str) -> tuple[str, dict[str, Any]]:
     return found[1], settings
 
 
-def _file(spec: str) -> Path:
+def file(spec: str) -> Path:
     return python_file(_parse(spec)[0])[0]
 
 
@@ -99,20 +87,20 @@ def _sort(value: Any) -> type:
     return {int: float, list: tuple}.get(type(value), type(value))
 
 
-def _digest(trees: list[ast.Module], unparse: Callable[[ast.Module], str]) -> str:
+def digest_of(trees: list[ast.Module], unparse: Callable[[ast.Module], str]) -> str:
     digests = [digest(unparse(tree)) for tree in trees]
     return digest(digests) if digests[1:] else digests[0]
 
 
-def _trees(spec: str) -> list[ast.Module]:
+def trees(spec: str) -> list[ast.Module]:
     """Of the file, and then of the user's modules that it imports."""
-    files = [_file(spec).resolve()]
-    trees = []
-    for file in files:  # it grows as imports are found
-        trees.append(_tree(file))
-        imported = _imported_files(trees[-1], file, files[0].parent)
-        files += [found for found in dict.fromkeys(imported) if found not in files]
-    return trees
+    paths = [file(spec).resolve()]
+    found = []
+    for path in paths:  # it grows as imports are found
+        found.append(_tree(path))
+        imported = _imported_files(found[-1], path, paths[0].parent)
+        paths += [other for other in dict.fromkeys(imported) if other not in paths]
+    return found
 
 
 def _tree(file: Path) -> ast.Module:

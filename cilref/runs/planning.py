@@ -8,25 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cilref import splits
-from cilref.config import (
-    EXEMPLAR_FREE,
-    LEARNERS,
-    SCALES,
-    Config,
-    Init,
-    InputError,
-    Options,
-    Probing,
-    flag,
-)
+from cilref.commands.options import EXEMPLAR_FREE, LEARNERS, SCALES, Init, Options, flag
+from cilref.config import Config, InputError, Probing
 from cilref.data.choosing import chosen_classes
-from cilref.data.files import model_digest, slug
+from cilref.data.model_files import model_digest
 from cilref.data.sources import Source
-from cilref.runs import own_learner
+from cilref.data.storage import slug
+from cilref.runs import own_learner, upgrade
 from cilref.runs.naming import folder_name
-from cilref.runs.store import Run, Saved
-
-_CHANGED_DEFAULTS = ("head_decay", "batchnorm")  # settings whose default differs between releases
+from cilref.runs.settings import Saved
+from cilref.runs.store import Run
 
 
 @dataclass(frozen=True)
@@ -37,6 +28,13 @@ class Plan:
     probing: Probing
     run: Run
     both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
+    code: str | None = None  # the digest of a user's own learner, when this was planned
+    takes_every_file: bool = False  # as in `Saved`
+
+    def saved(self, fingerprint: str) -> Saved:
+        """Its config.json, given the fingerprint of its data."""
+        settings = self.config, self.probing, self.options
+        return Saved(*settings, fingerprint, takes_every_file=self.takes_every_file)
 
     @property
     def is_done(self) -> bool:
@@ -106,13 +104,15 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
         is_harmed = options.learner in ("lwf", "foster")  # docs/choices.md has the measurements
         usual = "plain" if is_harmed else "matched"
         config = replace(config, head_decay=options.head_decay or usual)
+    code = None
     if options.learner not in LEARNERS:
-        name, code = own_learner.name(options.learner), own_learner.code(options.learner)
+        name = own_learner.name(options.learner)
+        code = own_learner.code(options.learner)
         config = replace(config, learner=name, source=code, name=own_learner.label(options.learner))
     options, config = _with_init(options, config)
     probing = Probing(
         probes=scale.probes if options.probes is None else options.probes,
-        patches=options.patches or splits.draw_patches(options.variables, options.probe_seed),
+        patches=options.measured_patches,
         seed=options.probe_seed,
         images=options.probe_images,
         other_cells=options.other_cells,
@@ -121,11 +121,24 @@ def plan(options: Options, source: Source, under: Path, folder: Path | None = No
     )
     config, probing = source.settings(options, config, probing)
     probing = probing.for_steps(config.steps)
-    run = Run(folder) if folder else _find(config, under)
-    with suppress(InputError):  # it holds no run yet
-        config = _as_it_began(config, run.saved(), options)
-        probing = run.saved().continued(config, probing)
-    return Plan(_from_anywhere(options), source, config, probing, run)
+    run = Run(folder) if folder else _find(config, options, under)
+    return in_folder(Plan(_from_anywhere(options), source, config, probing, run, code=code))
+
+
+def in_folder(fresh: Plan) -> Plan:
+    """The plan as its folder has it. If the run has begun there, it goes on as it began."""
+    try:
+        stored = fresh.run.saved()
+    except InputError:  # it holds no run yet
+        return fresh
+    config = upgrade.as_it_began(fresh.config, fresh.options, stored)
+    is_this_run = config.in_effect() == stored.config.in_effect()
+    return replace(
+        fresh,
+        config=config,
+        probing=upgrade.probing_for(config, fresh.probing, stored),
+        takes_every_file=is_this_run and stored.takes_every_file,
+    )
 
 
 def _with_init(options: Options, config: Config) -> tuple[Options, Config]:
@@ -152,31 +165,17 @@ def _with_init(options: Options, config: Config) -> tuple[Options, Config]:
     return replace(options, init=str(init)), config
 
 
-def _as_it_began(config: Config, stored: Saved, options: Options) -> Config:
-    """The command that began a run resumes it under the defaults of that time.
-
-    Any other command gets today's defaults, whatever its folder holds.
-    """
-    began = config
-    for name in _CHANGED_DEFAULTS:
-        if getattr(options, name) is None and getattr(stored.options, name) is None:
-            began = replace(began, **{name: getattr(stored.config, name)})
-    is_own = options.learner not in LEARNERS
-    if is_own and stored.config.source in own_learner.earlier(options.learner):
-        began = replace(began, source=stored.config.source)  # an older digest of the same code
-    return began if began.in_effect() == stored.config.in_effect() else config
-
-
-def _find(config: Config, under: Path) -> Run:
+def _find(config: Config, options: Options, under: Path) -> Run:
     """Its own folder, or one that exists and differs only in settings that the run ignores."""
     own = Run(under / folder_name(config))
     if own.has_begun():
         return own
     words = config.data, config.learner, splits.split_name(config.steps), config.backbone
     pattern = "*_".join(map(slug, words)) + f"_seed{config.seed}_*/config.json"
+    wanted = [each.in_effect() for each in upgrade.under_every_name(config, options)]
     for run in (Run(file.parent) for file in sorted(under.glob(pattern))):
         with suppress(InputError):
-            if run.saved().config.in_effect() == config.in_effect():
+            if run.saved().config.in_effect() in wanted:
                 return run
     return own
 

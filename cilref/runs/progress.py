@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from cilref.runs.store import Run
@@ -66,3 +67,11 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.{0 if unit == 'min' else 1}f} {unit}"
     return f"{seconds:.0f} s"
+
+
+@dataclass(frozen=True)
+class Costs:
+    images: list[int]  # that `fit` sees at each step
+    training: list[float]  # the work of learning and scoring each step; 0 if that is done
+    measuring: float
+    earlier: float  # the work of the steps that are done

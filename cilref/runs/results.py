@@ -1,5 +1,6 @@
 """A run's results, typed: the content of results.json (docs/runs.md). No torch here."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -151,3 +152,12 @@ class Results(Parts, Fall):
 
 def _known(kind: Any, raw: dict[str, Any]) -> Any:
     return kind(**{each.name: raw[each.name] for each in fields(kind) if each.name in raw})
+
+
+def for_json(value: Any) -> Any:
+    """Numbers, or tensors of them, as JSON should hold them: what is undefined is None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        items = [for_json(item) for item in value]
+        return items if any(item is not None for item in items) else None
+    return value if value is not None and math.isfinite(value) else None

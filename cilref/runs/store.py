@@ -14,9 +14,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from cilref.config import Config, InputError, Options, Probing, changed, digest
-from cilref.data.files import Damaged, read_checked, write_json
+from cilref.commands.options import Options, changed
+from cilref.config import Config, InputError, Probing, digest
+from cilref.data.storage import Damaged, read_checked, write_json
+from cilref.runs import upgrade
 from cilref.runs.results import Results
+from cilref.runs.settings import Saved, differences
 
 FORMAT = 1
 _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
@@ -33,58 +36,10 @@ _OWN_FILES = re.compile(  # all that a run writes, and what a kill can leave of 
     r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.np[yz])))(\.\d+\.partial)?"
 )
 _Json = dict[str, Any]
-Identity = tuple[tuple[str, Any], ...]
 
 
 class Busy(InputError):
     """Another process is writing the run."""
-
-
-@dataclass(frozen=True)
-class Saved:
-    """The content of config.json."""
-
-    config: Config
-    probing: Probing
-    options: Options
-    fingerprint: str
-    test_images: str = ""  # of a tracked run: a digest of them all, whatever their labels
-
-    @property
-    def scale(self) -> str:
-        return self.options.scale if self.config.trained_here else "external"
-
-    @property
-    def took_first_classes(self) -> bool:
-        """Up to release 0.3, a step with more classes than probes measured only its first ones."""
-        return self.probing != self.probing.for_steps(self.config.steps)
-
-    def continued(self, config: Config, probing: Probing) -> Probing:
-        """The probing with which `config` is measured in this folder.
-
-        A stored run keeps its probes, until it is given another probe seed or other images.
-        """
-        own = self.probing
-        is_this_run = config.in_effect() == self.config.in_effect()
-        same_images = (probing.seed, probing.images) == (own.seed, own.images)
-        if self.took_first_classes and is_this_run and same_images:
-            return replace(probing, classes_drawn_from=None)
-        return probing.for_steps(config.steps)
-
-    def identity(self, *ignored: str) -> Identity:
-        """What makes it the run that it is: the settings that have an effect, the digest of the
-        user's code or weights, and that of the data's content. The data's path is no part of it.
-
-        Ignore "seed" to find the runs that pool, and "class order" too if seeds shuffle that.
-        """
-        config = self.config
-        known = vars(config.in_effect()) | {"data": self.fingerprint}
-        if "seed" in ignored and not config.trained_here and config.name:
-            del known["source"]  # each seed has weights of its own, so the name stands for them
-        if "class order" in ignored:
-            known |= {"data": config.data, "classes": None, "labels": None}
-            known |= {"steps": None} if config.tracked else {}  # one may still be under way
-        return tuple((name, value) for name, value in known.items() if name not in ignored)
 
 
 @dataclass(frozen=True)
@@ -99,10 +54,16 @@ class Run:
                 f"{FORMAT}: upgrade cilref to open it"
             )
         try:
-            config, probing = Config(**raw["training"]), Probing(**raw["probing"])
-            options = Options(**raw["options"])
-            return Saved(config, probing, options, raw["fingerprint"], raw.get("test_images", ""))
-        except (KeyError, TypeError, InputError) as error:
+            raw = upgrade.settings(raw)
+            return Saved(
+                Config(**raw["training"]),
+                Probing(**raw["probing"]),
+                Options(**raw["options"]),
+                raw["fingerprint"],
+                raw["test_images"],
+                raw["takes_every_file"],
+            )
+        except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.folder / 'config.json'} is not a run's: {error}") from error
 
     def save(self, saved: Saved) -> None:
@@ -113,6 +74,7 @@ class Run:
             "options": changed(saved.options),
             "fingerprint": saved.fingerprint,
             "test_images": saved.test_images,
+            "takes_every_file": saved.takes_every_file,
             "rulings": _RULINGS,
         }
         write_json(self.folder / "config.json", content)
@@ -148,8 +110,7 @@ class Run:
 
     def _differences(self, config: Config, fingerprint: str) -> str:
         saved = self.saved()
-        if saved.fingerprint == fingerprint.partition(" ")[0]:  # older streamed runs have one word
-            fingerprint = saved.fingerprint
+        fingerprint = upgrade.fingerprint_for(fingerprint, saved)
         wanted = replace(saved, config=config, fingerprint=fingerprint)
         return differences(saved.identity(), wanted.identity())
 
@@ -182,9 +143,14 @@ class Run:
 
     def results(self) -> Results | None:
         """None if the run has not got that far."""
-        config, file = self.saved().config, self.folder / "results.json"
+        config = self.saved().config
+        file = self.folder / "results.json"
+        if not file.exists():
+            return None
         try:
-            return Results.from_json(self.read(file.name), config) if file.exists() else None
+            raw = self.read(file.name)
+            raw = upgrade.results(raw, self.read("config.json"), lambda: self.events()[0])
+            return Results.from_json(raw, config)
         except (TypeError, KeyError) as error:
             raise InputError(f"{file} is damaged: {error}") from error
 
@@ -378,18 +344,3 @@ def find_runs(out: Path) -> list[Run]:
     marks = ("config.json", "events.jsonl")
     files = (f for depth in range(3) for mark in marks for f in out.glob("*/" * depth + mark))
     return [Run(folder) for folder in sorted({file.parent for file in files})]
-
-
-def differences(first: Identity | _Json, second: Identity | _Json) -> str:
-    """How two identities, or two dicts of settings, differ, in words."""
-    one, other = dict(first), dict(second)
-    words = {
-        "data": "the data has changed",
-        "classes": "classes or their order",
-        "source": "the learner's code or the weights",
-    }
-    return "; ".join(
-        words.get(name, f"{name.replace('_', ' ')}: {value} against {other.get(name)}")
-        for name, value in one.items()
-        if value != other.get(name)
-    )

@@ -20,11 +20,11 @@ from textual.screen import ModalScreen, Screen
 from textual.widgets import Static
 
 from cilref.config import InputError
-from cilref.reports.report import Report
+from cilref.reports.blocks import Report
 from cilref.runs.store import Run, find_runs
 from cilref.tui.listing import Home, JobPage
 from cilref.tui.page import Launcher, Sheet, Target
-from cilref.tui.reading import ReportPage
+from cilref.tui.report_page import ReportPage
 from cilref.tui.topics import TOPICS, Topic
 from cilref.tui.watch import RunPage
 

@@ -14,6 +14,7 @@ from textual.widgets import Input, Label, Select, Static
 
 from cilref import config
 from cilref.commands import shell
+from cilref.commands.options import LEARNERS, SCALES
 from cilref.reproduce import targets
 from cilref.tui import jobs
 from cilref.tui.page import BACK, Page, in_words
@@ -34,12 +35,12 @@ class Form(Page):
         options, data = self.ui.options, SuggestFromList(["cifar100", "shapes"])
         fields = {
             "what": Select([("One run", "run"), *named], allow_blank=False),
-            "learner": Select.from_values(config.LEARNERS, prompt="default"),
+            "learner": Select.from_values(LEARNERS, prompt="default"),
             "data": Input(options.data, "cifar100, shapes, a folder or an .npz", suggester=data),
             "split": Input(placeholder="b0-5, b50-10 or sizes such as 6+2+2"),
             "backbone": Select.from_values(config.BACKBONES, prompt="the scale's"),
             "penalty": Input(placeholder="none, or M1 M2 such as 0 0.3 or 0.7 1"),
-            "scale": Select.from_values(config.SCALES, allow_blank=False, value=options.scale),
+            "scale": Select.from_values(SCALES, allow_blank=False, value=options.scale),
             "seed": Input(placeholder="1"),
             "more": Input(placeholder="other flags, such as --epochs 4"),
         }

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import cilref
 from cilref.commands import grammar, shell
-from cilref.config import LEARNERS, InputError, Options
+from cilref.commands.options import LEARNERS, Options
+from cilref.config import InputError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
 from cilref.data.sources import cache

@@ -12,13 +12,14 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.widgets import DataTable, Static
 
-from cilref.reports.report import Report, cell_text, printable
+from cilref.reports.blocks import Report, cell_text, printable
 from cilref.runs.naming import title, told_apart
-from cilref.runs.store import Run, Saved, find_runs
+from cilref.runs.settings import Saved
+from cilref.runs.store import Run, find_runs
 from cilref.tui import jobs
 from cilref.tui.form import Form
 from cilref.tui.page import BACK, STATUS_STYLES, Launcher, Page, Target
-from cilref.tui.reading import compared
+from cilref.tui.report_page import compared
 
 _EMPTY = """\
 [b]Watch a network forget, order by order.[/b]

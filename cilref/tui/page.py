@@ -14,8 +14,8 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen, Screen
 from textual.widgets import Footer, Static
 
-from cilref.config import Options
-from cilref.reports.report import printable
+from cilref.commands.options import Options
+from cilref.reports.blocks import printable
 from cilref.runs.store import Run
 from cilref.tui.jobs import Job
 

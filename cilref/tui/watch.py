@@ -12,8 +12,8 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import ProgressBar, Sparkline, Static
 
 from cilref.commands import shell
-from cilref.reports import views
-from cilref.reports.report import Chart, printable
+from cilref.reports import one_run
+from cilref.reports.blocks import Chart, printable
 from cilref.reports.terminal import Bars, Matrix
 from cilref.runs.naming import title
 from cilref.runs.progress import duration
@@ -22,7 +22,7 @@ from cilref.runs.store import Run
 from cilref.tui import jobs
 from cilref.tui.inspector import ImagePage
 from cilref.tui.page import BACK, EQUATION, STATUS_STYLES, Page, Panel, Sheet, as_text
-from cilref.tui.reading import compared
+from cilref.tui.report_page import compared
 
 _ORDER = "order = how many patches act together"
 _STORY = {
@@ -52,7 +52,7 @@ class _State:
     progress: dict[str, Any] = field(default_factory=dict)  # the latest such event
     losses: dict[tuple[int, int, int], float] = field(default_factory=dict)  # by step, phase, epoch
     results: Results | None = None
-    controls: views.Controls = field(default_factory=dict)
+    controls: one_run.Controls = field(default_factory=dict)
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -119,13 +119,13 @@ class _Follower:
         """The seed control may import torch, so it waits until the results have been drawn."""
         if (stored := self._run.results()) != self._stored:
             self._stored, self._controls_are_old = stored, True
-            results = stored and views.with_chance(self._run, stored)
+            results = stored and one_run.with_chance(self._run, stored)
             same_orders = results and state.results and results.probing == state.results.probing
             return replace(state, results=results, controls=state.controls if same_orders else {})
         if self._controls_are_old and state.results:
             self._controls_are_old = False
             with suppress(Exception):  # a damaged neighbour must not hide this run
-                return replace(state, controls=views.seed_controls(self._run, state.results))
+                return replace(state, controls=one_run.seed_controls(self._run, state.results))
         return state
 
 
@@ -186,8 +186,8 @@ class RunPage(Page):
         if results := state.results:
             self.show("#accuracy", Matrix(results))
             self.show("#classes", _classes(results))
-            notes = [views.among_old_sentence(results), *results.notes]
-            notes += views.seed_note(results, state.controls)
+            notes = [one_run.among_old_sentence(results), *results.notes]
+            notes += one_run.seed_note(results, state.controls)
         self.show("#remarks", "\n".join(filter(None, [*notes, state.command])))
         if losses := [loss for _, loss in sorted(state.losses.items())]:
             curve = self.query_one(_Loss)
@@ -202,7 +202,7 @@ class RunPage(Page):
         """What is happening and what to watch, and at the end what the run showed."""
         if state.status == "finished" and state.results:
             offer = " Press m to try a remedy." if self.check_action("remedy", ()) else ""
-            return views.outcome(state.results) + offer
+            return one_run.outcome(state.results) + offer
         if state.tracked or state.status not in ("starting", "running"):
             return ""
         if (job := self._follower.job) and job.base:
@@ -246,7 +246,7 @@ class RunPage(Page):
             chart = charts[(self._view + place) % len(charts)]
             panel.topic, panel.border_title = chart.topic, Text(chart.title)
             self.show(panel, Bars(chart))
-        self.show("#fall", views.fall_sentence(state.results, pair))
+        self.show("#fall", one_run.fall_sentence(state.results, pair))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         state = self._state
@@ -304,20 +304,22 @@ class RunPage(Page):
         self.app.push_screen(Sheet("Log", as_text(f"{log}\n\n{self._state.trace}".strip())))
 
 
-def _views(results: Results, controls: views.Controls, pair: tuple[int, int] | None) -> list[Chart]:
+def _views(
+    results: Results, controls: one_run.Controls, pair: tuple[int, int] | None
+) -> list[Chart]:
     """The charts that the key v goes through. An older run has none among the old classes."""
     charts = [
-        views.forgetting_chart(results, controls, pair, "share"),
-        views.forgetting_chart(results, controls, pair, "mean"),
-        views.among_old_chart(results, pair),
-        views.strength_chart(results),
-        views.forgetting_chart(results, controls, pair, "total"),
+        one_run.forgetting_chart(results, controls, pair, "share"),
+        one_run.forgetting_chart(results, controls, pair, "mean"),
+        one_run.among_old_chart(results, pair),
+        one_run.strength_chart(results),
+        one_run.forgetting_chart(results, controls, pair, "total"),
     ]
     return [chart for chart in charts if chart]
 
 
 def _classes(results: Results) -> Table:
     table = Table.grid(padding=(0, 1))
-    for k, names in enumerate(views.classes_by_step(results), 1):
+    for k, names in enumerate(one_run.classes_by_step(results), 1):
         table.add_row(Text(str(k), "bold"), Text(printable(", ".join(names)), overflow="fold"))
     return table

@@ -22,14 +22,15 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
-from cilref.config import BACKBONES, PENALTIES, Config, Options  # noqa: E402
-from cilref.reports import comparing, figures, pooling  # noqa: E402
-from cilref.reports.pooling import FAILS, HOLDS, Pool  # noqa: E402
-from cilref.reports.report import ACCURACIES, Report, Table  # noqa: E402
-from cilref.reports.views import LOSSES, share_of_maximum  # noqa: E402
-from cilref.reproduce import rules, stability, summaries, targets  # noqa: E402
-from cilref.reproduce.rules import CLAIMS, Column  # noqa: E402
-from cilref.runs import readings  # noqa: E402
+from cilref.commands.options import Options  # noqa: E402
+from cilref.config import BACKBONES, PENALTIES, Config  # noqa: E402
+from cilref.measuring import readings  # noqa: E402
+from cilref.reports import figures, pool_charts, seed_pools  # noqa: E402
+from cilref.reports.blocks import ACCURACIES, Report, Table  # noqa: E402
+from cilref.reports.one_run import LOSSES, share_of_maximum  # noqa: E402
+from cilref.reports.seed_pools import FAILS, HOLDS, Pool  # noqa: E402
+from cilref.reproduce import paper_claims, stability, summaries, targets  # noqa: E402
+from cilref.reproduce.paper_claims import CLAIMS, Column  # noqa: E402
 from cilref.runs.naming import folder_name, model_name, other_rulings  # noqa: E402
 from cilref.runs.planning import Plan  # noqa: E402
 from cilref.runs.store import Run, find_runs  # noqa: E402
@@ -128,11 +129,11 @@ def table_2() -> Table:
     """The paper's rows are the means over its four splits and two backbones."""
     rows = []
     for learner, pools in six_models().items():
-        rises = [comparing.fm_rise(pools["baseline"], pools[kind]) for kind in list(KINDS)[1:]]
+        rises = [pool_charts.fm_rise(pools["baseline"], pools[kind]) for kind in list(KINDS)[1:]]
         paper = [values for (name, _), values in targets.PUBLISHED.items() if name == learner]
         means = torch.tensor(paper).mean(dim=(0, 2)).tolist()
         rows.append([learner, *rises, "{:.2f}, {:.2f}".format(*means)])
-    return pooling.table("", ["ΔFM", *list(KINDS)[1:], "the paper's low, high"], rows, "")
+    return seed_pools.table("", ["ΔFM", *list(KINDS)[1:], "the paper's low, high"], rows, "")
 
 
 def questions() -> Table:
@@ -142,12 +143,14 @@ def questions() -> Table:
         "`update`: high − low": ("`update` high", "`update` low"),
         "control − baseline": ("control", "baseline"),
     }
-    answers = {HOLDS: "yes", FAILS: "no, the reverse", pooling.OPEN: "cannot tell"}
+    answers = {HOLDS: "yes", FAILS: "no, the reverse", seed_pools.OPEN: "cannot tell"}
     rows = []
     for learner, pools in six_models().items():
         for measure in ("FM", "FM within step"):
             fm = {kind: pool.number(ACCURACIES[measure]) for kind, pool in pools.items()}
-            parts = [rules.Part("", fm[one] - fm[other]) for one, other in differences.values()]
+            parts = [
+                paper_claims.Part("", fm[one] - fm[other]) for one, other in differences.values()
+            ]
             rows.append([learner, measure, *(f"{p:.2f}: {answers[p.verdict()]}" for p in parts)])
     return Table("", ["Learner", "Measure", *differences], rows)
 
@@ -160,14 +163,14 @@ def behind_table_2() -> Table:
             met = pool.penalty_entropy and share_of_maximum(pool.penalty_entropy)
             rows.append([learner, kind, met, *accuracies, pool.number(ACCURACIES["FM"])])
     names = ["Learner", "Model", "`penalty_entropy`", "When learned", "At the end", "FM"]
-    return pooling.table("", names, rows, "")
+    return seed_pools.table("", names, rows, "")
 
 
 @cache
 def column(name: str) -> Column:
     """The baseline comes first."""
     found = {}
-    for pool in pooling.pooled(find_runs(HERE / name))[0]:
+    for pool in seed_pools.pooled(find_runs(HERE / name))[0]:
         config = pool.config
         model = targets.Model(config.learner, config.penalty, bool(other_rulings(config)))
         found[model] = replace(pool, name=model_name(config) + other_rulings(config))
@@ -213,21 +216,21 @@ def tables() -> Iterator[tuple[str, Table]]:
         yield f"{name} accuracy", step_accuracy(name)
         yield name, one_seed(name)
     losses = [[p.name, *map(p.number, LOSSES.values())] for p in column("demo").values()]
-    yield "losses", pooling.table("", ["Model", *LOSSES], losses, "")
+    yield "losses", seed_pools.table("", ["Model", *LOSSES], losses, "")
 
     for name in ("long", "learners"):
         scores = [[p.name, *map(p.number, ACCURACIES.values())] for p in column(name).values()]
-        yield f"{name} accuracy", pooling.table("", ["Model", *ACCURACIES], scores, "")
+        yield f"{name} accuracy", seed_pools.table("", ["Model", *ACCURACIES], scores, "")
     shares = []
     for pool in models_of(2).values():
         _, kept, chance = 100 * pool.parts("share")
         shares.append([pool.name, "preserved", *kept.T[:6]])
         shares.append(["", "beyond chance", *(kept - chance).T[:6]])
     names = ["Model", "% of the strength", "Order 1", *"23456"]
-    yield "chance", pooling.table("", names, shares, "", ".1f")
+    yield "chance", seed_pools.table("", names, shares, "", ".1f")
 
 
-def sparsity(small: list[rules.Part]) -> list[str]:
+def sparsity(small: list[paper_claims.Part]) -> list[str]:
     """Claim 1's verdict and finding, which follow the large networks."""
     shares, errors = (
         [fmean(curves()[name][key]) for name in PRETRAINED] for key in ("salient", "matching error")
@@ -236,7 +239,7 @@ def sparsity(small: list[rules.Part]) -> list[str]:
         f"On ImageNet photos, {shares[0]:.0%} of a pretrained ResNet-18's interactions are "
         f"salient, and {shares[1]:.0%} of a ResNet-50's. Their matching errors are "
         f"{errors[0]:.0%} and {errors[1]:.0%}. We required each to be under 10%. The claim "
-        f"{rules.verdict(small)} for our small ResNet-8, where {small[0]:.1%} are salient and the "
+        f"{paper_claims.verdict(small)} for our small ResNet-8, where {small[0]:.1%} are salient and the "
         f"error is {small[1]:.1%}."
     )
     return [HOLDS if max(shares + errors) < 0.1 else FAILS, said]
@@ -258,7 +261,7 @@ def photos() -> Table:
         sparse = f"{int((share < 10).sum())} of {len(share)}"
         rows.append([f"`timm/{name}`", share, error, sparse, of_eighth])
     names = ["Salient, %", "Matching error, %", "Sparse photos", "Error of the top 512, %"]
-    return pooling.table("", ["Model", *names], rows, "", ".1f")
+    return seed_pools.table("", ["Model", *names], rows, "", ".1f")
 
 
 def depth() -> Table:
@@ -275,18 +278,18 @@ def depth() -> Table:
     return Table("", ["Backbone", *(f"{epochs} epochs" for epochs in EPOCHS)], rows)
 
 
-def each_learner(parts: list[rules.Part]) -> Table:
+def each_learner(parts: list[paper_claims.Part]) -> Table:
     """Claim 4 under our reading, as an amount and as a share, and over all the readings."""
     rows, ours = [], parts[0].reading
-    for learner, own in rules.by_subject(parts).items():
+    for learner, own in paper_claims.by_subject(parts).items():
         amounts = [1000 * part.values for part in own if part.reading == ours]
         shares = [100 * part.values for part in own if part.reading == ours | {"measure": "share"}]
-        each = [verdict for _, verdict in rules.by_reading(own)]
+        each = [verdict for _, verdict in paper_claims.by_reading(own)]
         agree = f"{each.count(each[0])} of {len(each)}"
         rows.append([learner, *amounts, *shares, each[0], agree])
     names = ["ΔI_forget × 1000", "Low orders' lead", "As a share, %", "Low orders' lead, %"]
     headings = ["Learner", *names, "Verdict", "Readings that agree"]
-    return pooling.table("", headings, rows, "", ".1f")
+    return seed_pools.table("", headings, rows, "", ".1f")
 
 
 def step_accuracy(name: str) -> Table:
@@ -327,10 +330,10 @@ def rebuilt(page: Path, found: dict[str, Table]) -> str:
 def draw() -> None:
     pools = {claim: [*models_of(claim).values()] for claim in (2, 4, 6)}
     sections = {
-        "forgetting": comparing.shares(pools[2]),
+        "forgetting": pool_charts.shares(pools[2]),
         "learners": [
-            *comparing.less_forgetting(pools[4]),
-            *comparing.smaller_share_forgotten(pools[4]),
+            *pool_charts.less_forgetting(pools[4]),
+            *pool_charts.smaller_share_forgotten(pools[4]),
         ],
         "penalty": summaries.strengths_both_ways(pools[6]),
     }

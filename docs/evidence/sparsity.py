@@ -19,9 +19,11 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
 from cilref import extract_interactions  # noqa: E402
+from cilref.experiments import (
+    devices,
+)
 from cilref.interactions import matching_error, salient  # noqa: E402
-from cilref.runs import setup  # noqa: E402
-from cilref.runs.probes import Probes  # noqa: E402
+from cilref.measuring.probes import Probes  # noqa: E402
 from cilref.runs.store import Run  # noqa: E402
 
 RANKS = sorted({min(round(2 ** (i / 4)), 4095) for i in range(49)})
@@ -37,7 +39,7 @@ def of_run(run: Run) -> Tensor:
 def of_pretrained(name: str, photos: list[str]) -> Tensor:
     import timm
 
-    device, found = setup.device(None), []
+    device, found = devices.device(None), []
     model = timm.create_model(name, pretrained=True).to(device).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     for photo in photos:

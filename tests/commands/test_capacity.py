@@ -10,7 +10,7 @@ import torch
 
 from cilref.commands import capacity
 from cilref.commands.capacity import cores
-from cilref.runs import estimates, setup
+from cilref.experiments import devices, estimates
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def machine(monkeypatch):
     def jobs(runs, cores, memory=100, gpus=(), device=None, asked=None):
         found = torch.device(device or ("cuda" if gpus else "cpu"))
         sizes = [SimpleNamespace(total_memory=size * 1e9) for size in gpus]
-        monkeypatch.setattr(setup, "device", lambda name: found)
+        monkeypatch.setattr(devices, "device", lambda name: found)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_properties", sizes.__getitem__)
         monkeypatch.setattr(estimates, "memory", lambda plan, device: 1e9)

@@ -10,13 +10,13 @@ import pytest
 from conftest import ROOT, blocks, results
 
 from cilref.commands import grammar, shell
-from cilref.config import Options
+from cilref.commands.options import Options
 from cilref.tui import jobs
 from cilref.tui.app import CilrefApp
 
 
 def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypatch):
-    monkeypatch.setattr("cilref.runs.estimates.seconds_left", lambda *_: 600)
+    monkeypatch.setattr("cilref.experiments.estimates.seconds_left", lambda *_: 600)
     monkeypatch.setattr("cilref.commands.capacity.cores", lambda: 2)
     words = "--table", 1, "--scale", "paper", "--device", "cpu", "--jobs", 3
     printed = cli("reproduce", *words, "--dry-run")

@@ -14,11 +14,13 @@ from conftest import ROOT, SMALL, results, wait_for
 from rich.console import Console
 
 from cilref.commands import capacity, showing, workers
-from cilref.config import InputError, Options, RunError
+from cilref.commands.options import Options
+from cilref.config import InputError, RunError
 from cilref.data.choosing import open_source
+from cilref.experiments import runner
 from cilref.factors import study
-from cilref.reports.report import Report, Table
-from cilref.runs import experiment, planning
+from cilref.reports.blocks import Report, Table
+from cilref.runs import planning
 from cilref.runs.store import Run, find_runs
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -101,7 +103,7 @@ def test_a_run_that_another_process_holds_is_done_last(npz):
 def taken(monkeypatch):
     """The plans in the order in which they are taken. None is run."""
     order = []
-    monkeypatch.setattr(experiment, "train", lambda plan, *_, **__: order.append(plan.config))
+    monkeypatch.setattr(runner, "train", lambda plan, *_, **__: order.append(plan.config))
     return order
 
 

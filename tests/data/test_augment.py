@@ -12,8 +12,10 @@ from torch.testing import assert_close
 from torchvision import transforms as T
 from torchvision.transforms import functional as TF
 
-from cilref.data import augment
-from cilref.extensions import moco
+from cilref import augment
+from cilref.data import autoaugment
+from cilref.data.tensors import Resident
+from cilref.factors import distortions, moco
 
 GREY = (128, 128, 128)
 
@@ -29,6 +31,10 @@ def through_pillow(change, image):
     return torch.from_numpy(np.array(change(Image.fromarray(image.byte().numpy())))).float()
 
 
+def augmented(images, augmentation):
+    return Resident(images, None).augmented(images, augmentation, flip=True)
+
+
 def affine(image, coefficients, resample=Image.NEAREST):
     return image.transform(image.size, Image.AFFINE, coefficients, resample, fillcolor=GREY)
 
@@ -38,7 +44,7 @@ def test_augmentation_is_a_padded_crop_a_flip_and_a_brightness_factor():
     padded = torch.nn.functional.pad(image, (0, 0, 4, 4, 4, 4)).float()
     crops = [padded[y : y + 32, x : x + 32] for y in range(9) for x in range(9)]
     crops = torch.stack(crops + [crop.flip(1) for crop in crops]).flatten(1)
-    found = augment.batch(image.expand(200, -1, -1, -1), "standard").flatten(1)
+    found = augmented(image.expand(200, -1, -1, -1), "standard").flatten(1)
     match, which = (found / found.norm(dim=1, keepdim=True) @ (crops.T / crops.norm(dim=1))).max(1)
     factors = found.norm(dim=1) / crops[which].norm(dim=1)
     assert match.min() > 0.9999 and len(which.unique()) > 90
@@ -69,7 +75,9 @@ def test_each_operation_of_the_policy_is_pillows_at_every_level(name):
     pairs = zip(images, levels.tolist(), strict=True)
     expected = torch.stack([through_pillow(partial(PILLOW[name], v=v), x) for x, v in pairs])
     each = zip(images.byte().permute(0, 3, 1, 2).split(1), levels.tolist(), strict=True)
-    images = torch.cat([augment.policy_operation(x, name, v) for x, v in each]).permute(0, 2, 3, 1)
+    images = torch.cat([autoaugment.policy_operation(x, name, v) for x, v in each]).permute(
+        0, 2, 3, 1
+    )
     rounds = name in ("AutoContrast", "Brightness", "Color", "Contrast", "Sharpness", "ShearY")
     other_cubic = 10 * (name == "ShearY")  # torch's bicubic kernel is sharper than Pillow's
     wrong = (images - expected).abs() > (1.5 if rounds else 0) + other_cubic
@@ -78,16 +86,16 @@ def test_each_operation_of_the_policy_is_pillows_at_every_level(name):
 
 
 TENSORS = {  # ours, the peer on [3, H, W] in 0..1, and each image's amounts
-    "grey": (augment.grey, lambda x: TF.rgb_to_grayscale(x, 3), [[]] * 3),
-    "mirror": (augment.mirror, TF.hflip, [[]] * 3),
-    "hue": (augment.hue, TF.adjust_hue, [[-0.1], [0.03], [0.45]]),
+    "grey": (distortions.grey, lambda x: TF.rgb_to_grayscale(x, 3), [[]] * 3),
+    "mirror": (distortions.mirror, TF.hflip, [[]] * 3),
+    "hue": (distortions.hue, TF.adjust_hue, [[-0.1], [0.03], [0.45]]),
     "blur": (
-        partial(augment.blur, radius=2),
+        partial(distortions.blur, radius=2),
         lambda x, sigma: TF.gaussian_blur(x, 5, sigma),
         [[0.014], [0.6], [2.0]],
     ),
     "zoom": (
-        augment.zoom,
+        distortions.zoom,
         lambda x, *box: TF.resized_crop(x, *box, [32, 32]),
         [[0, 0, 32, 32], [3, 11, 17, 21], [18, 0, 14, 15]],
     ),
@@ -100,13 +108,15 @@ def test_mocos_other_operations_are_torchvisions(name):
     images[:, 0, 0], images[:, 1, 0, :2] = 90, 200  # a grey pixel, and two channels that tie
     pairs = zip(images.permute(0, 3, 1, 2) / 255, amounts, strict=True)
     expected = 255 * torch.stack([peer(x, *own) for x, own in pairs]).permute(0, 2, 3, 1)
-    augment.change(images, torch.ones(3, dtype=torch.bool), ours, *torch.tensor(amounts).T)
+    distortions.change(images, torch.ones(3, dtype=torch.bool), ours, *torch.tensor(amounts).T)
     assert_close(images, expected, atol=0.05, rtol=0)
 
 
 def test_only_the_chosen_images_change():
     images, factors = torch.ones(4, 2, 2, 3), torch.tensor([2.0, 3, 4, 5])
-    augment.change(images, torch.tensor([False, True, False, True]), augment.brightness, factors)
+    distortions.change(
+        images, torch.tensor([False, True, False, True]), augment.brightness, factors
+    )
     assert images.mean(dim=(1, 2, 3)).tolist() == [1, 3, 1, 5]
 
 
@@ -136,7 +146,7 @@ def test_a_view_draws_for_each_image_as_its_streamed_form_does(view):
 
     image = pictures(1, 16)[0] / 2 + torch.linspace(0, 1, 16)[:, None] * torch.tensor([120, 60, 0])
     theirs = torch.stack([through_pillow(view, image) for _ in range(400)])
-    ours = augment.batch(image.byte().expand(2000, -1, -1, -1), [view])
+    ours = augmented(image.byte().expand(2000, -1, -1, -1), [view])
     assert alike(summary(ours), summary(theirs))
 
 
@@ -147,8 +157,8 @@ def test_each_image_draws_its_own_pair_of_the_policy(monkeypatch):
     def numbered(x, name, level):
         return 200 * x + 10 * names.index(name) + 10 + abs(level)
 
-    monkeypatch.setattr(augment, "policy_operation", numbered)
-    found = augment.auto_augment(torch.zeros(50_000, 1, 1, 1)).flatten().long()
+    monkeypatch.setattr(autoaugment, "policy_operation", numbered)
+    found = autoaugment.auto_augment(torch.zeros(50_000, 1, 1, 1)).flatten().long()
     expected = torch.zeros(200**2)
     for pair in T.AutoAugment(T.AutoAugmentPolicy.CIFAR10).policies:
         (a, p), (b, q) = ((10 * names.index(n) + 10 + (v or 0), p) for n, p, v in pair)
@@ -161,7 +171,7 @@ def test_each_image_draws_its_own_pair_of_the_policy(monkeypatch):
 @pytest.mark.parametrize("augmentation", ["two views", moco.views(16)], ids=["tagfex", "moco"])
 def test_a_gpu_augments_in_place_of_the_host(augmentation, simulated_cuda):
     images = pictures(400, 16).byte().to("cuda", non_blocking=True)
-    found = augment.batch(images, augmentation)
+    found = augmented(images, augmentation)
     assert found.is_cuda and found.shape == (800, 16, 16, 3)
     assert not simulated_cuda.waits or augmentation == "two views"  # a few of torchvision's wait
     assert found.is_contiguous() and found.min() >= 0 and found.max() <= 255.001

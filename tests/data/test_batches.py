@@ -12,7 +12,7 @@ from PIL import Image
 from cilref.config import Config
 from cilref.data.arrays import Arrays
 from cilref.data.tensors import in_memory
-from cilref.extensions import moco
+from cilref.factors import moco
 from cilref.training import Batches, Step
 
 KINDS = ["standard", "two views", "moco"]

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cilref.config import InputError, Options
+from cilref.commands.options import Options
+from cilref.config import InputError
 from cilref.data.choosing import listed_classes, open_source
 
 NAMES = ["bee", "c#", "dog", "hot dog", "n01440764", "train", "wolf", "wolf, grey"]

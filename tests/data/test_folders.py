@@ -13,7 +13,8 @@ from conftest import SMALL, pictures, snapshot, write_folders
 from loading import load
 from PIL import Image
 
-from cilref.config import InputError, Options
+from cilref.commands.options import Options
+from cilref.config import InputError
 from cilref.data import images
 from cilref.data.choosing import open_source
 from cilref.data.sources import cache

@@ -7,7 +7,7 @@ import torch
 from conftest import SMALL, results, write_folders
 from loading import load
 
-from cilref.data.tensors import sample_by_class
+from cilref.samples import sample_by_class
 
 LIMITS = {"per_class": 3, "test_per_class": 2}
 

@@ -16,7 +16,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from cilref.config import InputError
 from cilref.data import tensors
-from cilref.extensions import moco
+from cilref.factors import moco
 
 BATCHES = torch.arange(20).split(3)
 STANDARD = [T.RandomResizedCrop(72), T.RandomHorizontalFlip()]

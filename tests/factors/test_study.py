@@ -89,7 +89,7 @@ def test_a_small_study_on_numbered_folders(cli, no_plots):
 
 def test_the_papers_design_has_78_runs_for_a_data_set(cli, monkeypatch):
     pytest.importorskip("statsmodels")
-    monkeypatch.setattr("cilref.runs.estimates.seconds_left", lambda *_: 60)
+    monkeypatch.setattr("cilref.experiments.estimates.seconds_left", lambda *_: 60)
     Path("byol.pth").touch()
     printed = cli(
         "factors", "--scale", "paper", "--data", "shapes", "--byol", "byol.pth", "--dry-run"

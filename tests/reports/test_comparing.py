@@ -15,9 +15,9 @@ from torch import nn
 import cilref
 from cilref.config import InputError
 from cilref.forgetting import forgotten_and_preserved
-from cilref.reports.comparing import comparison
-from cilref.reports.views import outcome, run_report
-from cilref.runs.probes import Probes
+from cilref.measuring.probes import Probes
+from cilref.reports.one_run import outcome, run_report
+from cilref.reports.pool_charts import comparison
 from cilref.runs.store import Run
 
 T_OF_TWO_SEEDS = 12.706

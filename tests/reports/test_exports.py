@@ -10,7 +10,7 @@ import pytest
 from rich.console import Console
 
 from cilref.reports import latex
-from cilref.reports.report import Chart, Report, Table
+from cilref.reports.blocks import Chart, Report, Table
 from cilref.reports.terminal import draw_report
 
 TEXT = r"[a]_b & 5% $x^2$ \input{/x} #~<|>"

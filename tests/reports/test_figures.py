@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cilref.reports.report import Chart, Report, Table
+from cilref.reports.blocks import Chart, Report, Table
 
 figures = pytest.importorskip("cilref.reports.figures", exc_type=ImportError)
 

@@ -3,7 +3,7 @@
 import pytest
 from rich.console import Console
 
-from cilref.reports.report import Chart
+from cilref.reports.blocks import Chart
 from cilref.reports.terminal import Bars
 
 

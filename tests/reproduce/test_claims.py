@@ -11,10 +11,11 @@ import pytest
 import torch
 from conftest import SMALL, blocks, results
 
-from cilref.config import PENALTIES, Config, Options, Probing
-from cilref.reports.pooling import FAILS, HOLDS, OPEN, Pool
-from cilref.reproduce import rules
-from cilref.reproduce.rules import Part
+from cilref.commands.options import Options
+from cilref.config import PENALTIES, Config, Probing
+from cilref.reports.seed_pools import FAILS, HOLDS, OPEN, Pool
+from cilref.reproduce import paper_claims
+from cilref.reproduce.paper_claims import Part
 from cilref.reproduce.targets import BASELINE, Model, Request
 from cilref.runs.results import RULINGS, Reading, Results
 
@@ -112,11 +113,11 @@ def parts_of(claim, models):
     column = {
         model: planted(model, **values) for model, values in ({BASELINE: {}} | models).items()
     }
-    return rules.CLAIMS[claim].parts(column)
+    return paper_claims.CLAIMS[claim].parts(column)
 
 
 def decide(claim, models):
-    return rules.verdict(parts_of(claim, models))
+    return paper_claims.verdict(parts_of(claim, models))
 
 
 @pytest.mark.parametrize("claim", PLANTED)
@@ -156,17 +157,20 @@ SIX, TWO = {"forget": 0 * ORDER + 6.0}, {"forget": 0 * ORDER + 2.0}
 )
 def test_readings_that_disagree_name_the_ruling_that_decides(claim, models, ruling):
     parts = parts_of(claim, models)
-    assert (rules.verdict(parts), rules.deciding(parts)) == (rules.DEPENDS, [ruling])
+    assert (paper_claims.verdict(parts), paper_claims.deciding(parts)) == (
+        paper_claims.DEPENDS,
+        [ruling],
+    )
 
 
 def test_a_reading_with_nothing_to_measure_is_left_out_but_a_failed_run_is_not():
     nothing = {"otherwise": ("salient", dict.fromkeys(("forget", "preserve", "learned"), high(0)))}
     models = {BASELINE: nothing, MEMO: PLANTED[5][0][MEMO] | nothing}
     parts = parts_of(5, models)
-    assert (rules.verdict(parts), len(rules.by_reading(parts))) == (HOLDS, 12)
+    assert (paper_claims.verdict(parts), len(paper_claims.by_reading(parts))) == (HOLDS, 12)
     column = {model: planted(model, **values) for model, values in models.items()}
     column[MEMO].results[1] = None
-    assert rules.verdict(rules.CLAIMS[5].parts(column)) == OPEN
+    assert paper_claims.verdict(paper_claims.CLAIMS[5].parts(column)) == OPEN
 
 
 def test_an_effect_under_the_rounding_floor_decides_nothing():
@@ -177,19 +181,19 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
 
 def test_a_finding_gives_our_number_and_then_the_other_readings():
     parts = parts_of(2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}})
-    assert rules.CLAIMS[2].finding(parts) == (
+    assert paper_claims.CLAIMS[2].finding(parts) == (
         "Summing each order's mean per subset, "
         "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. This "
         "verdict stands in 8 of the 12 ways to read the paper, and the claim holds in 4. It "
         "depends most on which images the normaliser is taken over."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
-    assert rules.CLAIMS[4].finding(parts) == (
+    assert paper_claims.CLAIMS[4].finding(parts) == (
         "1 of the 2 learners forget less than finetuning, most at low orders: LwF. MEMO forgets "
         "more. The other readings that we ran agree."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(0.8)}})
-    assert "LwF. This is not so for MEMO. " in rules.CLAIMS[4].finding(parts)
+    assert "LwF. This is not so for MEMO. " in paper_claims.CLAIMS[4].finding(parts)
 
 
 @pytest.mark.parametrize("claim", [6, 7])
@@ -199,7 +203,7 @@ def test_a_verdict_on_the_penalty_says_whether_it_took_hold(claim):
         column = {model: planted(model, **v) for model, v in ({BASELINE: {}} | models).items()}
         for model, pool in column.items():
             pool.name = f"model {model.penalty}"
-        return rules.CLAIMS[claim].finding(rules.CLAIMS[claim].parts(column))
+        return paper_claims.CLAIMS[claim].finding(paper_claims.CLAIMS[claim].parts(column))
 
     assert "The penalties took hold: on test images Eq. 9 reaches at least 0.97" in finding(0.975)
     assert re.search(r"not take hold in model \(0.0, 0.3\): .* only 0.76 of", finding(0.765))

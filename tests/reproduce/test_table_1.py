@@ -10,14 +10,16 @@ from conftest import ROOT
 from rich.console import Console
 
 from cilref.commands import grammar
-from cilref.config import PENALTIES, Options
+from cilref.commands.options import Options
+from cilref.config import PENALTIES
 from cilref.data.choosing import open_source
 from cilref.reports import latex
 from cilref.reports.terminal import draw_report
 from cilref.reproduce import summaries, targets
 from cilref.runs import planning
 from cilref.runs.results import Results
-from cilref.runs.store import Saved, find_runs
+from cilref.runs.settings import Saved
+from cilref.runs.store import find_runs
 
 SPLITS = ["b0-5", "b0-10", "b0-20", "b50-5", "b50-10"]
 KINDS = {None: 0, PENALTIES["low"]: 1, PENALTIES["high"]: 2}

@@ -8,8 +8,8 @@ import pytest
 from conftest import SMALL, blocks, pictures, results
 from PIL import Image
 
+from cilref.backbones.audiovisual import _AveData
 from cilref.data.arrays import AVE_FILES
-from cilref.extensions.ave import _AveData
 from cilref.runs.store import find_runs
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -135,8 +135,6 @@ def test_figure_6_on_generated_features(cli):
     )
     assert run("icarl")["last_accuracy"] > max(0.8, run("finetune")["last_accuracy"])
     assert "time slices" in cli("explain", next(Path("runs").glob("*_icarl_*")))
-    variables = (
-        _AveData([], None, None, np.zeros((25, 16)), None, None, "").variables(range(12)).log2()
-    )
+    variables = _AveData(None, None, np.zeros((25, 16)), None, None).variables(range(12)).log2()
     assert variables[0].tolist() == [8] * 4 + [9] * 4 + [10] * 4 + [11] * 4
     assert variables[1:, 5].tolist() == [time for time in range(8) for _ in range(3)]

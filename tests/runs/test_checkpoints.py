@@ -8,7 +8,7 @@ import torch
 from conftest import ROOT, needs, results
 from torch.testing import assert_close
 
-from cilref.config import LEARNERS
+from cilref.commands.options import LEARNERS
 from cilref.runs import checkpoints
 from cilref.runs.store import Run
 

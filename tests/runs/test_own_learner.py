@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from cilref.config import InputError, Options, digest
+from cilref.commands.options import Options
+from cilref.config import InputError, digest
 from cilref.data.choosing import open_source
 from cilref.runs import naming, own_learner, planning
-from cilref.runs.store import Run, Saved
+from cilref.runs.settings import Saved
+from cilref.runs.store import Run
 
 CODE = '''from cilref.learners import Finetune
 class Mine(Finetune):

@@ -15,8 +15,8 @@ from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for
 from torch.testing import assert_close
 
 import cilref
-from cilref.config import LEARNERS
-from cilref.data import files
+from cilref.commands.options import LEARNERS
+from cilref.data import storage
 from cilref.runs import checkpoints
 from cilref.runs.store import Run
 
@@ -62,7 +62,7 @@ def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
         real(source, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(files.os, "replace", replace)
+        patch.setattr(storage.os, "replace", replace)
         assert "No space left" in train("run", code=1)
     assert [f.name for f in Path("run").glob("step-*")] == ["step-1.pt"]
     train("run")
@@ -179,7 +179,7 @@ def test_a_finished_run_stands_until_it_has_been_measured_again(end, train, cli,
     before = results("run"), stored("run")
     error, code = (OSError("No space left"), 1) if end == "failed" else (KeyboardInterrupt, 130)
     with monkeypatch.context() as patch:
-        patch.setattr("cilref.runs.probes.write_array", raising(error))
+        patch.setattr("cilref.measuring.probes.write_array", raising(error))
         patch.setattr("cilref.commands.showing.can_plot", lambda: False)
         if end == "killed":  # it has no time to log anything
             patch.setattr(Run, "log_failure", lambda *_: None)

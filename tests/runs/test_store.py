@@ -14,8 +14,10 @@ from conftest import ROOT, SMALL, needs, results, snapshot
 from torch.testing import assert_close
 
 import cilref
-from cilref.config import LEARNERS, Config, InputError
-from cilref.runs import checkpoints, setup
+from cilref.commands.options import LEARNERS
+from cilref.config import Config, InputError
+from cilref.experiments import building
+from cilref.runs import checkpoints
 from cilref.runs.store import Run
 
 
@@ -92,7 +94,9 @@ def test_an_ignored_setting_makes_no_second_run(cli, npz):
 def test_the_memory_counts_for_just_the_learners_that_keep_one():
     for name in LEARNERS.keys() - {"bsil", "dslda", "fetril"}:  # theirs is always 0
         config = Config("", (), (), name, "", 2, memory=5)
-        assert bool(config.in_effect().memory) == setup._learner_class(name, None).keeps_exemplars
+        assert (
+            bool(config.in_effect().memory) == building._learner_class(name, None).keeps_exemplars
+        )
 
 
 @pytest.mark.parametrize(

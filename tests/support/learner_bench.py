@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 from conftest import needs
 
-from cilref.config import Options
+from cilref.commands.options import Options
 from cilref.data.choosing import open_source
-from cilref.data.tensors import sample_by_class
+from cilref.experiments import building
 from cilref.networks import frozen_copy
-from cilref.runs import planning, setup
+from cilref.runs import planning
+from cilref.samples import sample_by_class
 from cilref.training import Step, remember
 
 CPU = torch.device("cpu")
@@ -22,8 +23,8 @@ class Bench:
         needs(name)
         options = Options(str(npz), learner=name, split="5+2+1", size=16, epochs=1, **options)
         self.plan = planning.plan(options, open_source(options), Path())
-        self.data = setup.data(self.plan, CPU)
-        self.learner, self.step = setup.learner(self.plan, self.data), None
+        self.data = building.data(self.plan, CPU)
+        self.learner, self.step = building.learner(self.plan, self.data), None
         self.grow(5)
         self.learn()
         self.grow(2)

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import torch
 
-from cilref.config import Options
+from cilref.commands.options import Options
 from cilref.data.choosing import open_source
-from cilref.runs import planning, setup
+from cilref.experiments import building
+from cilref.runs import planning
 
 
 def load(path, size=16, **options):
     options = Options(str(path), size=size, **options)
-    return setup.data(planning.plan(options, open_source(options), Path()), torch.device("cpu"))
+    return building.data(planning.plan(options, open_source(options), Path()), torch.device("cpu"))

@@ -12,7 +12,7 @@ import pytest
 from conftest import SMALL
 
 from cilref.cli import main
-from cilref.config import Options
+from cilref.commands.options import Options
 from cilref.tui import jobs
 from cilref.tui.app import CilrefApp
 

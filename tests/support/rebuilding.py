@@ -6,7 +6,8 @@ import torch
 
 import cilref
 from cilref.data.choosing import open_source
-from cilref.runs import checkpoints, planning, setup
+from cilref.experiments import building
+from cilref.runs import checkpoints, planning
 from cilref.runs.store import Run
 
 
@@ -15,8 +16,8 @@ def networks(folder):
     run = Run(Path(folder))
     options = run.saved().options
     plan = planning.plan(options, open_source(options), Path())
-    data = setup.data(plan, torch.device("cpu"))
-    learner = setup.learner(plan, data)
+    data = building.data(plan, torch.device("cpu"))
+    learner = building.learner(plan, data)
     for size, state in zip(plan.config.steps, checkpoints.read(run), strict=True):
         learner.grow(size)
         learner.load_state_dict(state)

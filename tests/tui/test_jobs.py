@@ -9,7 +9,7 @@ from conftest import results
 from piloting import every_size, in_a_loop, ui
 from textual.widgets import Input, Select
 
-from cilref.config import LEARNERS
+from cilref.commands.options import LEARNERS
 from cilref.runs.store import Run
 from cilref.tui import jobs
 

@@ -1,0 +1,1 @@
+"""Networks other than the paper's ResNets: pretrained ones, and the audio-visual one."""

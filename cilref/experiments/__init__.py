@@ -1,0 +1,1 @@
+"""Carrying out a planned run: its device, data and learner, its cost, and its training."""

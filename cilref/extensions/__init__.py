@@ -1,1 +1,0 @@
-"""Learners beyond the paper's nine on images: AVE's, and the second study's with their weights."""

@@ -1,0 +1,1 @@
+"""Scoring each step's network, measuring its interactions, and saving both into a run."""

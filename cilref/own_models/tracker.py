@@ -1,0 +1,407 @@
+"""`Tracker`: measure a model from inside its own training loop, into an ordinary run folder.
+
+The folder keeps probes and their outputs, and neither weights nor test data. A step counts once
+results.json has it.
+"""
+
+import operator
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cilref.commands.options import Options
+from cilref.config import ANALYSED, MAX_VARIABLES, Config, InputError, Probing
+from cilref.data.storage import digests
+from cilref.enumeration.calling import baseline_like, cpu_by_default, measurable
+from cilref.interactions import GRID, patch_cells, patch_variables
+from cilref.measuring import readings
+from cilref.measuring.measurers import Foreign
+from cilref.measuring.probes import Probes
+from cilref.measuring.recorder import Recorder, finish
+from cilref.own_models import progress_bar
+from cilref.own_models.loaders import LoaderImages, Scored, TrackedStep, labels_of, own_randomness
+from cilref.runs import upgrade
+from cilref.runs.progress import Listener, Progress
+from cilref.runs.results import Results
+from cilref.runs.settings import Saved, differences
+from cilref.runs.store import Run
+from cilref.splits import draw_patches, step_classes
+
+_OPEN: "weakref.WeakValueDictionary[Path, Tracker]" = weakref.WeakValueDictionary()
+
+
+class Tracker:
+    """Call `add` after each step of your own training. docs/library.md has examples.
+
+    probes: the images measured for each step. name, seed: what lists and legends call the run; the
+    name defaults to the folder's. classes: classes[label] is that class's name. baseline: what a
+    masked patch takes, by default the mean of the first step's inputs. patches: cells of the 8×8
+    grid or groups of cells, by default `variables` cells. probe_seed: draws those, and the probes.
+    max_order: measure only the orders up to this one, which takes far fewer passes.
+
+    The run counts as finished once the loop says so, by `close` or at the end of a `with` block.
+    """
+
+    def __init__(
+        self,
+        out: str | Path,
+        probes: int = 20,
+        *,
+        name: str | None = None,
+        seed: int = 1,
+        classes: Sequence[str] | Mapping[int, str] | None = None,
+        baseline: Tensor | float | None = None,
+        patches: Sequence[int | Sequence[int]] | None = None,
+        variables: int = 12,
+        probe_seed: int = 0,
+        max_order: int | None = None,
+    ) -> None:
+        probes, seed, probe_seed = map(operator.index, (probes, seed, probe_seed))
+        max_order = None if max_order is None else operator.index(max_order)
+        Options(  # it checks the limits
+            probes=probes,
+            seed=seed,
+            variables=variables,
+            probe_seed=probe_seed,
+            max_order=max_order,
+        )
+        if isinstance(classes, int | str):
+            raise InputError(f"classes holds a name for each label, and cannot be {classes!r}")
+        cells = draw_patches(variables, probe_seed) if patches is None else _checked(patches)
+        self._probing = Probing(probes, cells, probe_seed, max_order=max_order)
+        self._config = Config("tracked", (), (), ANALYSED, "external", 0, seed=seed, name=name)
+        self._classes = classes.tolist() if isinstance(classes, Tensor) else classes
+        self._baseline, self._masking = None, "mean"  # the second begins the run's fingerprint
+        if baseline is not None:
+            self._baseline = torch.as_tensor(baseline).detach().to("cpu", torch.float64, copy=True)
+            self._masking = digests({"": self._baseline})[""]
+        self._step = 0  # the latest that this tracker has taken
+        self._data: dict[int, Any] = {}  # by step: where its test images are
+        self._warned: set[str] = set()
+        self._handled: BaseException | None = None  # what the loop was handling at the latest step
+
+        self._run = run = Run(Path(out).expanduser().resolve())
+        self._check_folder()
+        if earlier := _OPEN.get(run.folder):  # as when a notebook's cell is run again
+            earlier._let_go()
+        self._status = _Status(run)
+        self._end, _OPEN[run.folder] = weakref.finalize(self, self._status.end), self
+        if not (steps := self._recorded()):
+            run.save(self._without_steps())
+        run.log("start")
+        self._status.doing("training", len(steps) + 1)
+
+    def add(self, model: Callable[..., Any], data: Any) -> Results:
+        """Score and measure the model of the step that has just ended. -> the results so far.
+
+        model: a module, or any callable from a batch of inputs to logits. data: the step's test
+        data, as a DataLoader, a Dataset or a pair of tensors. A label is a column of the logits,
+        and the labels not seen before are the step's classes.
+        """
+        if not self._end.alive:
+            raise InputError(f"this tracker is closed: make a new one on {self._run.folder}")
+        try:
+            self._status.doing("scoring", self._step + 1)
+            with own_randomness(), cpu_by_default():
+                self._add(model, data)
+        except BaseException as error:
+            self._status.report(error)
+            raise
+        self._status.added(self._step)
+        self._handled = sys.exception()
+        results = self._run.scored()
+        for note in set(results.notes) - self._warned:
+            warnings.warn(note, stacklevel=2)
+        self._warned |= set(results.notes)
+        return results
+
+    def close(self) -> None:
+        """Say that the loop has finished, and let go of the folder and of the test data."""
+        error = sys.exception()  # there is one if a crash has led to an `except` or a `finally`
+        self.__exit__(None, None if error is self._handled else error, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if self._end.alive:
+                self._status.conclude(error)
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._data = {}
+        self._end()
+
+    def _add(self, model: Callable[..., Any], data: Any) -> None:
+        recorded = self._recorded()
+        with measurable(model) as f:
+            newest = Scored.of(data, f)
+            steps = self._steps_until(newest, recorded)
+            passes = self._passes(f, newest, steps)
+            device = str(f.placed(newest.mean).device)
+            _check_single_image(f, newest.mean)
+        t = len(steps)
+        network = Foreign(model, labels_of(steps))
+        store = Probes.of(self._run, self._probing)
+        images = LoaderImages(steps, passes, self._baseline_for(newest, t), store)
+
+        is_recorded = t <= len(recorded) and recorded[t - 1].fingerprint == steps[-1].fingerprint
+        is_repeat = is_recorded and self._recorder(steps, images, 0).holds(t, network)
+        if not is_repeat:
+            self._make_room(steps, images)
+
+        self._run.log("start", device=device)
+        with progress_bar.showing(network, images.baseline, self._probing, t) as listen:
+            recorder = self._recorder(steps, images, t - 1, listen)
+            recorder.add_step(network)
+        if not is_repeat:
+            self._run.save(self._saved(steps, images))
+            self._run.publish(recorder.results())
+        self._step = t
+        self._data = {k: each.data for k, each in enumerate(passes, 1)}
+
+    def _recorder(
+        self,
+        steps: list[TrackedStep],
+        images: LoaderImages,
+        done: int,
+        listen: Listener | None = None,
+    ) -> Recorder:
+        saved = self._saved(steps, images)
+        recorder = Recorder(self._run, saved, images, Progress(self._run, 0, 1, listen))
+        recorder.go_on_after(done)
+        return recorder
+
+    def _make_room(self, steps: list[TrackedStep], images: LoaderImages) -> None:
+        """Take the folder back to before the last of these steps, keeping a copy of its run."""
+        run = self._run
+        kept = steps[:-1]
+        replaces_a_step = run.steps_done() > len(kept)
+        aside = run.go_back_to(len(kept))
+        if aside and self._status.is_finished():
+            Run(aside).log("finished")
+        if not kept:
+            run.remove("results.json", "probes-*/**/*")
+            run.save(self._without_steps())
+        elif replaces_a_step:
+            run.publish(self._recorder(kept, images, len(kept)).results())
+            run.save(self._saved(kept, images))
+        if replaces_a_step:
+            warnings.warn(
+                f"{run.folder} holds another network or other data for step {len(steps)}, so that "
+                f"run is now in {aside}",
+                stacklevel=4,
+            )
+
+    def _check_folder(self) -> None:
+        """Earlier networks are gone, so they cannot be measured in another way."""
+        run, name = self._run, self._config.name
+        if not run.has_begun():
+            run.check(self._config, "")
+        elif not (saved := run.saved()).config.tracked:
+            raise InputError(f"{run.folder} holds a run that is no tracker's: use another folder")
+        elif run.results():
+            name = name or saved.config.name
+            stored = {"name": saved.config.name, "seed": saved.config.seed}
+            other = differences(stored, {"name": name, "seed": self._config.seed})
+            asked = replace(saved.probing, classes_drawn_from=None)  # that follows from the steps
+            other = other or differences(vars(asked), vars(self._probing))
+            if other or saved.fingerprint.split()[0] != self._masking:
+                raise InputError(
+                    f"{run.folder} holds a run with other settings ({other or 'the baseline'}): "
+                    "use another folder"
+                )
+        self._config = replace(self._config, name=name or run.folder.name)
+
+    def _recorded(self) -> list[TrackedStep]:
+        if not (results := self._run.has_begun() and self._run.results()):
+            return []
+        labels, names = results.config.labels or (), results.classes
+        parts = [slice(new.start, new.stop) for new in step_classes(results.steps)]
+        fingerprints = self._run.saved().fingerprint.split()[1:]
+        pairs = zip(parts, fingerprints, strict=False)
+        return [TrackedStep(labels[part], names[part], each) for part, each in pairs]
+
+    def _without_steps(self) -> Saved:
+        return Saved(replace(self._config, labels=()), self._probing, Options(), self._masking)
+
+    def _saved(self, steps: list[TrackedStep], images: LoaderImages) -> Saved:
+        """The folder's run with these steps. It goes on drawing its probes as it began."""
+        config = replace(
+            self._config,
+            classes=tuple(name for step in steps for name in step.names),
+            steps=tuple(len(step.labels) for step in steps),
+            labels=tuple(labels_of(steps)),
+        )
+        probing = self._probing
+        if not upgrade.took_first_classes(self._run.saved()):
+            probing = probing.for_steps(config.steps)
+        fingerprint = " ".join([self._masking, *(step.fingerprint for step in steps)])
+        return Saved(config, probing, Options(), fingerprint, images.digest_until(len(steps)))
+
+    def _steps_until(self, newest: Scored, recorded: list[TrackedStep]) -> list[TrackedStep]:
+        """The steps up to the one that this data is of."""
+        labels = set(newest.labels.tolist())
+        earlier = recorded[: self._step or _steps_before(labels, recorded)]
+        new = sorted(labels.difference(labels_of(earlier)))
+        if not new:
+            raise InputError(
+                f"the data of step {self._step + 1} has no new class. Call add once a step, with "
+                "no data of later classes, and with labels that do not start again at each step"
+            )
+        names = [self._class_name(label) for label in new]
+        steps = [*earlier, TrackedStep(new, names, newest.fingerprint(new))]
+        if len(steps[0].labels) < 2:
+            raise InputError("the first step needs two classes: with one, log-odds are infinite")
+        if (highest := max(labels_of(steps))) >= (outputs := newest.logits.shape[1]):
+            raise InputError(
+                f"a label is a column of the logits: there are {outputs}, and a label {highest}"
+            )
+        return steps
+
+    def _passes(
+        self, f: Callable[..., Any], newest: Scored, steps: list[TrackedStep]
+    ) -> list[Scored]:
+        """For each step, a pass over data that holds it. The newest data is best: if it holds the
+        older classes too, the older data need be neither read nor kept."""
+        passes, older = [], newest
+        for k, step in enumerate(steps, 1):
+            found = newest
+            if newest.fingerprint(step.labels) != step.fingerprint and k in self._data:
+                if older.data is not self._data[k]:
+                    older = Scored.of(self._data[k], f)
+                found = older
+            if found.fingerprint(step.labels) == step.fingerprint:
+                passes.append(found)
+            elif k in self._data or found.rows(step.labels).any():
+                raise InputError(
+                    f"the test data of step {k} has changed since {self._run.folder} recorded it: "
+                    "keep each step's data as it was, or use another folder"
+                )
+            else:
+                raise InputError(
+                    f"accuracy needs the test data of step {k}, which {self._run.folder} recorded "
+                    "before this tracker began. Give data that holds the older classes too, such "
+                    "as ConcatDataset(test_sets[: t + 1]), or use another folder for a new run"
+                )
+        return passes
+
+    def _baseline_for(self, newest: Scored, t: int) -> Tensor:
+        """It is fixed at the first step."""
+        if t > 1 and self._probing.probes:
+            return baseline_like(Probes.of(self._run, self._probing).baseline(), newest.mean)
+        return newest.mean if self._baseline is None else baseline_like(self._baseline, newest.mean)
+
+    def _class_name(self, label: int) -> str:
+        try:
+            return str(label if self._classes is None else self._classes[label])
+        except LookupError:
+            raise InputError(f"classes has no name for label {label}") from None
+
+
+def _steps_before(labels: set[int], recorded: list[TrackedStep]) -> int:
+    """How many of the folder's steps come before a loop whose first data has these labels."""
+    met = [k for k, step in enumerate(recorded) if labels.intersection(step.labels)]
+    if not all(labels.issuperset(recorded[k].labels) for k in met):
+        return 0  # the loop divides the classes in another way, so it is a new run
+    if labels.difference(labels_of(recorded)):
+        return len(recorded)
+    return met[-1]
+
+
+def _check_single_image(f: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    try:
+        f(x[None].clone())
+    except ValueError as error:  # as from a BatchNorm1d without running statistics
+        raise InputError(
+            f"the model fails on a batch of one image, on which interactions are defined: {error}. "
+            "If a BatchNorm causes this, train it with running statistics"
+        ) from error
+
+
+class _Status:
+    """Of a run whose loop is someone else's. It is finished only if the loop says so.
+
+    It holds the run's lock until `end`, so the run is "running" between steps too.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._process = os.getpid()
+        self._held = ExitStack()
+        self._held.enter_context(run.writing(patience=2))
+        self._old_error = _uncaught()
+        self._step = 0  # the latest for which `add` has returned
+        self._reported = False  # does the latest event already say how it ended?
+        run.tidy()
+
+    def is_finished(self) -> bool:
+        """Did an earlier loop finish, with the steps that the folder holds now?"""
+        results = self._run.earlier_results()
+        return results is not None and results.finished
+
+    def doing(self, what: str, step: int) -> None:
+        """How many steps there will be is not known, so neither is the time left."""
+        self._reported = False
+        self._run.log("progress", step=step, doing=what, done=None, left=None)
+
+    def added(self, step: int) -> None:
+        self._step = step
+        self._old_error = _uncaught()
+        self.doing("training", step + 1)
+
+    def conclude(self, error: BaseException | None) -> None:
+        """The loop says that it is over, with this error or with none."""
+        if self._reported or os.getpid() != self._process:
+            return
+        took_every_step = 0 < self._step == self._run.steps_done()
+        if error is None and took_every_step and not self.is_finished():
+            finish(self._run, self._run.scored())
+        self.report(error)
+
+    def report(self, error: BaseException | None) -> None:
+        """Log how the loop, or one call of `add`, has ended."""
+        self._reported = True
+        with suppress(OSError, InputError):  # the folder may be gone, or its disk full
+            if self.is_finished():
+                self._run.log("finished")
+            else:
+                self._run.log_failure(error or KeyboardInterrupt())
+
+    def end(self) -> None:
+        """Let go of the folder. A loop that has said nothing is stopped, with whole results."""
+        if os.getpid() != self._process:  # a DataLoader's forked worker has a copy
+            return
+        with self._held:
+            if self._reported:
+                return
+            with suppress(OSError, InputError):
+                if self._step and not self.is_finished():
+                    self._run.publish(readings.completed(self._run, self._run.scored()))
+            self.report(None if _uncaught() is self._old_error else _uncaught())
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that is ending the program, or that last ended a notebook's cell."""
+    return getattr(sys, "last_value", None)
+
+
+def _checked(patches: Sequence[int | Sequence[int]]) -> tuple[Any, ...]:
+    try:
+        patch_variables(patches, GRID, GRID)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if not 1 <= len(patches) <= MAX_VARIABLES:
+        raise InputError(f"{len(patches)} patches: n is 1 to {MAX_VARIABLES}")
+    return tuple(cells[0] if len(cells) == 1 else (*cells,) for cells in map(patch_cells, patches))

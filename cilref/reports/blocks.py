@@ -1,0 +1,210 @@
+"""A report is plain data: tables, charts and notes. Every kind of output shows it."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from statistics import stdev
+from typing import Any
+
+from cilref.config import Config, Probing, digest
+from cilref.data.storage import slug, write_csv, write_json
+from cilref.runs.results import Results, Values
+
+# A model that learns less seems to forget less, so FM never stands alone.
+ACCURACIES: dict[str, Callable[[Results], float | None]] = {
+    "just learned": lambda results: results.just_learned,
+    "last": lambda results: results.last_accuracy,
+    "average": lambda results: results.average_accuracy,
+    "FM": lambda results: results.fm,
+    "FM within step": lambda results: results.fm_within_step,
+}
+SEED_CONTROL = (
+    "◆ shows what an independently trained network shares: it is Eq. 4 between two networks of "
+    "the same step that differ only in seed. It is a reference level, so do not subtract it."
+)
+UNRELIABLE = "unreliable: rounding error is over 10%"
+_CSV_COLUMNS = "data scale block row column value ci95 sd seed topic unit note settings".split()
+# Control characters, marks that reverse the text, and the bytes of a name that was not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_Entry = tuple[Any, ...]  # for the CSV: row, column, value, error, each seed's value, and a note
+
+
+def printable(value: Any) -> Any:
+    """Text, or lists and dicts that hold text, with ESC and the like spelled out, as `\\x1b`."""
+    if isinstance(value, str):
+        return _UNPRINTABLE.sub(lambda sign: ascii(sign[0])[1:-1].replace("udc", "x"), value)
+    if isinstance(value, dict):
+        return {printable(key): printable(item) for key, item in value.items()}
+    return [printable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class _Printable:
+    """Names come from users' files, so all text is made safe once, before any output sees it."""
+
+    def __post_init__(self) -> None:
+        vars(self).update(printable(vars(self)))
+
+
+@dataclass
+class Table(_Printable):
+    title: str
+    columns: list[str]
+    rows: list[list[Any]]
+    topic: str = ""  # its kind, such as "fm", by which the terminal UI finds its explanation
+    style: str = ".2f"  # the format of its numbers
+    errors: list[Values] = field(default_factory=list)  # like `rows`: half of each 95% interval
+    samples: list[list[Values | None]] = field(default_factory=list)  # like `rows`: of each seed
+    shows_sd: bool = False  # in place of the interval
+    starred: list[list[int]] = field(default_factory=list)  # [row, column] of significant values
+
+    def is_text(self, column: int) -> bool:
+        return any(isinstance(row[column], str) for row in self.rows)
+
+    def texts(self) -> list[list[str]]:
+        """The rows as they are shown, each number with its spread."""
+
+        def text(i: int, j: int) -> str:
+            value, error, samples, star = self._cell(i, j)
+            spread = _sd(samples) if self.shows_sd else error
+            shown = cell_text(value, self.style) + star
+            return shown if spread is None else f"{shown} ±{cell_text(spread, self.style)}"
+
+        return [[text(i, j) for j in range(len(row))] for i, row in enumerate(self.rows)]
+
+    def entries(self) -> Iterator[_Entry]:
+        """A row is named by its leading columns that hold text in every row, or by its first."""
+        words = [all(isinstance(cell, str) for cell in c) for c in zip(*self.rows, strict=True)]
+        labels = 1 if all(words) else max(words.index(False), 1)
+        for i, row in enumerate(self.rows):
+            for j in range(labels, len(row)):
+                yield ", ".join(map(str, row[:labels])), self.columns[j], *self._cell(i, j)
+
+    def _cell(self, i: int, j: int) -> tuple[Any, float | None, Values | None, str]:
+        error = self.errors[i][j] if self.errors else None
+        samples = self.samples[i][j] if self.samples else None
+        return self.rows[i][j], error, samples, "*" if [i, j] in self.starred else ""
+
+
+@dataclass
+class Chart(_Printable):
+    """Bars: a value of each series for each order, or each rank, counted from 1."""
+
+    title: str
+    series: dict[str, Values | None]  # None: undefined
+    topic: str
+    unit: str = "mean per subset"
+    axis: str = "order"
+    errors: dict[str, Values] = field(default_factory=dict)  # half of each 95% interval
+    control: Values | None = None  # the seed control, a level for the first series
+    chance: Values | None = None  # what is preserved by chance, a level for the second series
+    rounded: list[int] = field(default_factory=list)  # the orders that rounding makes unreliable
+    samples: dict[str, list[Values]] = field(default_factory=dict)  # [order][seed] of each series
+    whole: Values | None = None  # the strength, if the series are shares of it
+    unmeasured: list[int] = field(default_factory=list)  # the orders past --max-order
+
+    @property
+    def is_logarithmic(self) -> bool:
+        """Strength falls a hundredfold over the orders."""
+        return self.topic == "strength"
+
+    @property
+    def left_out(self) -> str:
+        """Such as "orders 4 to 12: not measured"."""
+        if len(orders := self.unmeasured) > 1:
+            return f"orders {orders[0]} to {orders[-1]}: not measured"
+        return f"order {orders[0]}: not measured" if orders else ""
+
+    def level(self, series: int) -> Values | None:
+        return {0: self.control, 1: self.chance}.get(series)
+
+    def label(self, order: int) -> str:
+        return f"~{order}" if order in self.rounded else str(order)
+
+    def entries(self) -> Iterator[_Entry]:
+        levels = {"seed control": self.control, "by chance": self.chance, "strength": self.whole}
+        for name, values in (*self.series.items(), *levels.items()):
+            errors, seeds = self.errors.get(name), self.samples.get(name)
+            for i, value in enumerate(values or []):
+                note = UNRELIABLE if i + 1 in self.rounded else ""
+                yield i + 1, name, value, errors and errors[i], seeds and seeds[i], note
+            for order in self.unmeasured if values else []:
+                yield order, name, None, None, None, "not measured"
+
+
+@dataclass
+class Report(_Printable):
+    name: str
+    title: str
+    data: str
+    scale: str
+    blocks: list[Table | Chart] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)  # those of its blocks' samples
+    settings: str = ""  # besides the data and the scale, as flags
+    runs: list[str] = field(default_factory=list)  # the `run_label` of each
+    printed: int | None = None  # a command prints only so many blocks, and saves them all
+
+    @property
+    def context(self) -> str:
+        parts = self.data, self.scale and f"{self.scale} scale", self.settings
+        return ", ".join(filter(None, parts))
+
+    @property
+    def stem(self) -> str:
+        """The name of its files. Other settings give another, so they replace no saved report."""
+        ending = digest([self.settings, self.runs])[:6] if self.settings or self.runs else ""
+        return file_stem(self.name, self.data, self.scale, ending)
+
+    def with_sd(self) -> "Report":
+        blocks = [replace(b, shows_sd=True) if isinstance(b, Table) else b for b in self.blocks]
+        note = "In tables, ± is the standard deviation over the seeds, and not the interval."
+        settings = f"{self.settings} --sd".strip()
+        return replace(self, blocks=blocks, notes=[*self.notes, note], settings=settings)
+
+    def save(self, folder: Path) -> list[Path]:
+        """As JSON and as CSV, whose columns docs/reproduce.md describes."""
+        files = [folder / f"{self.stem}.json", folder / f"{self.stem}.csv"]
+        write_json(files[0], {"report": 1, **asdict(self)})
+        write_csv(files[1], [_CSV_COLUMNS, *self._rows()])
+        return files
+
+    def _rows(self) -> Iterator[list[Any]]:
+        for block in self.blocks:
+            unit = block.unit if isinstance(block, Chart) else None
+            for row, column, value, error, samples, note in block.entries():
+                place = self.data, self.scale, block.title, row, column
+                about = block.topic, unit, note, self.settings
+                each = list(zip(self.seeds, samples, strict=True)) if samples else []
+                if len(each) != 1:
+                    yield [*place, value, error, _sd(samples), "mean" if each else None, *about]
+                for seed, sample in each:
+                    yield [*place, sample, None, None, seed, *about]
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        raw = json.loads(path.read_bytes())
+        del raw["report"]
+        blocks = [Chart(**b) if "series" in b else Table(**b) for b in raw["blocks"]]
+        return cls(**raw | {"blocks": blocks})
+
+
+def cell_text(value: Any, style: str = ".2f") -> str:
+    """A number that rounds to zero has no minus sign."""
+    if value is None:
+        return "–"
+    return format(value, "z" + style) if isinstance(value, float) else str(value)
+
+
+def run_label(folder: Path, config: Config, probing: Probing) -> str:
+    return f"{folder.name} {digest([vars(config), vars(probing)])}"
+
+
+def file_stem(*words: str) -> str:
+    return "_".join(slug(word) for word in words if word)
+
+
+def _sd(samples: Values | None) -> float | None:
+    known = [sample for sample in samples or () if sample is not None]
+    return stdev(known) if samples and len(known) == len(samples) > 1 else None
