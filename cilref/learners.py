@@ -29,6 +29,7 @@ class Learner(nn.Module):
     augmentation = "standard"
     keeps_exemplars = False  # if True, each step's batches include herded images of old classes
     keeps_everything = False  # if True, they include all the images of old classes
+    tunes_backbone_itself = False  # if True, `--init` freezes no part of a pretrained backbone
     not_logits = ""  # what the network gives in their place, as a note for the results
     exemplars: Tensor
 

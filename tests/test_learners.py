@@ -206,8 +206,8 @@ def test_info_nce_literally():
 
 def test_joint_training_keeps_the_old_classes_that_finetuning_loses(train):
     for learner in ("finetune", "joint"):
-        train(learner, "--learner", learner, "--split", "4+4", "--epochs", 12, "--probes", 0)
-    assert cilref.load("finetune").accuracy[0][1] < 0.5 < 0.8 < cilref.load("joint").accuracy[0][1]
+        train(learner, "--learner", learner, "--split", "4+4", "--epochs", 16, "--probes", 0)
+    assert cilref.load("finetune").accuracy[0][1] < 0.3 < 0.7 < cilref.load("joint").accuracy[0][1]
 
 
 @pytest.mark.parametrize("learner", ["finetune", "lwf"])

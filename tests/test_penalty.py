@@ -1,6 +1,7 @@
 """Eq. 7–10, against brute force and the literal passes."""
 
 import copy
+import json
 import math
 from itertools import combinations, permutations
 from pathlib import Path
@@ -167,6 +168,9 @@ def test_a_run_that_began_under_keep_resumes_under_it_and_a_new_one_does_not(tra
     flags = "--probes", 0, "--penalty", 0, 0.3
     train("old", *flags, "--batchnorm", "keep")
     before = cilref.load("old")
+    settings = json.loads(Path("old/config.json").read_text())
+    del settings["options"]["batchnorm"]  # it was the default then
+    Path("old/config.json").write_text(json.dumps(settings))
     Path("old/step-3.pt").unlink()
     Path("old/results.json").unlink()
     train("old", *flags)

@@ -21,7 +21,6 @@ from cilref.config import InputError
 from cilref.data import weights
 from cilref.data.importing import require
 from cilref.data.model_files import HUB_FILES, model_files
-from cilref.factors.exemplar_free import ExemplarFree
 from cilref.learners import DER, FOSTER, Learner, TagFex
 from cilref.networks import is_frozen
 from cilref.samples import IMAGENET_STATISTICS, pixel_statistics
@@ -78,7 +77,7 @@ def for_learner(kind: type[Learner], text: str, size: int) -> tuple[Backbone, in
             f"{kind.__name__} merges the feature maps of two convolutional networks, and "
             f"{init.source} is a transformer: use a ResNet, such as timm/resnet18.a1_in1k"
         )
-    if not issubclass(kind, ExemplarFree):  # those tune it at the first step alone
+    if not kind.tunes_backbone_itself:
         made.tune(init.tuning)
     return made, made.width
 

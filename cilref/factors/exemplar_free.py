@@ -17,6 +17,8 @@ from cilref.training import Schedule, Step, fit
 class ExemplarFree(Learner):
     """`--init` says how the first step is learned, and `initial.schedule` at which rate."""
 
+    tunes_backbone_itself = True  # at the first step alone
+
     def adapt(self, schedule: Schedule) -> Schedule:
         return schedule
 

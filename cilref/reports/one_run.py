@@ -6,7 +6,6 @@ from math import comb, floor
 from typing import Any
 
 from cilref.config import TOOK_HOLD, InputError, Probing
-from cilref.measuring import seeds
 from cilref.reports.blocks import ACCURACIES, Chart, Report, Table
 from cilref.runs.naming import model_name, title
 from cilref.runs.results import VIEWS, Pair, Parts, Results, Values
@@ -96,6 +95,7 @@ def seed_controls(run: Run, results: Results) -> Controls:
     """From a run beside it that differs only in seed, if any. Only that case imports torch."""
     if not results.later_pairs or not (sibling := _other_seed(run, results)):
         return {}
+    from cilref.measuring import seeds
     from cilref.measuring.probes import Probes, as_parts
 
     own, other = (Probes.of(each, results.probing) for each in (run, sibling))

@@ -61,6 +61,48 @@ class Fall:
 
 
 @dataclass(frozen=True)
+class Intervals:
+    """How sure one run is: by order, [low, high] at 95%, from resampling its probes."""
+
+    forget_interval: list[Values] | None = None
+    preserve_interval: list[Values] | None = None
+    forget_share_interval: list[Values] | None = None
+    beyond_chance_interval: list[Values] | None = None  # of preserve_share − chance_share
+
+
+@dataclass(frozen=True)
+class Causes:
+    """Why accuracy on the old steps' classes fell, from when each was learned until now.
+
+    Each pair is an accuracy then and now, as a mean over the old steps. The three causes add up to
+    the fall. Without `refitted`, a stale head cannot be told from lost features.
+    """
+
+    among_all: tuple[float, float]
+    within_step: tuple[float, float]
+    refitted: tuple[float, float] | None
+
+    @property
+    def fall(self) -> float:
+        return _drop(self.among_all)
+
+    @property
+    def outvoted(self) -> float:
+        """What comes back when the classes of other steps may not compete."""
+        return self.fall - _drop(self.within_step)
+
+    @property
+    def stale_head(self) -> float | None:
+        """What comes back beyond that, when the head is fitted anew."""
+        return _drop(self.within_step) - _drop(self.refitted) if self.refitted else None
+
+    @property
+    def lost_features(self) -> float | None:
+        """What no linear head brings back."""
+        return _drop(self.refitted) if self.refitted else None
+
+
+@dataclass(frozen=True)
 class Reading:
     """Eq. 5 and Eq. 22 under one choice for each of `RULINGS`."""
 
@@ -73,7 +115,7 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair(Parts, Fall):
+class Pair(Parts, Fall, Intervals):
     """Step k's probes under network t. It has `Parts` and a `Fall` only if t > k."""
 
     k: int
@@ -83,7 +125,7 @@ class Pair(Parts, Fall):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results(Parts, Fall):
+class Results(Parts, Fall, Intervals):
     """Its own `Parts` and `Fall` are means over all the pairs, as in Eq. 5."""
 
     config: Config  # from config.json
@@ -97,6 +139,7 @@ class Results(Parts, Fall):
     steps_done: int = 0
     accuracy: list[Values] = field(default_factory=list)  # [k][i]: step k's images, network i
     within_step_accuracy: list[Values] = field(default_factory=list)
+    refitted_accuracy: list[Values] | None = None  # of a head fitted anew, within each step
     fm: float | None = None
     fm_within_step: float | None = None
     just_learned: float | None = None
@@ -114,6 +157,16 @@ class Results(Parts, Fall):
     readings: list[Reading] = field(default_factory=list)
     pairs: list[Pair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def causes(self) -> Causes | None:
+        """None until there is an old step."""
+        among_all = _then_and_now(self.accuracy, self.steps_done)
+        within_step = _then_and_now(self.within_step_accuracy, self.steps_done)
+        if not (among_all and within_step):
+            return None
+        refitted = _then_and_now(self.refitted_accuracy, self.steps_done)
+        return Causes(among_all, within_step, refitted)
 
     @property
     def later_pairs(self) -> dict[tuple[int, int], Pair]:
@@ -148,6 +201,22 @@ class Results(Parts, Fall):
         readings = [_known(Reading, reading) for reading in raw.get("readings", [])]
         typed = {"config": config, "probing": probing, "pairs": pairs, "readings": readings}
         return _known(cls, raw | typed)
+
+
+def _then_and_now(matrix: list[Values] | None, steps: int) -> tuple[float, float] | None:
+    """The mean accuracy on the old steps, just after each was learned and after the last step."""
+    if not matrix or steps < 2:
+        return None
+    then = [matrix[k][k] for k in range(steps - 1)]
+    now = [matrix[k][steps - 1] for k in range(steps - 1)]
+    if None in then or None in now:
+        return None
+    return sum(filter(None, then)) / len(then), sum(filter(None, now)) / len(now)
+
+
+def _drop(then_and_now: tuple[float, float]) -> float:
+    then, now = then_and_now
+    return then - now
 
 
 def _known(kind: Any, raw: dict[str, Any]) -> Any:

@@ -42,7 +42,7 @@ TOPICS = {
         {
             "forgetting.py": "forgotten_and_preserved preserved_by_chance mean_by_order "
             "mean_over_steps totals shares",
-            "measuring/rounding.py": "seed_control",
+            "measuring/seeds.py": "seed_control",
         },
     ),
     "among_old": Topic(
@@ -112,7 +112,7 @@ TOPICS = {
         "inconclusive. The verdict is under our reading of the paper, and its sentence says "
         "whether other readings change it. Low orders are up to 0.3n, and high ones from 0.7n.",
         "interval = mean ± t(0.975, seeds − 1) · sd / √seeds",
-        {"measuring/rounding.py": "interval", "reproduce/claims.py": "Part verdict deciding"},
+        {"measuring/seeds.py": "interval", "reproduce/paper_claims.py": "Part verdict deciding"},
     ),
     "loss": Topic(
         "The training loss (Eq. 9 and 10)",

@@ -239,8 +239,8 @@ def sparsity(small: list[paper_claims.Part]) -> list[str]:
         f"On ImageNet photos, {shares[0]:.0%} of a pretrained ResNet-18's interactions are "
         f"salient, and {shares[1]:.0%} of a ResNet-50's. Their matching errors are "
         f"{errors[0]:.0%} and {errors[1]:.0%}. We required each to be under 10%. The claim "
-        f"{paper_claims.verdict(small)} for our small ResNet-8, where {small[0]:.1%} are salient and the "
-        f"error is {small[1]:.1%}."
+        f"{paper_claims.verdict(small)} for our small ResNet-8, where {small[0]:.1%} are salient "
+        f"and the error is {small[1]:.1%}."
     )
     return [HOLDS if max(shares + errors) < 0.1 else FAILS, said]
 

@@ -19,9 +19,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1]))
 
 from cilref import extract_interactions  # noqa: E402
-from cilref.experiments import (
-    devices,
-)
+from cilref.experiments import devices  # noqa: E402
 from cilref.interactions import matching_error, salient  # noqa: E402
 from cilref.measuring.probes import Probes  # noqa: E402
 from cilref.runs.store import Run  # noqa: E402

@@ -11,7 +11,6 @@ from conftest import ROOT, blocks, results
 
 from cilref.commands import grammar, shell
 from cilref.commands.options import Options
-from cilref.tui import jobs
 from cilref.tui.app import CilrefApp
 
 
@@ -59,9 +58,9 @@ def test_every_run_can_have_a_start_and_a_highest_order(command):
 def test_a_run_says_what_it_leaves_out_and_then_where_it_runs(train):
     lines = train("run", "--per-class", 4, "--probes", 0).splitlines()
     assert "32 of" in lines[1] and "96 training images" in lines[1] and "--per-class 12" in lines[1]
-    assert lines[2].endswith("steps of 5+2+1 classes, on cpu")
+    assert "--no-flip" in lines[2] and lines[3].endswith("steps of 5+2+1 classes, on cpu")
     learned = [row[k] for k, row in enumerate(results("run")["accuracy"])]
-    for t, (line, accuracy) in enumerate(zip(lines[3:6], learned, strict=True), 1):
+    for t, (line, accuracy) in enumerate(zip(lines[4:7], learned, strict=True), 1):
         assert line.startswith(f"  step {t}/3: just-learned accuracy {accuracy:.2f}")
 
 
@@ -98,7 +97,7 @@ def test_the_ui_needs_a_terminal(place, cli, monkeypatch):
 @pytest.fixture
 def windows(monkeypatch):
     pretended = SimpleNamespace(platform="win32", argv=["cilref"], executable="python.exe")
-    monkeypatch.setattr(jobs, "sys", pretended)
+    monkeypatch.setattr(shell, "sys", pretended)
 
 
 @pytest.mark.parametrize("word", [r"C:\a\b", r"C:\my data", "C:\\my data\\", "", "é's 1", "6+2"])
