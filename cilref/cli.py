@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""The entry point: it runs a command, and turns the way it ended into an exit status."""
 
 import io
 import os
@@ -6,23 +6,16 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 from rich.console import Console
 
 from cilref.commands import grammar
+from cilref.commands.handlers import HANDLERS
 from cilref.commands.options import RUNS
-from cilref.commands.showing import BAD_INPUT, Meter, say, show, with_data
+from cilref.commands.showing import BAD_INPUT
 from cilref.config import InputError, RunError
-from cilref.data import cifar
-from cilref.data.choosing import open_source
 from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
 from cilref.reports.blocks import printable
-from cilref.reports.one_run import run_report
-from cilref.reproduce import targets
-from cilref.runs import planning
-from cilref.runs.store import Run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,11 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console(markup=False, highlight=False, emoji=False)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments = grammar.parser().parse_args(argv)
-        if arguments.command is None:
-            grammar.parser().print_help()
-            return 0
-        return _COMMANDS[arguments.command](arguments, console) or 0
+        return _run(argv, console)
     except BAD_INPUT as error:
         return _fail(f"error: {error}", 2)
     except RunError as error:
@@ -54,97 +43,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _train(arguments: Namespace, console: Console) -> None:
-    options = grammar.options(arguments)
-    planning.plan(options, open_source(options), RUNS, arguments.out)  # refuse before downloading
-    options = with_data(options, console)
-    planned = planning.plan(options, open_source(options), RUNS, arguments.out)
-    from cilref.commands import workers
-
-    workers.run_one(planned, console)
-    _show_run(planned.run, console)
-
-
-def _reproduce(arguments: Namespace, console: Console) -> int:
-    request, out = grammar.request(arguments), arguments.out or RUNS
-    plans, notes = targets.runs_of(request, out)  # bad input is refused before any download
-    if not arguments.dry_run:
-        request = replace(request, options=with_data(request.options, console))
-        plans, notes = targets.runs_of(request, out)
-    from cilref.commands import capacity, workers
-    from cilref.reproduce import summaries
-
-    jobs = capacity.jobs(plans, arguments.jobs)
-    if arguments.dry_run:
-        show(capacity.dry_run(plans, request.name.capitalize(), notes, jobs), console)
+def _run(argv: Sequence[str] | None, console: Console) -> int:
+    parser = grammar.parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        parser.print_help()
         return 0
-    workers.run_all(plans, console, jobs, partial(summaries.so_far, request, plans))
-    if not workers.is_first_worker():
-        return 0
-    report = summaries.report(request, plans, notes)
-    show(report.with_sd() if arguments.sd else report, console, out)
-    return int(any(not plan.is_done for plan in plans))
-
-
-def _explain(arguments: Namespace, console: Console) -> None:
-    from cilref.reports.explaining import Explanation
-    from cilref.reports.portrait import portrait
-
-    found = Explanation(Run(arguments.run), arguments.steps, arguments.probe)
-    report = found.report(found.subset(arguments.visible))
-    picture = None if found.image is None else (found.image, found.patches)
-    if picture:
-        console.print(portrait(*picture))
-    show(report, console, arguments.out or arguments.run, picture)
-
-
-def _analyze(arguments: Namespace, console: Console) -> None:
-    from cilref.data import weights
-    from cilref.own_models import analysis
-
-    options, files = grammar.options(arguments), arguments.checkpoints
-    if missing := [file for file in files if not file.is_file()]:
-        raise InputError(f"there is no checkpoint {missing[0]}")
-    if not (options.data and options.split):
-        raise InputError("analyze needs the --data and the --split that the networks learned")
-    plan = analysis.plan_for(options, len(files), arguments.name)
-    build, code = weights.from_files(
-        arguments.model, files, arguments.weights, partial(say, console)
-    )
-    prepared = analysis.prepare(
-        plan, build, code, arguments.mean, arguments.std, arguments.original_ids, arguments.out
-    )
-    with Meter([prepared.plan], console) as meter:
-        prepared.measure(meter.look)
-    _show_run(prepared.plan.run, console)
-
-
-def _compare(arguments: Namespace, console: Console) -> None:
-    from cilref.reports.pool_charts import comparison
-
-    folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
-    report = comparison([Run(folder) for folder in folders])
-    show(report.with_sd() if arguments.sd else report, console, arguments.out or folders[0].parent)
+    # These two have folders of their own, which `commands/` does not import.
+    handlers = {**HANDLERS, "factors": _factors, "tui": _tui}
+    return handlers[arguments.command](arguments, console) or 0
 
 
 def _factors(arguments: Namespace, console: Console) -> int:
     from cilref.factors import command
 
     return command.main(arguments, console)
-
-
-def _bench(arguments: Namespace, console: Console) -> None:
-    from cilref.commands import bench
-
-    report = bench.run(arguments.quick, arguments.only, grammar.options(arguments).device, console)
-    show(report, console)
-    if arguments.out:
-        report.save(arguments.out)
-
-
-def _download(arguments: Namespace, console: Console) -> None:
-    cifar.download()
-    console.print("CIFAR-100 is ready.")
 
 
 def _tui(arguments: Namespace, console: Console) -> int:
@@ -161,24 +74,6 @@ def _tui(arguments: Namespace, console: Console) -> int:
     return app.return_code or 0
 
 
-def _show_run(run: Run, console: Console) -> None:
-    show(run_report(run), console)
-    say(console, f"Saved in {run.folder}")
-
-
 def _fail(message: str, code: int) -> int:
     print(*printable(f"cilref: {message}".split("\n")), sep="\n", file=sys.stderr)
     return code
-
-
-_COMMANDS = {
-    "train": _train,
-    "reproduce": _reproduce,
-    "explain": _explain,
-    "analyze": _analyze,
-    "compare": _compare,
-    "factors": _factors,
-    "bench": _bench,
-    "download": _download,
-    "tui": _tui,
-}
