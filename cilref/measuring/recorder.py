@@ -26,7 +26,7 @@ from cilref.measuring.measurers import Foreign, LearnerMeasurer, Measurer
 from cilref.measuring.probes import Probes, Tally, tensor
 from cilref.runs.progress import Progress
 from cilref.runs.results import Results, for_json
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 from cilref.runs.store import Run
 from cilref.splits import step_classes
 
@@ -44,7 +44,7 @@ class Recorder:
     def __init__(
         self,
         run: Run,
-        saved: Saved,
+        saved: SavedSettings,
         images: Images,
         progress: Progress,
         notes: Sequence[str] = (),

@@ -32,7 +32,7 @@ from cilref.own_models.loaders import LoaderImages, Scored, TrackedStep, labels_
 from cilref.runs import upgrade
 from cilref.runs.progress import Listener, Progress
 from cilref.runs.results import Results
-from cilref.runs.settings import Saved, differences
+from cilref.runs.settings import SavedSettings, differences
 from cilref.runs.store import Run
 from cilref.splits import draw_patches, step_classes
 
@@ -233,10 +233,12 @@ class Tracker:
         pairs = zip(parts, fingerprints, strict=False)
         return [TrackedStep(labels[part], names[part], each) for part, each in pairs]
 
-    def _without_steps(self) -> Saved:
-        return Saved(replace(self._config, labels=()), self._probing, Options(), self._masking)
+    def _without_steps(self) -> SavedSettings:
+        return SavedSettings(
+            replace(self._config, labels=()), self._probing, Options(), self._masking
+        )
 
-    def _saved(self, steps: list[TrackedStep], images: LoaderImages) -> Saved:
+    def _saved(self, steps: list[TrackedStep], images: LoaderImages) -> SavedSettings:
         """The folder's run with these steps. It goes on drawing its probes as it began."""
         config = replace(
             self._config,
@@ -248,7 +250,9 @@ class Tracker:
         if not upgrade.took_first_classes(self._run.saved()):
             probing = probing.for_steps(config.steps)
         fingerprint = " ".join([self._masking, *(step.fingerprint for step in steps)])
-        return Saved(config, probing, Options(), fingerprint, images.digest_until(len(steps)))
+        return SavedSettings(
+            config, probing, Options(), fingerprint, images.digest_until(len(steps))
+        )
 
     def _steps_until(self, newest: Scored, recorded: list[TrackedStep]) -> list[TrackedStep]:
         """The steps up to the one that this data is of."""

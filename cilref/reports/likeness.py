@@ -11,7 +11,7 @@ from cilref.config import InputError, Probing
 from cilref.forgetting import forgetting_measure
 from cilref.measuring.probes import Probes, Tally, tensor
 from cilref.runs.results import Fall, Parts, Results, for_json
-from cilref.runs.settings import Saved, differences
+from cilref.runs.settings import SavedSettings, differences
 from cilref.runs.store import Run
 
 _DRAWN = "steps whose probes' classes the seed draws"
@@ -23,7 +23,7 @@ class Member:
 
     name: str
     run: Run
-    saved: Saved
+    saved: SavedSettings
     results: Results
 
     @property

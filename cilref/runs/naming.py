@@ -9,7 +9,7 @@ from cilref import splits
 from cilref.commands.options import changed
 from cilref.config import PENALTIES, Config, digest
 from cilref.data.storage import slug
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 
 
 def model_name(config: Config) -> str:
@@ -45,7 +45,7 @@ def title(config: Config) -> str:
     return f"{model_name(config)}, {config.backbone}, {split}, seed {config.seed}{rulings}"
 
 
-def distinct_names(runs: Sequence[tuple[Saved, Path]]) -> list[str]:
+def distinct_names(runs: Sequence[tuple[SavedSettings, Path]]) -> list[str]:
     """Each model's name and, where that is shared, the settings or the folder that differ."""
     files = {saved.config.learner.rpartition(".py:")[0] for saved, _ in runs} - {""}
     names = [model_name(saved.config) for saved, _ in runs]
@@ -54,7 +54,7 @@ def distinct_names(runs: Sequence[tuple[Saved, Path]]) -> list[str]:
     return told_apart(names, runs)
 
 
-def told_apart(names: Sequence[str], runs: Sequence[tuple[Saved, Path]]) -> list[str]:
+def told_apart(names: Sequence[str], runs: Sequence[tuple[SavedSettings, Path]]) -> list[str]:
     """Add to equal names what differs between their runs."""
     found = list(names)
     for name in {name for name in names if names.count(name) > 1}:
@@ -71,7 +71,7 @@ def told_apart(names: Sequence[str], runs: Sequence[tuple[Saved, Path]]) -> list
     return found
 
 
-def _settings(saved: Saved) -> dict[str, Any]:
+def _settings(saved: SavedSettings) -> dict[str, Any]:
     """Those that are short enough to print."""
     probing: dict[str, Any] = {
         "probes": saved.probing.probes,

@@ -16,7 +16,7 @@ from cilref.data.sources import Source
 from cilref.data.storage import slug
 from cilref.runs import own_learner, upgrade
 from cilref.runs.naming import folder_name
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 from cilref.runs.store import Run
 
 
@@ -29,12 +29,12 @@ class Plan:
     run: Run
     both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
     code: str | None = None  # the digest of a user's own learner, when this was planned
-    takes_every_file: bool = False  # as in `Saved`
+    takes_every_file: bool = False  # as in `SavedSettings`
 
-    def saved(self, fingerprint: str) -> Saved:
+    def saved(self, fingerprint: str) -> SavedSettings:
         """Its config.json, given the fingerprint of its data."""
         settings = self.config, self.probing, self.options
-        return Saved(*settings, fingerprint, takes_every_file=self.takes_every_file)
+        return SavedSettings(*settings, fingerprint, takes_every_file=self.takes_every_file)
 
     @property
     def is_done(self) -> bool:

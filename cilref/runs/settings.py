@@ -10,7 +10,7 @@ Identity = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedSettings:
     """The content of config.json."""
 
     config: Config

@@ -19,7 +19,7 @@ from cilref.config import Config, InputError, Probing, digest
 from cilref.data.storage import Damaged, read_checked, write_json
 from cilref.runs import upgrade
 from cilref.runs.results import Results
-from cilref.runs.settings import Saved, differences
+from cilref.runs.settings import SavedSettings, differences
 
 FORMAT = 1
 _RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
@@ -46,7 +46,7 @@ class Busy(InputError):
 class Run:
     folder: Path
 
-    def saved(self) -> Saved:
+    def saved(self) -> SavedSettings:
         raw = self.read("config.json")
         if isinstance(version := raw.get("format"), int) and version > FORMAT:
             raise InputError(
@@ -55,7 +55,7 @@ class Run:
             )
         try:
             raw = upgrade.settings(raw)
-            return Saved(
+            return SavedSettings(
                 Config(**raw["training"]),
                 Probing(**raw["probing"]),
                 Options(**raw["options"]),
@@ -66,7 +66,7 @@ class Run:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.folder / 'config.json'} is not a run's: {error}") from error
 
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: SavedSettings) -> None:
         content = {
             "format": FORMAT,
             "training": asdict(saved.config),
@@ -96,7 +96,7 @@ class Run:
                 f"{self.folder} holds a run with other settings ({other}): use another --out"
             )
 
-    def begin(self, saved: Saved) -> None:
+    def begin(self, saved: SavedSettings) -> None:
         """Make a folder that has passed `check` this run's.
 
         A finished run that is measured again keeps its settings for as long as its results stand.

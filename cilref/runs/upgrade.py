@@ -13,7 +13,7 @@ from typing import Any
 from cilref.commands.options import LEARNERS, Options
 from cilref.config import Config, Probing, digest
 from cilref.runs import code_text, own_learner
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 
 Json = dict[str, Any]
 _CHANGED_DEFAULTS = ("head_decay", "batchnorm", "cross_entropy")
@@ -43,7 +43,7 @@ def results(raw: Json, config: Json, events: Callable[[], list[Json]]) -> Json:
     return raw
 
 
-def as_it_began(config: Config, options: Options, stored: Saved) -> Config:
+def as_it_began(config: Config, options: Options, stored: SavedSettings) -> Config:
     """The command that began a run resumes it under the defaults of that time.
 
     Any other command gets today's defaults, whatever its folder holds.
@@ -76,7 +76,7 @@ def under_every_name(config: Config, options: Options) -> list[Config]:
     return [config, *(replace(config, source=code + plus + weights) for code in digests)]
 
 
-def probing_for(config: Config, probing: Probing, stored: Saved) -> Probing:
+def probing_for(config: Config, probing: Probing, stored: SavedSettings) -> Probing:
     """How `config` is measured in the stored run's folder.
 
     Up to release 0.3, a step with more classes than probes measured only its first classes. Such a
@@ -90,11 +90,11 @@ def probing_for(config: Config, probing: Probing, stored: Saved) -> Probing:
     return probing.for_steps(config.steps)
 
 
-def took_first_classes(stored: Saved) -> bool:
+def took_first_classes(stored: SavedSettings) -> bool:
     return stored.probing != stored.probing.for_steps(stored.config.steps)
 
 
-def fingerprint_for(fingerprint: str, stored: Saved) -> str:
+def fingerprint_for(fingerprint: str, stored: SavedSettings) -> str:
     """The data's fingerprint, to compare with a stored one. Streamed data once had one word."""
     first_word = fingerprint.partition(" ")[0]
     return first_word if stored.fingerprint == first_word else fingerprint

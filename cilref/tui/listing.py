@@ -14,7 +14,7 @@ from textual.widgets import DataTable, Static
 
 from cilref.reports.blocks import Report, cell_text, printable
 from cilref.runs.naming import title, told_apart
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 from cilref.runs.store import Run, find_runs
 from cilref.tui import jobs
 from cilref.tui.form import Form
@@ -39,7 +39,7 @@ class Row:
     steps: str = ""
     last: str = ""
     fm: str = ""
-    saved: Saved | None = None
+    saved: SavedSettings | None = None
 
 
 class Listing:

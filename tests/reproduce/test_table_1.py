@@ -18,7 +18,7 @@ from cilref.reports.terminal import draw_report
 from cilref.reproduce import summaries, targets
 from cilref.runs import planning
 from cilref.runs.results import Results
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 from cilref.runs.store import find_runs
 
 SPLITS = ["b0-5", "b0-10", "b0-20", "b50-5", "b50-10"]
@@ -40,7 +40,7 @@ def plant(plans, learned, final=0.0, entropy=0.987):
         about |= {"classes": config.classes, "steps": config.steps, "steps_done": len(steps)}
         scores = {"accuracy": matrix, "fm": best - final}
         scores["penalty_entropy"] = entropy if config.penalty else None
-        plan.run.save(Saved(config, plan.probing, plan.options, ""))
+        plan.run.save(SavedSettings(config, plan.probing, plan.options, ""))
         plan.run.publish(Results(config=config, probing=plan.probing, **about, **scores))
         plan.run.log("finished")
 

@@ -11,7 +11,7 @@ from cilref.commands.options import Options
 from cilref.config import InputError, digest
 from cilref.data.choosing import open_source
 from cilref.runs import naming, own_learner, planning
-from cilref.runs.settings import Saved
+from cilref.runs.settings import SavedSettings
 from cilref.runs.store import Run
 
 CODE = '''from cilref.learners import Finetune
@@ -82,7 +82,7 @@ def test_a_folder_of_the_first_release_resumes_as_it_began():
     new = plan()
     whole_text = digest(repr(CODE.encode().splitlines()))
     config = replace(new.config, source=whole_text, head_decay="plain")
-    Run(Path("old")).save(Saved(config, new.probing, new.options, ""))
+    Run(Path("old")).save(SavedSettings(config, new.probing, new.options, ""))
     assert plan(folder=Path("old")).config == config
 
 
@@ -97,7 +97,7 @@ def test_an_f_string_has_one_identity_under_every_python():
 def test_a_folder_that_python_3_12_wrote_resumes():
     new = plan(code=SAYS)
     config = replace(new.config, source=digest(SAYS.replace('"', "'")))
-    Run(Path("old")).save(Saved(config, new.probing, new.options, ""))
+    Run(Path("old")).save(SavedSettings(config, new.probing, new.options, ""))
     assert plan(code=SAYS, folder=Path("old")).config == config
 
 
