@@ -58,10 +58,10 @@ def recording(
     progress.log("start", device=str(data.device), threads=torch.get_num_threads())
     try:
         images, notes = DataImages(plan.config, data), [*data.notes, *notes]
-        yield (recorder := Recorder(run, saved, images, progress, notes, plan.both_ways))
+        yield (recorder := Recorder(run, saved, images, progress, notes, plan.both_maskings))
         results = recorder.results()
         run.save(saved)
-        finish(run, readings.with_other_way(run, results) if plan.both_ways else results)
+        finish(run, readings.with_other_way(run, results) if plan.both_maskings else results)
     except BaseException as error:
         run.log_failure(error)
         if is_out_of_memory(error):
@@ -87,7 +87,7 @@ def is_finished(plan: Plan) -> bool:
     run, results = plan.run, plan.run.scored()
     probes = Probes.of(run, results.probing)
     return (
-        (results.other_strength is not None or not plan.both_ways)
+        (results.other_strength is not None or not plan.both_maskings)
         and all(probes.has(p.k, i, p.t) for p in results.pairs for i in range(p.probes))
         and not run.damaged("step-*.pt", "probes-*/**/*")
     )

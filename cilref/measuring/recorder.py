@@ -39,7 +39,7 @@ _NEAR_CHANCE = (
 
 
 class Recorder:
-    """`notes` go into the results. `both_ways` also measures under the other `other_cells`."""
+    """`notes` go into the results. `both_maskings` also measures under the other `other_cells`."""
 
     def __init__(
         self,
@@ -48,10 +48,10 @@ class Recorder:
         images: Images,
         progress: Progress,
         notes: Sequence[str] = (),
-        both_ways: bool = False,
+        both_maskings: bool = False,
     ) -> None:
         self._run, self._saved, self._images, self._progress = run, saved, images, progress
-        self._notes, self._both_ways = notes, both_ways
+        self._notes, self._both_maskings = notes, both_maskings
         self._config, self._probing = saved.config, saved.probing
         self._earlier, self._classes = run.earlier_results(), step_classes(saved.config.steps)
         # [0, k, i] is network i's accuracy on step k's images, and [1, k, i] that within step k
@@ -60,7 +60,7 @@ class Recorder:
         self._probes, self._next_publication = self._probes_after(0), 0.0
         self._entropies: list[float] = []  # of each step's network, if there is a penalty
         self._measurer = self._measurer_for(saved.probing)
-        pairs = rounding.control_pairs(saved.probing, len(self._classes), both_ways)
+        pairs = rounding.control_pairs(saved.probing, len(self._classes), both_maskings)
         self._controls = [(self._measurer_for(other), each) for other, each in pairs.items()]
 
     def add_step(self, network: Any, scored_before: bool = False) -> None:
@@ -219,7 +219,7 @@ class Recorder:
         """How often a probe is measured under a network, in the steps that are to come."""
         steps = range(done + 1, len(self._classes) + 1)
         extended = self._config.trained_here * (len(steps) - 1)
-        return self._probing.probes * (sum(steps) + extended + self._both_ways * len(steps))
+        return self._probing.probes * (sum(steps) + extended + self._both_maskings * len(steps))
 
 
 def finish(run: Run, results: Results) -> None:

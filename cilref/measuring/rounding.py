@@ -17,12 +17,12 @@ _FEW = 6  # patches, whose subsets are enumerated in float64
 
 
 def control_pairs(
-    probing: Probing, steps: int, both_ways: bool
+    probing: Probing, steps: int, both_maskings: bool
 ) -> dict[Probing, set[tuple[int, int]]]:
     """Further ways to measure, each with its pairs (step of the probes, step of the network)."""
     own = {(k, k) for k in range(1, steps + 1)}
     wanted = {probing: own | {(k, steps) for k, _ in own}}
-    if both_ways:
+    if both_maskings:
         wanted[other_way(probing)] = own
     if probing.precision == "float32":
         wanted |= {_in_float64(each, steps): pairs for each, pairs in wanted.items()}

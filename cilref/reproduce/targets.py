@@ -193,7 +193,9 @@ def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
         own = replace(_trained_as(model, options), backbone=backbone, split=split, seed=seed)
         if options.probes is None and (request.is_table or (claims and model not in measured)):
             own = replace(own, probes=0)
-        plans.append(replace(planning.plan(own, source, out), both_ways=model in claims.get(6, ())))
+        plans.append(
+            replace(planning.plan(own, source, out), both_maskings=model in claims.get(6, ()))
+        )
     theirs = {name for name in request.learners if name not in LEARNERS}
     sources = {(own_learner.name(name), own_learner.code(name)) for name in theirs}
     if len(sources) > len(dict(sources)):

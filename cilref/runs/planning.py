@@ -27,7 +27,7 @@ class Plan:
     config: Config
     probing: Probing
     run: Run
-    both_ways: bool = False  # also measure the strength under the other `other_cells` ruling
+    both_maskings: bool = False  # also measure the strength under the other `other_cells` ruling
     code: str | None = None  # the digest of a user's own learner, when this was planned
     takes_every_file: bool = False  # as in `SavedSettings`
 
