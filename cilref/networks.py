@@ -59,7 +59,7 @@ def trainable_copy(module: _Module) -> _Module:
     """A copy that learns, whether or not `module` does. What `--init` freezes stays frozen."""
     made = copy.deepcopy(module).requires_grad_(True)
     for part in made.modules():
-        if getattr(part, "rate_share", 1) == 0:
+        if getattr(part, "lr_factor", 1) == 0:
             part.requires_grad_(False)
     return made
 

@@ -234,16 +234,16 @@ def _optimiser(module: nn.Module, schedule: Schedule, of_head: float) -> torch.o
     """`of_head` is the weight decay of the head."""
     heads = [part.head for part in module.modules() if isinstance(part, Network)]
     in_heads = set(nn.ModuleList(heads).parameters())
-    pretrained = (part for part in module.modules() if hasattr(part, "rate_share"))
-    shares = {parameter: part.rate_share for part in pretrained for parameter in part.parameters()}
+    pretrained = (part for part in module.modules() if hasattr(part, "lr_factor"))
+    factors = {parameter: part.lr_factor for part in pretrained for parameter in part.parameters()}
     alike: dict[tuple[float, Any], list[Tensor]] = {}
     for parameter in module.parameters():
         if parameter.requires_grad:
             decay = of_head if parameter in in_heads else schedule.weight_decay
-            alike.setdefault((decay, shares.get(parameter, 1)), []).append(parameter)
+            alike.setdefault((decay, factors.get(parameter, 1)), []).append(parameter)
     groups = [
-        {"params": group, "weight_decay": decay, "rate_share": share}
-        for (decay, share), group in alike.items()
+        {"params": group, "weight_decay": decay, "lr_factor": factor}
+        for (decay, factor), group in alike.items()
     ]
     kind = schedule.optimiser or partial(torch.optim.SGD, momentum=0.9, foreach=True)
     return kind(groups, weight_decay=schedule.weight_decay)
@@ -251,7 +251,7 @@ def _optimiser(module: nn.Module, schedule: Schedule, of_head: float) -> torch.o
 
 def _begin_epoch(module: nn.Module, optimiser: torch.optim.Optimizer, rate: float) -> None:
     for group in optimiser.param_groups:
-        group["lr"] = rate * group.get("rate_share", 1)
+        group["lr"] = rate * group.get("lr_factor", 1)
     module.train()
     for part in module.modules():
         if part.training and is_frozen(part):

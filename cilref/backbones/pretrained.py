@@ -45,15 +45,15 @@ class Backbone(nn.Sequential):
         return self.pretraining in _TRANSFORMERS.values()
 
     def tune(self, tuning: str) -> None:
-        """Set the share of the learning rate that each part takes, at every step.
+        """Set each part's `lr_factor`, by which its learning rate is multiplied at every step.
 
         A transformer takes a hundredth: at a rate that suits a new head, it loses what it knew.
         """
-        share = 0.01 if self.is_transformer else 1
+        factor = 0.01 if self.is_transformer else 1
         learning = {"frozen": [], "partial": [self[2]], "full": list(self)}[tuning]
         for part in self:
             part.requires_grad_(part in learning)
-            vars(part)["rate_share"] = share if part in learning else 0
+            vars(part)["lr_factor"] = factor if part in learning else 0
 
     def train(self, mode: bool = True) -> Self:
         """Frozen parts keep their BatchNorm statistics, whoever calls this."""
