@@ -14,7 +14,7 @@ _MODULES = (
     "config"
 ).split()
 _NAMES = {
-    "extract_interactions": "enumeration.paths",
+    "extract_interactions": "enumeration.extracting",
     "draw_interactions": "reports.explaining",
     "Tracker": "own_models.tracker",
     "analyze": "own_models.analysis",

@@ -21,7 +21,7 @@ from cilref.commands import capacity, workers
 from cilref.commands.options import LEARNERS, Options
 from cilref.data.arrays import AVE_FILES as FILES
 from cilref.data.choosing import open_source
-from cilref.enumeration.calling import say_once
+from cilref.enumeration.notices import say_once
 from cilref.experiments import building, devices
 from cilref.runs import checkpoints, planning
 from cilref.runs.store import Run

@@ -19,8 +19,8 @@ from cilref.commands.options import Options
 from cilref.config import InputError
 from cilref.data.shapes import Shapes
 from cilref.data.tensors import Resident
-from cilref.enumeration.calling import exact_mode
-from cilref.enumeration.paths import extract_interactions
+from cilref.enumeration.extracting import extract_interactions
+from cilref.enumeration.modes import exact_mode
 from cilref.experiments import building, devices
 from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.networks import Network, linear, move, resnet

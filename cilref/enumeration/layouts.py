@@ -106,7 +106,8 @@ class Band(NamedTuple):
 
 def of_input(variables: Tensor) -> Layout:
     """The layout of the masked inputs, in which a pixel sees only its own variable."""
-    return _layout(len(variables), len(variables[0]), variables.flatten().tolist())
+    height, width = variables.shape
+    return _layout(height, width, variables.flatten().tolist())
 
 
 @lru_cache(_CACHED)
@@ -121,7 +122,7 @@ def slide(layout: Layout, window: Window) -> Layout:
     source, height, width = _sources(layout, window)
     bits = torch.zeros(height * width, dtype=torch.long, device=_CPU)
     for tap in source.T:
-        bits |= layout.bits[tap] * (tap >= 0)
+        bits |= layout.bits[tap].where(tap >= 0, 0)
     return _layout(height, width, bits.tolist())
 
 
@@ -144,7 +145,8 @@ def contents(layout: Layout, device: torch.device = _CPU) -> tuple[Tensor, Tenso
     state = torch.arange(layout.rows, device=_CPU) - layout.starts[position]
     subset = torch.zeros_like(state)
     for i, stride in enumerate(layout.strides.T.long()):
-        subset |= (state & stride[position] != 0) << i
+        is_present = (state & stride[position]) != 0
+        subset |= torch.where(is_present, 2**i, 0)
     return position.to(device), subset.to(device)
 
 
@@ -172,36 +174,50 @@ def convolution(
     layout: Layout, window: Window, addend: Layout | None, by_line: bool, device: torch.device
 ) -> list[Band]:
     """One band for the whole map, or one for each line. Either way no product is made twice."""
-    after, reads = slide(layout, window), _reads(layout, window)
-    (height, width), (down, across) = window.kernel, window.stride
-    apart = height if by_line else down  # lines of the kernel that share no input rows
-    taps = torch.arange(height * width, device=_CPU).view(height, width)
-    groups = [
-        t[:, x::across] for t in (taps[y::apart] for y in range(apart)) for x in range(across)
-    ]
+    after = slide(layout, window)
+    reads = _reads(layout, window)
     adds = rows_for(addend, after, _CPU) if addend else reads.new_zeros(after.rows)
+    groups = _tap_groups(window, by_line)
     edges = after.starts[after.width :: after.width] if by_line else after.starts[:0]
     lines = zip(reads.tensor_split(edges), adds.tensor_split(edges), strict=True)
     return [_band(*line, groups, device) for line in lines]
 
 
+def _tap_groups(window: Window, by_line: bool) -> list[Tensor]:
+    """The kernel's taps, in groups that share no input rows with each other."""
+    height, width = window.kernel
+    down, across = window.stride
+    apart = height if by_line else down
+    taps = torch.arange(height * width, device=_CPU).view(height, width)
+    return [taps[y::apart, x::across].flatten() for y in range(apart) for x in range(across)]
+
+
 def _band(reads: Tensor, adds: Tensor, groups: list[Tensor], device: torch.device) -> Band:
-    phases, products, made = [], torch.full_like(reads, -1), 0
-    for group in (group.flatten() for group in groups):
-        read = reads[:, group]
-        if len(inside := read[read >= 0]):
-            used = inside.bincount() > 0
-            tap = torch.arange(len(group), device=_CPU)
-            number = made + (used.cumsum(0) - 1)[read] * len(group) + tap
-            products[:, group] = number.where(read >= 0, -1)
-            rows = used.nonzero()[:, 0]
-            span = slice(int(rows[0]), int(rows[-1]) + 1)
-            unbroken = span.stop - span.start == len(rows)
-            phases.append(Phase(group.to(device), span if unbroken else rows.to(device)))
-            made += len(rows) * len(group)
+    """`reads` has the input row under each (output row, tap), and `adds` each row's addend."""
+    phases = []
+    products = torch.full_like(reads, -1)  # the number of the product for each of `reads`
+    made = 0
+    for taps in groups:
+        read = reads[:, taps]
+        inside = read >= 0
+        if not inside.any():
+            continue
+        is_used = read[inside].bincount() > 0
+        rows = is_used.nonzero()[:, 0]
+        place = (is_used.cumsum(0) - 1)[read]  # among `rows`
+        number = made + place * len(taps) + torch.arange(len(taps), device=_CPU)
+        products[:, taps] = number.where(inside, -1)
+        phases.append(Phase(taps.to(device), _slice_if_unbroken(rows, device)))
+        made += len(rows) * len(taps)
     addend = slice(int(adds.min()), int(adds.max()) + 1)
     sums = torch.cat([products, made + adds[:, None] - addend.start], dim=1)
     return Band(phases, addend, made + addend.stop - addend.start, _bags(sums, device))
+
+
+def _slice_if_unbroken(rows: Tensor, device: torch.device) -> Tensor | slice:
+    """A slice of a table needs no copy."""
+    span = slice(int(rows[0]), int(rows[-1]) + 1)
+    return span if span.stop - span.start == len(rows) else rows.to(device)
 
 
 @lru_cache(_CACHED)
@@ -211,7 +227,8 @@ def _on_device(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _digits(bits: Tensor, n: int) -> Tensor:
     """The lowest n bits, as floats for matrix products, which are exact this small. -> [R, n]."""
-    return (bits[:, None] >> torch.arange(n, device=bits.device) & 1).float()
+    shifted = bits[:, None] >> torch.arange(n, device=bits.device)
+    return (shifted & 1).float()
 
 
 def _layout(height: int, width: int, sees: Iterable[int]) -> Layout:
@@ -242,5 +259,8 @@ def _reads(layout: Layout, window: Window) -> Tensor:
 
 
 def _bags(rows: Tensor, device: torch.device) -> Bags:
-    counts = (rows >= 0).sum(dim=1)
-    return Bags(rows[rows >= 0].int().to(device), (counts.cumsum(0) - counts).int().to(device))
+    """Each line of `rows` becomes a bag, without its −1s."""
+    inside = rows >= 0
+    counts = inside.count_nonzero(dim=1)
+    offsets = counts.cumsum(0) - counts
+    return Bags(rows[inside].int().to(device), offsets.int().to(device))

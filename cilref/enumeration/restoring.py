@@ -24,7 +24,8 @@ _REACH = 2  # objects and functions in a row, on the way from the function or fr
 _LONGEST = 10_000  # items in a list or a dict
 _LARGEST = 2**22  # elements in a tensor or an array that no module owns
 _PLAIN = {type(None), bool, int, float, str}
-_CONTAINERS = {dict, OrderedDict, set, list}
+_CONTAINERS = (dict, OrderedDict, set, list, deque)
+_TENSORS = (Tensor, nn.Parameter)
 
 
 class Snapshot:
@@ -51,18 +52,29 @@ class Snapshot:
             for undo in reversed(self._undo):  # so the oldest record of a value wins
                 undo()
 
+    def _visit_all(self, items: Iterable[Any], reach: int, owned: bool) -> None:
+        """A network holds a thousand items, of which most are numbers or empty dicts of hooks."""
+        for item in items:
+            kind = type(item)
+            if kind in _PLAIN or id(item) in self._seen:
+                continue
+            if owned and kind in _CONTAINERS and not item:
+                self._empty.append(item)
+            else:
+                self._visit(item, reach, owned)
+
     def _visit(self, x: Any, reach: int, owned: bool) -> None:
         if id(x) in self._seen:
             return
         self._seen[id(x)] = x
-        if isinstance(x, nn.Module):
+        if type(x) in _TENSORS:
+            self._tensor(x, owned)
+        elif isinstance(x, nn.Module):
             self._module(x)
-        elif isinstance(x, dict | list | set | deque):
+        elif isinstance(x, _CONTAINERS):
             self._container(x, reach, owned)
         elif isinstance(x, tuple):
             self._visit_all(x, reach, owned)
-        elif type(x) in (Tensor, nn.Parameter):
-            self._tensor(x, owned)
         elif isinstance(x, np.ndarray):
             if x.flags.writeable and x.size <= _LARGEST:
                 self._undo.append(partial(np.copyto, x, x.copy()))
@@ -79,15 +91,8 @@ class Snapshot:
         elif reach and isinstance(x, FunctionType):
             self._function(x, reach - 1)
         elif reach and _may_hold_state(x):
-            self._visit(vars(x), reach - 1, owned and reach == _REACH)
-
-    def _visit_all(self, items: Iterable[Any], reach: int, owned: bool) -> None:
-        for item in items:
-            kind = type(item)
-            if owned and kind in _CONTAINERS and not item and id(item) not in self._seen:
-                self._empty.append(item)
-            elif kind not in _PLAIN:
-                self._visit(item, reach, owned)
+            is_modules_own = owned and reach == _REACH  # and not that of an object in between
+            self._visit(vars(x), reach - 1, is_modules_own)
 
     def _module(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -95,7 +100,7 @@ class Snapshot:
         elif not isinstance(module, LazyModuleMixin):  # its first call makes it another class
             self._container(vars(module), _REACH, owned=True)
             self._visit(type(module).forward, _REACH, owned=False)
-        self._visit_all(module.children(), _REACH, owned=True)
+        self._visit_all(module._modules.values(), _REACH, owned=True)
 
     def _script(self, module: Any) -> None:
         """Its attributes live in C++."""
@@ -109,39 +114,18 @@ class Snapshot:
                 self._undo.append(partial(inner.setattr, name, value))
 
     def _container(self, container: Any, reach: int, owned: bool) -> None:
-        before = _items(container)
+        items = _items(container)
         keys = list(container) if isinstance(container, dict) else None
-
-        def undo() -> None:
-            now = _items(container)
-            if len(now) == len(before) and all(map(is_, now, before)):
-                return
-            if owned or _tensor_ids(now) != _tensor_ids(before):
-                _refill(container, keys, before)
-
-        self._undo.append(undo)
-        if len(before) <= _LONGEST:
-            self._visit_all(before, reach, owned)
+        self._undo.append(partial(_restore_container, container, keys, items, owned))
+        if len(items) <= _LONGEST:
+            self._visit_all(items, reach, owned)
 
     def _tensor(self, tensor: Tensor, owned: bool) -> None:
         is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-        if not is_plain or not (owned or tensor.numel() <= _LARGEST):
-            return
-        data = tensor.data  # a write through it leaves the user's autograd graphs valid
-        values = data.clone()
-        gradient = tensor.grad if tensor.is_leaf else None
-
-        def undo() -> None:
-            with torch.inference_mode(data.is_inference()):
-                if _place(tensor) != _place(data):
-                    tensor.data = data
-                with suppress(RuntimeError):  # an expanded tensor can be changed by no one
-                    if not torch.equal(data, values):
-                        data.copy_(values)
-            if tensor.is_leaf and tensor.grad is not gradient:
-                tensor.grad = gradient
-
-        self._undo.append(undo)
+        if is_plain and (owned or tensor.numel() <= _LARGEST):
+            data = tensor.data  # a write through it leaves the user's autograd graphs valid
+            gradient = tensor.grad if tensor.is_leaf else None
+            self._undo.append(partial(_restore_tensor, tensor, data, data.clone(), gradient))
 
     def _function(self, function: FunctionType, reach: int) -> None:
         """Its defaults, the variables that it closes over, and the globals that it names."""
@@ -170,7 +154,14 @@ def _items(container: Any) -> list[Any]:
     return list(container.values() if isinstance(container, dict) else container)
 
 
-def _refill(container: Any, keys: list[Any] | None, items: list[Any]) -> None:
+def _restore_container(
+    container: Any, keys: list[Any] | None, items: list[Any], owned: bool
+) -> None:
+    now = _items(container)
+    if len(now) == len(items) and all(map(is_, now, items)):
+        return
+    if not owned and _tensor_ids(now) == _tensor_ids(items):
+        return
     container.clear()
     if keys is not None:
         for key, item in zip(keys, items, strict=True):
@@ -179,6 +170,19 @@ def _refill(container: Any, keys: list[Any] | None, items: list[Any]) -> None:
         container.update(items)
     else:
         container.extend(items)
+
+
+def _restore_tensor(tensor: Tensor, data: Tensor, values: Tensor, gradient: Tensor | None) -> None:
+    """`data` is the memory that the tensor had, and `values` is what that memory held."""
+    if _memory(tensor) != _memory(data):
+        with torch.inference_mode(data.is_inference()):
+            tensor.data = data
+    with suppress(RuntimeError):  # an expanded tensor can be changed by no one
+        if not torch.equal(data, values):
+            with torch.inference_mode(data.is_inference()):
+                data.copy_(values)
+    if tensor.is_leaf and tensor.grad is not gradient:
+        tensor.grad = gradient
 
 
 def _tensor_ids(x: Any, depth: int = 3) -> list[int]:
@@ -199,5 +203,5 @@ def _restore_global(scope: dict[str, Any], name: str, value: Any) -> None:
         scope[name] = value
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

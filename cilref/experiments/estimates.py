@@ -13,7 +13,7 @@ from functools import cache, partial
 import torch
 
 from cilref.config import BACKBONES, LARGE_IMAGES, MAX_BATCH, Config, InputError
-from cilref.enumeration.paths import extract_interactions
+from cilref.enumeration.extracting import extract_interactions
 from cilref.experiments import building
 from cilref.networks import move, resnet
 from cilref.runs.planning import Plan

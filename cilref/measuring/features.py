@@ -10,7 +10,7 @@ from torch import Tensor
 from cilref.config import Config, RunError, digest
 from cilref.data.sources import cached
 from cilref.data.storage import digests
-from cilref.enumeration.calling import exact_mode
+from cilref.enumeration.modes import exact_mode
 from cilref.networks import Network
 from cilref.samples import Data
 

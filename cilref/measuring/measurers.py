@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from cilref.commands.options import LEARNERS
 from cilref.config import Config, Probing, digest
 from cilref.data.storage import digests
-from cilref.enumeration.calling import exact_mode, measurable
-from cilref.enumeration.paths import all_outputs
+from cilref.enumeration.calling import measurable
+from cilref.enumeration.modes import exact_mode
+from cilref.enumeration.outputs import all_outputs
 from cilref.forgetting import extended_head
 from cilref.interactions import log_odds, mask
 from cilref.measuring.images import DataImages, Images

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cilref import forgetting, interactions
 from cilref.config import InputError
-from cilref.enumeration.calling import cpu_by_default
+from cilref.enumeration.modes import cpu_by_default
 from cilref.evaluation import parts_by_order
 from cilref.measuring import rounding
 from cilref.measuring.probes import Probes, Tally, tensor

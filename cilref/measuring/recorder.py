@@ -18,7 +18,7 @@ from torch import Tensor
 from cilref import evaluation
 from cilref.commands.options import LEARNERS
 from cilref.config import InputError, Probing, RunError
-from cilref.enumeration.calling import exact_mode
+from cilref.enumeration.modes import exact_mode
 from cilref.forgetting import forgetting_measure
 from cilref.measuring import readings, rounding
 from cilref.measuring.images import DataImages, Images

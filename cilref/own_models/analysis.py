@@ -18,8 +18,9 @@ from cilref.config import ANALYSED, InputError, digest
 from cilref.data import cifar
 from cilref.data.choosing import listed_classes, open_source
 from cilref.data.storage import digests
-from cilref.enumeration.calling import cpu_by_default, measurable
+from cilref.enumeration.calling import measurable
 from cilref.enumeration.failures import is_out_of_memory
+from cilref.enumeration.modes import cpu_by_default
 from cilref.experiments import building, devices, runner
 from cilref.measuring.images import DataImages
 from cilref.measuring.measurers import Foreign

@@ -21,7 +21,9 @@ from torch import Tensor
 from cilref.commands.options import Options
 from cilref.config import ANALYSED, MAX_VARIABLES, Config, InputError, Probing
 from cilref.data.storage import digests
-from cilref.enumeration.calling import baseline_like, cpu_by_default, measurable
+from cilref.enumeration.calling import measurable
+from cilref.enumeration.conversions import baseline_like
+from cilref.enumeration.modes import cpu_by_default
 from cilref.interactions import GRID, patch_cells, patch_variables
 from cilref.measuring import readings
 from cilref.measuring.measurers import Foreign

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 import cilref
 from cilref.config import InputError
 from cilref.enumeration.calling import measurable
-from cilref.enumeration.paths import all_outputs
+from cilref.enumeration.outputs import all_outputs
 from cilref.interactions import harsanyi, log_odds, orders, patch_variables, subset_sums
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import cilref
-from cilref.enumeration.calling import say_once
+from cilref.enumeration.notices import say_once
 from cilref.learners import RidgeHead
 
 

@@ -15,9 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cilref
 from cilref.config import RunError
-from cilref.enumeration import layouts, passes, paths, sharing, tables
-from cilref.enumeration.calling import exact_mode, say_once
-from cilref.enumeration.paths import plain_outputs, shared_outputs
+from cilref.enumeration import batches, convolutions, layouts, sharing, tables, winograd
+from cilref.enumeration.batches import plain_outputs, shared_outputs
+from cilref.enumeration.modes import exact_mode
+from cilref.enumeration.notices import say_once
 from cilref.interactions import harsanyi, log_odds, patch_variables
 from cilref.splits import draw_patches
 
@@ -56,13 +57,13 @@ def test_winograds_rounding_in_one_layer(channels, side):
     """It grows with the length of the sum: we measure up to 8e-8 √channels."""
     x, weight = torch.randn(side, side, 8, channels).relu(), torch.randn(channels, channels, 3, 3)
     exact = F.conv2d(x.permute(2, 3, 0, 1).double(), weight.double(), padding=1)
-    found = tables.winograd(x, tables.winograd_kernel(weight), torch.zeros(channels))
+    found = winograd.convolve(x, winograd.kernel_of(weight), torch.zeros(channels))
     assert (found.permute(2, 3, 0, 1) - exact).norm() / exact.norm() < 1e-7 * channels**0.5
 
 
 def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
     """It then still folds BatchNorm, and computes channels-last."""
-    forms, convolve = [], passes.Pass.convolve
+    forms, convolve = [], convolutions.compute
 
     def noting(run, conv, plus=None):
         source = conv.source
@@ -71,7 +72,7 @@ def test_a_deep_network_goes_dense_where_tables_stop_paying(monkeypatch):
         assert not source.by_image or source.images().stride(1) == 1
         return convolve(run, conv, plus)
 
-    monkeypatch.setattr(passes.Pass, "convolve", noting)
+    monkeypatch.setattr(convolutions, "compute", noting)
     x, variables = torch.randn(3, 32, 32), patch_variables(draw_patches(8), 32, 32)
     game = x, x * 0, variables, 8, torch.arange(256)
     with torch.no_grad():
@@ -116,7 +117,7 @@ def test_out_of_memory_halves_the_batch(path, run_out, monkeypatch):
             run_out()
         return x.cumsum(1)[:, ::99]
 
-    monkeypatch.setattr(paths, "_halvings", Counter())
+    monkeypatch.setattr(batches, "_halvings", Counter())
     game = *torch.randn(2, 3, 16, 16), patch_variables(draw_patches(7), 16, 16), 7
     room, sizes = 1000, []
     expected = plain_outputs(model, *game)
@@ -206,9 +207,7 @@ def test_tables_too_large_to_hold_are_cut_into_batches(monkeypatch):
 @pytest.mark.parametrize(("height", "width"), [(1, 2), (4, 4), (7, 7), (8, 5), (3, 14)])
 def test_winograd_equals_the_convolution(height, width):
     x, weight, bias = (torch.randn(s).double() for s in [(2, 3, height, width), (5, 3, 3, 3), 5])
-    found = tables.winograd(
-        x.permute(2, 3, 0, 1).contiguous(), tables.winograd_kernel(weight), bias
-    )
+    found = winograd.convolve(x.permute(2, 3, 0, 1).contiguous(), winograd.kernel_of(weight), bias)
     assert_close(found.permute(2, 3, 0, 1), F.conv2d(x, weight, bias, padding=1))
 
 
@@ -283,8 +282,8 @@ def test_random_networks(seed, monkeypatch):
     limit = chance.choice([1000, 15_000, 30_000, 2**26])
     monkeypatch.setattr(tables, "_PRODUCTS", chance.choice([1, 2**21]))
     costs = chance.choice([(0, 0), (0, 1), (12, 20)])  # so that it goes dense at any layer
-    monkeypatch.setattr(passes, "_WRITE", costs[0])
-    monkeypatch.setattr(passes, "_GATHER", costs[1])
+    monkeypatch.setattr(convolutions, "_WRITE", costs[0])
+    monkeypatch.setattr(convolutions, "_GATHER", costs[1])
     layers = [random_layer(chance) for _ in range(chance.randint(1, 7))]
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
     model = settled(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *layers, *ends))
@@ -300,8 +299,8 @@ def test_more_subsets_than_one_pass_holds(monkeypatch):
 
 @pytest.mark.parametrize("max_order", [None, 1])
 def test_wide_layers_take_winograd(max_order, monkeypatch):
-    calls, winograd = [], tables.winograd
-    monkeypatch.setattr(tables, "winograd", lambda *a: calls.append(1) or winograd(*a))
+    calls, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *a: calls.append(1) or convolve(*a))
     wide = [nn.Conv2d(3, 128, 7, 2, 3), *(nn.Conv2d(128, 128, 3, padding=1) for _ in range(2))]
     model = nn.Sequential(*wide[:2], nn.ReLU(), wide[2], nn.AdaptiveAvgPool2d(1), nn.Flatten())
     check(model, (8, 8), max_order=max_order)
