@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Model = Callable[[Tensor], Tensor]
-# For each layer, known by its weight: the mean and the variance at each of its calls.
+# For each layer, known by its weight: the mean and the 1/σ at each of its calls.
 Statistics = dict[Tensor | None, list[tuple[Tensor, Tensor]]]
 
 
@@ -25,10 +25,14 @@ def noting(statistics: Statistics) -> Iterator[None]:
     """Within this, BatchNorm works as usual, and adds each batch's statistics to `statistics`."""
 
     def normalise(x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, **how: Any) -> Tensor:
-        y, *moments = torch.native_batch_norm(
-            x, weight, bias, mean, var, True, how["momentum"], how["eps"]
-        )
-        statistics.setdefault(_layer(weight), []).append(_Moments.apply(x, *moments))
+        if x.is_cpu:
+            settings = True, how["momentum"], how["eps"]
+            y, *found = torch.native_batch_norm(x, weight, bias, mean, var, *settings)
+            moments = _FastMoments.apply(x, *found)
+        else:
+            y = F.batch_norm(x, mean, var, weight, bias, **how)
+            moments = _moments(x, how["eps"])
+        statistics.setdefault(_layer(weight), []).append(moments)
         return y
 
     with _InPlaceOfBatchNorm(normalise):
@@ -41,6 +45,8 @@ def normalised_like(x: Tensor, model: Model, statistics: Statistics) -> Model:
     Gradients flow through those statistics, and the running ones are left alone. If `statistics`
     were not noted while model(x) was computed, that pass is made here.
     """
+    if isinstance(model, nn.DataParallel):
+        model = model.module
     calls: Counter[Tensor | None] = Counter()
 
     def normalise(z: Tensor, _: Any, __: Any, weight: Any, bias: Any, **how: Any) -> Tensor:
@@ -57,18 +63,26 @@ def normalised_like(x: Tensor, model: Model, statistics: Statistics) -> Model:
 
     def held(images: Tensor) -> Tensor:
         calls.clear()
-        with running_statistics_kept(), _InPlaceOfBatchNorm(normalise):
-            return model(images)
+        with running_statistics_kept() as paused, _InPlaceOfBatchNorm(normalise):
+            logits = model(images)
+        if paused and not calls:
+            raise ValueError(
+                "the penalty cannot reach this model's BatchNorm, which is synchronised or runs in "
+                "other threads. Give it a model with plain BatchNorm layers, on one device"
+            )
+        return logits
 
     return held
 
 
 @contextmanager
-def running_statistics_kept() -> Iterator[None]:
+def running_statistics_kept() -> Iterator[list[Any]]:
     """Within this, no BatchNorm remembers a batch. A hook finds them, even inside a function."""
     paused: list[nn.modules.batchnorm._BatchNorm] = []
 
     def pause(module: nn.Module, _: Any) -> None:
+        if module.training and _hides_batchnorm(module):
+            raise ValueError("the penalty cannot reach into TorchScript: train the plain module")
         if not isinstance(module, nn.modules.batchnorm._BatchNorm):
             return
         if module.training and module.track_running_stats:
@@ -77,7 +91,7 @@ def running_statistics_kept() -> Iterator[None]:
 
     try:
         with nn.modules.module.register_module_forward_pre_hook(pause):
-            yield
+            yield paused
     finally:
         for module in paused:
             module.track_running_stats = True
@@ -95,11 +109,15 @@ class _InPlaceOfBatchNorm(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Moments(torch.autograd.Function):
-    """Gives gradients to the mean and the 1/σ that BatchNorm has computed from x.
+def _moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The mean and the 1/σ of each channel of a batch, in at least float32."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
+    return mean, (variance + eps).rsqrt()
 
-    The result is that of `torch.var_mean`, which is several times slower.
-    """
+
+class _FastMoments(torch.autograd.Function):
+    """`_moments` is slow on a CPU, so this gives gradients to those that BatchNorm has computed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mean: Tensor, inverse_std: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,6 +138,12 @@ def _per_channel(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """x · scale + shift, by BatchNorm's own fast kernel, with a mean of 0 and a variance of 1."""
     zeros = torch.zeros_like(scale)
     return torch.native_batch_norm(x, scale, shift, zeros, zeros, False, 0, 1)[0]
+
+
+def _hides_batchnorm(module: nn.Module) -> bool:
+    if not isinstance(module, torch.jit.ScriptModule):
+        return False
+    return any(name.endswith("running_mean") for name, _ in module.named_buffers())
 
 
 def _layer(weight: Tensor | None) -> Tensor | None:

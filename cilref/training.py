@@ -35,7 +35,8 @@ class Schedule:
 
     def rates(self, epochs: int | None = None, lr: float | None = None) -> list[float]:
         """The learning rate of each epoch: the recipe's, or with a run's own epochs and rate."""
-        start, count = lr or self.lr, epochs or self.epochs
+        start = lr or self.lr
+        count = epochs or self.epochs
         rising = int(self.warm_up * count)
 
         def rate(done: int) -> float:
