@@ -23,16 +23,22 @@ def flip_chance(flip: bool) -> float:
 
 def standard(images: Tensor, flip: bool) -> Tensor:
     """Pad by an eighth of the side (4 of 32 pixels), crop anywhere, mirror half, and brighten."""
-    count, side, device = len(images), images.shape[1], images.device
+    count, side = images.shape[:2]
+    device = images.device
     pad = side // 8
+    padded = F.pad(images, (0, 0, pad, pad, pad, pad))
+
     corners = torch.randint(2 * pad + 1, (2, count, 1), device=device)
-    rows, columns = torch.arange(side, device=device) + corners
+    rows, columns = torch.arange(side, device=device) + corners  # [B, side] each
     mirrored = torch.rand(count, 1, device=device) < flip_chance(flip)
     columns = torch.where(mirrored, columns.flip(1), columns)
-    padded, wide = F.pad(images, (0, 0, pad, pad, pad, pad)), side + 2 * pad
-    each = torch.arange(count, device=device)[:, None, None]
-    places = (each * wide + rows[..., None]) * wide + columns[:, None]
+
+    # One lookup makes every crop. A pixel's place counts over all images, rows and columns.
+    wide = side + 2 * pad
+    image = torch.arange(count, device=device)[:, None, None]
+    places = (image * wide + rows[..., None]) * wide + columns[:, None]
     cropped = padded.flatten(0, 2).index_select(0, places.flatten()).view(images.shape)
+
     factor = torch.empty(count, 1, 1, 1, device=device).uniform_(-1, 1) * 63 / 255 + 1
     return brightness(cropped, factor)
 
@@ -43,7 +49,8 @@ def brightness(images: Tensor, factor: Tensor) -> Tensor:
 
 def cutout(images: Tensor) -> Tensor:
     """Zero a square of half the side. Its centre is anywhere, so the edges may clip it."""
-    count, side, device = len(images), images.shape[1], images.device
-    offsets = torch.arange(side, device=device) - torch.randint(side, (2, count, 1), device=device)
+    count, side = images.shape[:2]
+    centres = torch.randint(side, (2, count, 1), device=images.device)
+    offsets = torch.arange(side, device=images.device) - centres
     rows, columns = (-(side // 4) <= offsets) & (offsets < side // 4)
     return images.masked_fill_((rows[..., None] & columns[:, None])[..., None], 0)

@@ -54,7 +54,8 @@ def harsanyi_literal(values: Tensor) -> Tensor:
     [..., 2**n] -> [..., 2**n], float64.
     """
     f = as_float64(values)
-    subsets, order = torch.arange(f.shape[-1], device=f.device), orders(f)
+    subsets = torch.arange(f.shape[-1], device=f.device)
+    order = orders(f)
     effects = torch.empty_like(f)
     for S in range(f.shape[-1]):
         # U & S clears the bits of U that S lacks. If that changes nothing, then U ⊆ S.

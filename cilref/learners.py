@@ -35,7 +35,8 @@ class Learner(nn.Module):
 
     def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
         super().__init__()
-        self.config, self.width = config, width  # `width` is the number of features of a branch
+        self.config = config
+        self.width = width  # the number of features of a branch
         self.network = Network([backbone], nn.Identity())
         slots = config.memory if self.keeps_exemplars else 0
         self.register_buffer("exemplars", torch.full((slots,), -1))  # −1 is an empty slot
@@ -68,7 +69,9 @@ class Learner(nn.Module):
     def epochs_in_step(cls, config: Config, first: bool) -> int:
         """Over all its phases. It serves only to estimate time."""
         published = (cls.first if first else cls.later).epochs
-        return (config.epochs or published) if published else 0
+        if published == 0:
+            return 0
+        return config.epochs or published
 
 
 def cross_entropy_of(model: nn.Module) -> Loss:
@@ -93,8 +96,10 @@ def new_class_loss(z: Tensor, y: Tensor, step: Step) -> Tensor:
 
 def distillation(student: Tensor, teacher: Tensor, weights: Tensor | None = None) -> Tensor:
     """KD = −Σ_c q_c log σ(student / 2)_c, with q ∝ weights · σ(teacher / 2), and no T² factor."""
-    q = (teacher / 2 if weights is None else teacher / 2 + weights.log()).softmax(dim=1)
-    return F.cross_entropy(student / 2, q)
+    softened = teacher / 2
+    if weights is not None:
+        softened = softened + weights.log()
+    return F.cross_entropy(student / 2, softened.softmax(dim=1))
 
 
 @torch.no_grad()
@@ -241,7 +246,8 @@ class FOSTER(Learner):
         if not step.old:
             return super().loss(x, y, step)
         features = self.network.features(x)
-        z, (base, new) = self.network.head(features), features.split(self.width, dim=1)
+        z = self.network.head(features)
+        base, new = features.split(self.width, dim=1)
         loss = F.cross_entropy(z / self._weights(step, 0.96), y)
         loss = loss + F.cross_entropy(self.auxiliary(new), y)
         return loss + distillation(z[:, : step.old], self.base_head(base)), z
@@ -278,15 +284,18 @@ class TagFex(DER):
 
     def __init__(self, config: Config, backbone: nn.Sequential, width: int) -> None:
         super().__init__(config, backbone, width)
-        pretrained = config.backbone == "pretrained"
-        self.a = trainable_copy(backbone) if pretrained else resnet(config.backbone, config.size)[0]
+        if config.backbone == "pretrained":
+            self.a = trainable_copy(backbone)
+        else:
+            self.a, _ = resnet(config.backbone, config.size)
         self.g = nn.Sequential(linear(width, 4 * width), nn.ReLU(), linear(4 * width, 2 * width))
         self.p = linear(width, width)
 
     def grow(self, n_new: int) -> None:
         super().grow(n_new)
         if len(self.network.branches) > 1:
-            self.old_a, self.old_g = frozen_copy(self.a), frozen_copy(self.g)
+            self.old_a = frozen_copy(self.a)
+            self.old_g = frozen_copy(self.g)
             self.merge = MergeAttention(self.width, linear(self.width, n_new))
             newest = self.network.branches[-1]
             for mine, agnostic in zip(newest.parameters(), self.a.parameters(), strict=True):
@@ -298,11 +307,15 @@ class TagFex(DER):
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         *old, newest = self.network.branches
         assert isinstance(newest, nn.Sequential)
-        task_map, agnostic_map, pool = newest[:-1](x), self.a[:-1](x), newest[-1]
+        pool = newest[-1]
+        task_map = newest[:-1](x)
+        agnostic_map = self.a[:-1](x)
         features = torch.cat([*(branch(x) for branch in old), pool(task_map)], dim=1)
-        z, a = self.network.head(features), pool(agnostic_map)
+        z = self.network.head(features)
+        a = pool(agnostic_map)
         projected = self.g(a)
-        classify, contrast = F.cross_entropy(z, y), _info_nce(projected, projected)
+        classify = F.cross_entropy(z, y)
+        contrast = _info_nce(projected, projected)
         if not step.old:
             return classify + contrast, z
 
@@ -311,12 +324,24 @@ class TagFex(DER):
         loss = classify + 2 * self._auxiliary_loss(features, y, step)
         loss = loss + (1 - share) * contrast + 2 * share * retain
         u = self.merge(task_map, agnostic_map.detach())
-        new = y >= step.old  # only these images count; selecting them would wait for a GPU
-        weights, target = new / new.sum().clamp(min=1), (y - step.old).clamp(min=0)
-        merged = (weights * F.cross_entropy(u, target, reduction="none")).sum()
-        student, teacher = (z[:, step.old :] / 2).log_softmax(1), (u.detach() / 2).softmax(1)
-        transfer = (weights * F.kl_div(student, teacher, reduction="none").sum(dim=1)).sum()
-        return loss + merged + transfer * (merged < classify), z
+        merged, transfer = _merge_losses(u, z[:, step.old :], y - step.old)
+        transfer = torch.where(merged < classify, transfer, 0)  # only a better model may teach
+        return loss + merged + transfer, z
+
+
+def _merge_losses(u: Tensor, z: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The cross-entropy of TagFex's merged logits u, and how far the network's z are from them.
+
+    All three count over the new classes alone, so the images of old classes have y < 0. They get
+    the weight 0, since selecting the others would wait for a GPU.
+    """
+    is_new = y >= 0
+    weights = is_new / is_new.sum().clamp(min=1)
+    errors = F.cross_entropy(u, y.clamp(min=0), reduction="none")
+    student = (z / 2).log_softmax(dim=1)
+    teacher = (u.detach() / 2).softmax(dim=1)
+    divergences = F.kl_div(student, teacher, reduction="none").sum(dim=1)
+    return (weights * errors).sum(), (weights * divergences).sum()
 
 
 class MergeAttention(nn.Module):
@@ -324,7 +349,8 @@ class MergeAttention(nn.Module):
 
     def __init__(self, width: int, head: nn.Module) -> None:
         super().__init__()
-        self.task_norm, self.agnostic_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.task_norm = nn.LayerNorm(width)
+        self.agnostic_norm = nn.LayerNorm(width)
         # the queries, then the keys and values of each backbone
         self.weights = nn.Parameter(torch.randn(5, width, width) / width**0.5)  # Xavier-normal
         self.head = head
@@ -333,12 +359,17 @@ class MergeAttention(nn.Module):
         """[B, width, H, W] twice -> the logits of the new classes."""
         task = self.task_norm(task_map.flatten(2).mT)
         agnostic = self.agnostic_norm(agnostic_map.flatten(2).mT)
-        query, *pairs = (
-            (tokens @ weight).unflatten(2, (8, -1)).transpose(1, 2)  # 8 heads
-            for tokens, weight in zip([task] * 3 + [agnostic] * 2, self.weights, strict=True)
-        )
-        keys, values = torch.cat(pairs[0::2], dim=2), torch.cat(pairs[1::2], dim=2)
-        return self.head(F.scaled_dot_product_attention(query, keys, values).mean(dim=2).flatten(1))
+
+        def heads(tokens: Tensor, i: int) -> Tensor:
+            return (tokens @ self.weights[i]).unflatten(2, (8, -1)).transpose(1, 2)  # 8 of them
+
+        queries = heads(task, 0)
+        task_keys = heads(task, 1)
+        task_values = heads(task, 2)
+        keys = torch.cat([task_keys, heads(agnostic, 3)], dim=2)
+        values = torch.cat([task_values, heads(agnostic, 4)], dim=2)
+        attended = F.scaled_dot_product_attention(queries, keys, values)
+        return self.head(attended.mean(dim=2).flatten(1))
 
 
 def _info_nce(v: Tensor, r: Tensor) -> Tensor:
@@ -389,7 +420,8 @@ class DSAL(Learner):
 
     def __init__(self, config: Config, backbone: nn.Module, width: int) -> None:
         super().__init__(config, backbone, width)
-        hidden, gamma = min(16 * width, 8192), 0.1
+        hidden = min(16 * width, 8192)
+        gamma = 0.1  # the ridge penalty
         self.network.head = RidgeHead(width, hidden)
         self.register_buffer("R", torch.eye(hidden, dtype=torch.float64).repeat(2, 1, 1) / gamma)
 
@@ -405,9 +437,11 @@ class DSAL(Learner):
             fit(network, cross_entropy_of(network), step.batches(), self.first)
         with torch.no_grad():
             encoded = [(self.network.eval().features(x), y) for x, y in step.batches("none")]
-        features, labels = (torch.cat(column).split(4096) for column in zip(*encoded, strict=True))
-        for chunk, y in zip(features, labels, strict=True):
-            (X, X_tilde), W = self._head.streams(chunk), self._head.W
+        features = torch.cat([each for each, _ in encoded])
+        labels = torch.cat([y for _, y in encoded])
+        W = self._head.W
+        for chunk, y in zip(features.split(4096), labels.split(4096), strict=True):
+            X, X_tilde = self._head.streams(chunk)
             Y = as_float64(F.one_hot(y, step.seen))
             ridge_update(self.R[0], W[0], X, Y)
             residual = Y - X @ W[0]

@@ -10,7 +10,8 @@ def herd(features: Tensor, count: int) -> Tensor:
     to the class mean. Features count at unit length. [N, D] -> min(count, N) row numbers.
     """
     unit = F.normalize(features.cpu().double(), dim=1)
-    target, total = unit.mean(dim=0), torch.zeros_like(unit[0])
+    target = unit.mean(dim=0)
+    total = torch.zeros_like(target)  # of those taken so far
     chosen: list[int] = []
     for taken in range(1, min(count, len(unit)) + 1):
         distance = ((total + unit) / taken - target).norm(dim=1)

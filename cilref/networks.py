@@ -80,7 +80,8 @@ def is_frozen(module: nn.Module) -> bool:
 def resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
     """A ResNet without its head (stem, stage1, …, pool), and its feature count."""
     blocks, width = BACKBONES[name]
-    bottleneck, inputs = name == "resnet50", min(width, 64)
+    bottleneck = name == "resnet50"
+    inputs = min(width, 64)
     if size >= LARGE_IMAGES:
         stem = [*_conv_bn(3, inputs, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     else:
@@ -90,7 +91,8 @@ def resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:
         outputs = width * 2**stage
         first = _Block(inputs, outputs, 2 if stage else 1, bottleneck)
         rest = (_Block(outputs, outputs, 1, bottleneck) for _ in range(count - 1))
-        layers[f"stage{stage + 1}"], inputs = nn.Sequential(first, *rest), outputs
+        layers[f"stage{stage + 1}"] = nn.Sequential(first, *rest)
+        inputs = outputs
     layers["pool"] = nn.Sequential(_Pool(1), nn.Flatten())
     return nn.Sequential(layers), inputs
 
@@ -104,8 +106,11 @@ class _Block(nn.Module):
         if bottleneck:
             thin = outputs // 4
             convolutions = [(inputs, thin, 1, 1), (thin, thin, 3, stride), (thin, outputs, 1, 1)]
-        layers = [part for c in convolutions for part in (*_conv_bn(*c), nn.ReLU(inplace=True))]
-        self.residual, self.rectified = nn.Sequential(*layers[:-1]), True
+        layers: list[nn.Module] = []
+        for convolution in convolutions:
+            layers += [*_conv_bn(*convolution), nn.ReLU(inplace=True)]
+        self.residual = nn.Sequential(*layers[:-1])
+        self.rectified = True
         projection = _conv_bn(inputs, outputs, 1, stride) if inputs != outputs else ()
         self.shortcut = nn.Sequential(*projection)
 

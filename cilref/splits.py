@@ -19,12 +19,14 @@ def step_sizes(split: str, classes: int) -> tuple[int, ...]:
     `b0-T` is T equal steps. `b50-T` is half the classes, then T equal steps. If the classes do not
     divide evenly, earlier steps take one more. `6+2+2` gives the sizes, and may leave classes out.
     """
-    if named := re.fullmatch(r"b(0|50)-([0-9]{1,6})", split.lower()):
-        first = classes // 2 if named[1] == "50" else 0
-        rest, steps = classes - first, int(named[2])
+    named = re.fullmatch(r"b(0|50)-([0-9]{1,6})", split.lower())
+    if named:
+        sizes = [classes // 2] if named[1] == "50" else []
+        rest = classes - sum(sizes)
+        steps = int(named[2])
         if not 1 <= steps <= rest:
             raise ValueError(f"split {split} cannot spread {rest} classes over {steps} steps")
-        sizes = [first, *spread(rest, steps)] if named[1] == "50" else spread(rest, steps)
+        sizes += spread(rest, steps)
     elif re.fullmatch(r"[0-9]{1,6}(\+[0-9]{1,6})*", split):
         sizes = [int(size) for size in split.split("+")]
         if sum(sizes) > classes:
@@ -53,7 +55,8 @@ def step_classes(sizes: Sequence[int]) -> list[range]:
 
 def split_name(sizes: Sequence[int]) -> str:
     """The inverse of `step_sizes`: (4, 3, 3) is `b0-3`, and (6, 2, 2) is `6+2+2`."""
-    classes, steps = sum(sizes), len(sizes)
+    classes = sum(sizes)
+    steps = len(sizes)
     if list(sizes) == spread(classes, steps):
         return f"b0-{steps}"
     if list(sizes) == [classes // 2, *spread(classes - classes // 2, steps - 1)]:
@@ -65,7 +68,8 @@ def split_name(sizes: Sequence[int]) -> str:
 def draw_patches(n: int = 12, seed: int = 0) -> tuple[int, ...]:
     """Appendix H: n of the central 6×6 cells of the 8×8 grid, as sorted row-major ids."""
     central = [8 * row + column for row in range(1, 7) for column in range(1, 7)]
-    return tuple(sorted(int(cell) for cell in np.random.RandomState(seed).permutation(central)[:n]))
+    drawn = np.random.RandomState(seed).permutation(central)[:n]
+    return tuple(sorted(drawn.tolist()))
 
 
 def regions(side: int = 3) -> tuple[tuple[int, ...], ...]:
@@ -84,4 +88,5 @@ def regions(side: int = 3) -> tuple[tuple[int, ...], ...]:
 
 def spread(classes: int, steps: int) -> list[int]:
     """Steps as equal as can be, the larger ones first."""
-    return [classes // steps + (step < classes % steps) for step in range(steps)]
+    size, larger = divmod(classes, steps)
+    return [size + 1] * larger + [size] * (steps - larger)

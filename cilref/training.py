@@ -44,7 +44,8 @@ class Schedule:
                 return start * (done + 1) / rising
             if epochs or self.milestones is None:
                 return start * (1 + math.cos(math.pi * (done - rising) / (count - rising))) / 2
-            return start * 0.1 ** sum(done >= milestone for milestone in self.milestones)
+            passed = [milestone for milestone in self.milestones if done >= milestone]
+            return start * 0.1 ** len(passed)
 
         return [rate(done) for done in range(count)]
 
@@ -121,13 +122,17 @@ class Batches:
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.images), self.step.config.batch_size)
-        return max(whole + (rest > 1), 1)
+        if rest > 1:  # a single image joins the batch before it
+            whole += 1
+        return max(whole, 1)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        images, data = self.images, self.step.data
+        data = self.step.data
+        images = self.images
         if self.augmentation != "none":
             images = images[torch.randperm(len(images), device="cpu")]
-            images = images.repeat(2 if len(images) == 1 else 1)
+            if len(images) == 1:
+                images = images.repeat(2)
         batches = list(images.split(self.step.config.batch_size))
         if len(batches[-1]) == 1:  # BatchNorm cannot train on one image
             batches[-2:] = [torch.cat(batches[-2:])]
@@ -164,14 +169,18 @@ def _images_of_step(learner: Any, new: range, config: Config, data: Data) -> Ten
 
 def remember(learner: Any, step: Step) -> None:
     """Share the memory equally: an old class keeps its first exemplars, and a new one is herded."""
-    quota, labels = len(learner.exemplars) // step.seen, step.data.train.labels[step.images]
+    quota = len(learner.exemplars) // step.seen
+    learner.exemplars.fill_(-1)
+    if quota == 0:
+        return
+    labels = step.data.train.labels[step.images]
     kept = [step.images[labels == label][:quota] for label in range(step.old)]
-    for label in range(step.old, step.seen if quota else 0):
+    for label in range(step.old, step.seen):
         images = step.images[labels == label]
         features = features_of(learner.network, step.data, images, step.config.batch_size)
         kept.append(images[herd(features, quota)])
-    chosen = torch.cat([step.images[:0], *kept])
-    learner.exemplars.fill_(-1)[: len(chosen)] = chosen
+    chosen = torch.cat(kept)
+    learner.exemplars[: len(chosen)] = chosen
 
 
 def fit(
@@ -188,7 +197,8 @@ def fit(
     The run's penalty (Eq. 10) is added unless `penalised` is False. Frozen parts stay in eval mode.
     The last epoch is kept or, given a `score` to call after each, the highest-scoring one.
     """
-    step, config = batches.step, batches.step.config
+    step = batches.step
+    config = step.config
     step.phases += 1
     schedule = step.adapt(schedule)
     rates = schedule.rates(config.epochs, config.lr)
@@ -209,11 +219,12 @@ def fit(
             optimiser.step()
             step.journal.batch(L.detach(), len(x))
         module.eval()
-        if score and (scored := score()) > best["score"]:
-            best.update(score=scored, best=copy.deepcopy(trainable_state(module)))
+        if score:
+            _keep_if_best(best, score(), module)
 
     optimiser.zero_grad()
-    module.eval().load_state_dict(best["best"], strict=False)
+    module.eval()
+    module.load_state_dict(best["best"], strict=False)
     step.seed(step.phases, "end")
 
 
@@ -278,6 +289,11 @@ def _with_penalty(module: nn.Module, loss: Loss, x: Tensor, y: Tensor, step: Ste
         with torch.set_grad_enabled(config.alpha != 0):
             L_inter = entropy(output_change(module, *masking))
     return penalised_loss(L, L_inter, config.alpha)
+
+
+def _keep_if_best(best: dict[str, Any], score: float, module: nn.Module) -> None:
+    if score > best["score"]:
+        best.update(score=score, best=copy.deepcopy(trainable_state(module)))
 
 
 def trainable_state(module: nn.Module) -> dict[str, Tensor]:

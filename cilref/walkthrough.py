@@ -24,7 +24,11 @@ from cilref.networks import linear, resnet
 from cilref.penalty import entropy_share, interaction_loss
 from cilref.splits import class_order, draw_patches, spread, step_classes
 
-CLASSES, STEPS, IMAGES_PER_CLASS, EPOCHS, SEED = 12, 3, 100, 8, 1
+CLASSES = 12
+STEPS = 3
+IMAGES_PER_CLASS = 100
+EPOCHS = 8
+SEED = 1
 PROBES = 10  # how many test images of each step are explained
 
 # Appendix H. An image is cut into 8×8 cells of 4×4 pixels, and a few cells are the variables. The
@@ -69,9 +73,11 @@ def load(source: Source) -> tuple[list[Step], list[Step]]:
         items = [source.items(names[label])[part][:IMAGES_PER_CLASS] for label in labels]
         pixels = torch.cat([torch.tensor(source.read(each, 32)) for each in items])
         images = (pixels.permute(0, 3, 1, 2) - 128.0) / 64
-        return images, torch.tensor(labels).repeat_interleave(torch.tensor([*map(len, items)]))
+        counts = torch.tensor([len(each) for each in items])
+        return images, torch.tensor(labels).repeat_interleave(counts)
 
-    train_steps, test_steps = ([read(labels, part) for labels in steps] for part in (0, 1))
+    train_steps = [read(labels, part=0) for labels in steps]
+    test_steps = [read(labels, part=1) for labels in steps]
     print(f"{len(names)} classes of {source.name}, in {len(steps)} steps.", *source.notes)
     return train_steps, test_steps
 
@@ -131,7 +137,7 @@ def interactions(network: nn.Module, image: Tensor, label: int, baseline: Tensor
     S, U = SUBSETS[:, None], SUBSETS[None, :]
     is_subset = (U & S) == U
     sign = (-1.0) ** (ORDERS[S] - ORDERS[U])
-    return (is_subset * sign).double() @ f
+    return torch.where(is_subset, sign, 0).double() @ f
 
 
 def explain(network: nn.Module, step: Step, baseline: Tensor) -> Tensor:
@@ -152,9 +158,11 @@ def forgetting_by_order(networks: list[nn.Module], steps: list[Step], baseline: 
     for t in range(1, len(steps)):
         by_old_step = []
         for k in range(t):
-            before, after = learned[k], explain(networks[t], steps[k], baseline)
+            before = learned[k]
+            after = explain(networks[t], steps[k], baseline)
             # Eq. 4: what the two networks share, in sign and in size, is preserved.
-            preserved = (before * after > 0) * torch.minimum(before.abs(), after.abs())
+            same_sign = before * after > 0
+            preserved = torch.where(same_sign, torch.minimum(before.abs(), after.abs()), 0)
             forgotten = before.abs() - preserved
             # Eq. 5 is four means: over images, old steps k, networks t, and each order's subsets.
             by_old_step.append(torch.stack([forgotten.mean(dim=0), preserved.mean(dim=0)]))
@@ -187,7 +195,8 @@ def print_figure_2(forget: Tensor, preserve: Tensor) -> None:
     for m, (lost, kept) in enumerate(zip(forget, preserve, strict=True), 1):
         print(f"{m:5}  {bar(lost):36}{bar(kept)}")
     print("The paper finds 6 times as much forgotten as preserved, and most at low orders.")
-    ratio, worst = forget.sum() / preserve.sum(), int(forget.argmax()) + 1
+    ratio = forget.sum() / preserve.sum()
+    worst = int(forget.argmax()) + 1
     print(f"This run finds {ratio:.1f} times as much, and most at order {worst}.")
 
 
@@ -196,7 +205,8 @@ def print_table_1(accuracy: dict[str, Tensor], met: dict[str, float]) -> None:
     print("\nTable 1: accuracy on the old steps' classes")
     print("model       when learned  at the end     FM     ΔFM  penalty met")
     for name, matrix in accuracy.items():
-        learned, last = matrix.diagonal()[:-1].mean(), matrix[:-1, -1].mean()
+        learned = matrix.diagonal()[:-1].mean()
+        last = matrix[:-1, -1].mean()
         change = fm[name] - fm["baseline"]
         share = f"{met[name]:13.0%}" if name in met else ""
         print(f"{name:12}{learned:12.3f}{last:12.3f}{fm[name]:7.3f}{change:+8.3f}{share}")

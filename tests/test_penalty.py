@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, permutations
 from pathlib import Path
 
@@ -177,3 +178,16 @@ def test_a_run_that_began_under_keep_resumes_under_it_and_a_new_one_does_not(tra
     train("new", *flags)
     assert cilref.load("old") == before and before.config.batchnorm == "keep"
     assert cilref.load("new").config.batchnorm == "clean"
+
+
+@pytest.mark.filterwarnings("ignore:.torch.jit.script")
+def test_batchnorm_that_the_penalty_cannot_reach_is_refused():
+    net, x = small_network(), torch.randn(4, 3, 8, 8).double()
+
+    def in_another_thread(images):
+        return ThreadPoolExecutor(1).submit(net, images).result()
+
+    for model in (torch.jit.script(net), in_another_thread):
+        with pytest.raises(ValueError, match="the penalty cannot reach"):
+            penalty.interaction_loss(model, x, x.mean(0), 0.2, 0.6)
+    assert net[1].track_running_stats and not net[1].running_mean.any()
