@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_every_backbones_gradients_equal_those_in_float64():
     code = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, timeout=120)
