@@ -18,6 +18,7 @@ _NAMES = {
     "draw_interactions": "reports.explaining",
     "Tracker": "own_models.tracker",
     "analyze": "own_models.analysis",
+    "compare": "reports.comparison",
     "load": "runs.store",
 }
 

@@ -50,7 +50,7 @@ def cli(capsys):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Reports are saved without their PNG and PDF, which take longer than a small run."""
-    monkeypatch.setattr("cilref.commands.showing.can_plot", lambda: False)
+    monkeypatch.setattr("cilref.reports.saving.can_plot", lambda: False)
 
 
 def pictures(classes, each, seed=0, size=16):

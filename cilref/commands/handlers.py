@@ -88,11 +88,10 @@ def _analyze(arguments: Namespace, console: Console) -> None:
 
 
 def _compare(arguments: Namespace, console: Console) -> None:
-    from cilref.reports.pool_charts import comparison
+    from cilref.reports.comparison import compare
 
-    folders = [folder.resolve() for folder in (arguments.base, *arguments.runs)]
-    report = comparison([Run(folder) for folder in folders])
-    show(report.with_sd() if arguments.sd else report, console, arguments.out or folders[0].parent)
+    report = compare([arguments.base, *arguments.runs], sd=arguments.sd)
+    show(report, console, arguments.out or arguments.base.resolve().parent)
 
 
 def _bench(arguments: Namespace, console: Console) -> None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -17,7 +16,7 @@ from rich.text import Text
 from cilref.commands.options import Options
 from cilref.config import InputError
 from cilref.data import cifar
-from cilref.reports import latex, terminal
+from cilref.reports import saving, terminal
 from cilref.reports.blocks import Report, printable
 from cilref.runs.naming import title
 from cilref.runs.planning import Plan
@@ -52,20 +51,11 @@ def show(report: Report, console: Console, out: Path | None = None, picture: Any
     console.print("", terminal.draw_report(report))
     if out is None:
         return
-    report.save(out)
-    latex.save(report, out)
-    if can_plot():
-        from cilref.reports import figures
-
-        figures.save_all(report, out, picture)
-    stem, kinds = out / report.stem, "json,csv,png" if can_plot() else "json,csv"
+    saving.save(report, out, picture)
+    stem, kinds = out / report.stem, "json,csv,png" if saving.can_plot() else "json,csv"
     say(console, f"Saved the whole report as {stem}.{{{kinds}}}, and each piece in {stem}/")
-    if not can_plot():
+    if not saving.can_plot():
         say(console, 'For PNG and PDF too, install the plots extra: pip install ".[plots]"')
-
-
-def can_plot() -> bool:
-    return bool(find_spec("matplotlib"))
 
 
 class Meter:

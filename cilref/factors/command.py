@@ -14,6 +14,7 @@ from cilref.config import InputError, digest
 from cilref.data.storage import write_csv, write_json
 from cilref.factors import spreadsheet, study
 from cilref.factors.regression import ALPHA, Regression
+from cilref.reports import saving
 from cilref.reports.blocks import Report, Table, file_stem
 
 _MODEL = ("learner", "init", "data")  # the supplement's Eq. 1: Incr + Train + Data
@@ -164,7 +165,7 @@ def _analyse(
     if out:
         write_json(out / "factors.json", found)
         showing.say(console, f"Saved {out / 'factors.json'}")
-    if out and showing.can_plot():
+    if out and saving.can_plot():
         model.plot_diagnostics(f"{report.title} ({report.data})", out / "diagnostics.png")
         showing.say(console, f"Saved {out / 'diagnostics.png'}")
     return found

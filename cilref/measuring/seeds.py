@@ -1,7 +1,4 @@
-"""What several seeds can tell: the interval of a mean, and the seed control (docs/rules.md)."""
-
-import math
-from functools import cache
+"""What several seeds can tell: the seed control (docs/rules.md)."""
 
 import torch
 from torch import Tensor
@@ -10,17 +7,6 @@ from cilref import forgetting
 from cilref.evaluation import parts_by_order
 from cilref.measuring.probes import Probes
 from cilref.runs.results import Results
-
-
-def interval(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean over seeds, and half the width of its 95% interval by Student's t: NaN for one seed.
-
-    To pair two models by seed, pass their difference. [seeds, ...] -> [...] twice.
-    """
-    seeds, mean = len(values), values.mean(dim=0)
-    if seeds < 2:
-        return mean, torch.full_like(mean, torch.nan)
-    return mean, _student(seeds - 1) * values.std(dim=0) / math.sqrt(seeds)
 
 
 def seed_control(one: Probes, other: Probes, k: int, count: int) -> Tensor:
@@ -40,11 +26,3 @@ def seed_controls(
     steps = {k: seed_control(one, other, k, counts[k]) for k in {k for k, _ in pairs}}
     each = {(k, t): steps[k] for k, t in pairs}
     return dict([(None, forgetting.mean_over_steps(each)), *each.items()])
-
-
-@cache
-def _student(degrees: int) -> float:
-    """The t that |T| passes with probability 0.05. With T = √ν tan θ, θ has density ∝ cos^(ν−1)."""
-    theta = torch.linspace(0, math.pi / 2, 200_001, dtype=torch.float64)
-    mass = torch.cumulative_trapezoid(theta.cos().clamp(min=0) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(theta[1:][torch.searchsorted(mass, 0.95 * mass[-1])])

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import stdev
-from typing import Any
+from typing import Any, Self
 
 from cilref.config import Config, Probing, digest
 from cilref.data.storage import slug, write_csv, write_json
-from cilref.runs.results import Results, Values
+from cilref.reports import colours
+from cilref.runs.results import VIEWS, Results, Values
 
 # A model that learns less seems to forget less, so FM never stands alone.
 ACCURACIES: dict[str, Callable[[Results], float | None]] = {
@@ -58,28 +60,33 @@ class Table(_Printable):
     samples: list[list[Values | None]] = field(default_factory=list)  # like `rows`: of each seed
     shows_sd: bool = False  # in place of the interval
     starred: list[list[int]] = field(default_factory=list)  # [row, column] of significant values
+    name: str = ""  # of its file, if that is not made from its title
 
     def is_text(self, column: int) -> bool:
         return any(isinstance(row[column], str) for row in self.rows)
 
     def texts(self) -> list[list[str]]:
         """The rows as they are shown, each number with its spread."""
-
-        def text(i: int, j: int) -> str:
-            value, error, samples, star = self._cell(i, j)
-            spread = _sd(samples) if self.shows_sd else error
-            shown = cell_text(value, self.style) + star
-            return shown if spread is None else f"{shown} ±{cell_text(spread, self.style)}"
-
-        return [[text(i, j) for j in range(len(row))] for i, row in enumerate(self.rows)]
+        return [[self._text(i, j) for j in range(len(row))] for i, row in enumerate(self.rows)]
 
     def entries(self) -> Iterator[_Entry]:
-        """A row is named by its leading columns that hold text in every row, or by its first."""
-        words = [all(isinstance(cell, str) for cell in c) for c in zip(*self.rows, strict=True)]
-        labels = 1 if all(words) else max(words.index(False), 1)
+        labels = self._label_columns()
         for i, row in enumerate(self.rows):
             for j in range(labels, len(row)):
                 yield ", ".join(map(str, row[:labels])), self.columns[j], *self._cell(i, j)
+
+    def _label_columns(self) -> int:
+        """A row is named by its leading columns that hold text in every row, or by its first."""
+        for j, column in enumerate(zip(*self.rows, strict=True)):
+            if not all(isinstance(cell, str) for cell in column):
+                return max(j, 1)
+        return 1
+
+    def _text(self, i: int, j: int) -> str:
+        value, error, samples, star = self._cell(i, j)
+        spread = _sd(samples) if self.shows_sd else error
+        shown = cell_text(value, self.style) + star
+        return shown if spread is None else f"{shown} ±{cell_text(spread, self.style)}"
 
     def _cell(self, i: int, j: int) -> tuple[Any, float | None, Values | None, str]:
         error = self.errors[i][j] if self.errors else None
@@ -97,12 +104,17 @@ class Chart(_Printable):
     unit: str = "mean per subset"
     axis: str = "order"
     errors: dict[str, Values] = field(default_factory=dict)  # half of each 95% interval
-    control: Values | None = None  # the seed control, a level for the first series
-    chance: Values | None = None  # what is preserved by chance, a level for the second series
+    control: Values | None = None  # the seed control, a level for the series "forgotten"
+    chance: Values | None = None  # what is preserved by chance, a level for "preserved"
     rounded: list[int] = field(default_factory=list)  # the orders that rounding makes unreliable
     samples: dict[str, list[Values]] = field(default_factory=dict)  # [order][seed] of each series
     whole: Values | None = None  # the strength, if the series are shares of it
     unmeasured: list[int] = field(default_factory=list)  # the orders past --max-order
+    intervals: dict[str, list[Values]] = field(default_factory=dict)  # of one run: [low, high]
+    chances: dict[str, Values] = field(default_factory=dict)  # if each series has its own level
+    models: list[str] = field(default_factory=list)  # all that are compared, to share out colours
+    shows_sd: bool = False  # in place of the interval over the seeds
+    name: str = ""  # of its file, if that is not made from its title
 
     @property
     def is_logarithmic(self) -> bool:
@@ -110,27 +122,87 @@ class Chart(_Printable):
         return self.topic == "strength"
 
     @property
+    def is_share(self) -> bool:
+        return self.unit == VIEWS["share"]
+
+    @property
+    def is_part_of_one(self) -> bool:
+        """Are its values shares, which lie between 0 and 1, and not differences of shares?"""
+        return self.topic == "forgotten_share" or bool(self.whole)
+
+    @property
+    def length(self) -> int:
+        return max(len(series or ()) for series in [*self.series.values(), self.whole])
+
+    @property
+    def values(self) -> list[float]:
+        """All that are defined, of every series."""
+        return [v for series in self.series.values() for v in series or () if v is not None]
+
+    @property
     def left_out(self) -> str:
         """Such as "orders 4 to 12: not measured"."""
-        if len(orders := self.unmeasured) > 1:
+        orders = self.unmeasured
+        if len(orders) > 1:
             return f"orders {orders[0]} to {orders[-1]}: not measured"
         return f"order {orders[0]}: not measured" if orders else ""
 
-    def level(self, series: int) -> Values | None:
-        return {0: self.control, 1: self.chance}.get(series)
+    @property
+    def spread_name(self) -> str:
+        """What `span` gives. It is empty if there is nothing."""
+        if self.errors:
+            return f"{'standard deviation' if self.shows_sd else '95% interval'} over the seeds"
+        return "95% interval over the probes" if self.intervals else ""
+
+    def spread(self, name: str, order: int) -> float | None:
+        """What follows the ± of a mean over seeds."""
+        if self.shows_sd:
+            return _sd(at(self.samples.get(name), order))
+        return at(self.errors.get(name), order)
+
+    def span(self, name: str, order: int) -> tuple[float, float] | None:
+        """The two ends of a value's error bar. That of a share stays between 0 and 1."""
+        value = at(self.series[name], order)
+        half = self.spread(name, order)
+        if value is not None and half is not None:
+            low, high = value - half, value + half
+        else:
+            low, high = at(self.intervals.get(name), order) or (None, None)
+        if low is None or high is None:
+            return None
+        return (max(low, 0), min(high, 1)) if self.is_part_of_one else (low, high)
+
+    def chance_of(self, name: str) -> Values | None:
+        return self.chance if name == "preserved" else self.chances.get(name)
+
+    def control_of(self, name: str) -> Values | None:
+        return self.control if name == "forgotten" else None
+
+    def colour(self, name: str) -> str:
+        return colours.of_series(list(dict.fromkeys([*self.models, *self.series])))[name]
 
     def label(self, order: int) -> str:
         return f"~{order}" if order in self.rounded else str(order)
 
     def entries(self) -> Iterator[_Entry]:
-        levels = {"seed control": self.control, "by chance": self.chance, "strength": self.whole}
-        for name, values in (*self.series.items(), *levels.items()):
-            errors, seeds = self.errors.get(name), self.samples.get(name)
-            for i, value in enumerate(values or []):
-                note = UNRELIABLE if i + 1 in self.rounded else ""
-                yield i + 1, name, value, errors and errors[i], seeds and seeds[i], note
+        for name, values in (*self.series.items(), *self._beside_the_series()):
+            for order, value in enumerate(values or [], 1):
+                error = at(self.errors.get(name), order)
+                samples = at(self.samples.get(name), order)
+                note = UNRELIABLE if order in self.rounded else ""
+                yield order, name, value, error, samples, note
             for order in self.unmeasured if values else []:
                 yield order, name, None, None, None, "not measured"
+
+    def _beside_the_series(self) -> Iterator[tuple[str, Values | None]]:
+        yield "seed control", self.control
+        yield "by chance", self.chance
+        yield "strength", self.whole
+        for name, level in self.chances.items():
+            yield f"{name}, by chance", level
+        for name, intervals in self.intervals.items():
+            yield f"{name}, low", [at(ends, 1) for ends in intervals]
+            yield f"{name}, high", [at(ends, 2) for ends in intervals]
 
 
 @dataclass
@@ -145,6 +217,7 @@ class Report(_Printable):
     settings: str = ""  # besides the data and the scale, as flags
     runs: list[str] = field(default_factory=list)  # the `run_label` of each
     printed: int | None = None  # a command prints only so many blocks, and saves them all
+    finding: str = ""  # it comes before everything else
 
     @property
     def context(self) -> str:
@@ -157,11 +230,20 @@ class Report(_Printable):
         ending = digest([self.settings, self.runs])[:6] if self.settings or self.runs else ""
         return file_stem(self.name, self.data, self.scale, ending)
 
-    def with_sd(self) -> "Report":
-        blocks = [replace(b, shows_sd=True) if isinstance(b, Table) else b for b in self.blocks]
-        note = "In tables, ± is the standard deviation over the seeds, and not the interval."
-        settings = f"{self.settings} --sd".strip()
-        return replace(self, blocks=blocks, notes=[*self.notes, note], settings=settings)
+    def with_sd(self) -> Self:
+        blocks = [replace(block, shows_sd=True) for block in self.blocks]
+        note = "± and the error bars show the standard deviation over the seeds, not the interval."
+        notes = [*self.notes, note] if len(self.seeds) > 1 else self.notes
+        return replace(self, blocks=blocks, notes=notes, settings=f"{self.settings} --sd".strip())
+
+    def pieces(self, folder: Path) -> Iterator[tuple[Table | Chart, Path]]:
+        """Each block, and a file that is named after what it shows, still without its suffix."""
+        taken = Counter[str]()
+        for block in self.blocks:
+            name = block.name or _words_of(block.title) or "untitled"
+            taken[name] += 1
+            number = f"-{taken[name]}" if taken[name] > 1 else ""
+            yield block, folder / self.stem / f"{name}{number}"
 
     def save(self, folder: Path) -> list[Path]:
         """As JSON and as CSV, whose columns docs/reproduce.md describes."""
@@ -176,7 +258,7 @@ class Report(_Printable):
             for row, column, value, error, samples, note in block.entries():
                 place = self.data, self.scale, block.title, row, column
                 about = block.topic, unit, note, self.settings
-                each = list(zip(self.seeds, samples, strict=True)) if samples else []
+                each = list(zip(self.seeds, samples or [], strict=False))
                 if len(each) != 1:
                     yield [*place, value, error, _sd(samples), "mean" if each else None, *about]
                 for seed, sample in each:
@@ -190,11 +272,21 @@ class Report(_Printable):
         return cls(**raw | {"blocks": blocks})
 
 
+def at(values: Sequence[Any] | None, place: int) -> Any:
+    """The value at an order or a rank, counted from 1. It is None if there are no values."""
+    return values[place - 1] if values else None
+
+
 def cell_text(value: Any, style: str = ".2f") -> str:
     """A number that rounds to zero has no minus sign."""
     if value is None:
         return "–"
     return format(value, "z" + style) if isinstance(value, float) else str(value)
+
+
+def listed(words: Sequence[str], last: str = "and") -> str:
+    """Such as "a, b and c"."""
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]
 
 
 def run_label(folder: Path, config: Config, probing: Probing) -> str:
@@ -203,6 +295,14 @@ def run_label(folder: Path, config: Config, probing: Probing) -> str:
 
 def file_stem(*words: str) -> str:
     return "_".join(slug(word) for word in words if word)
+
+
+def _words_of(title: str) -> str:
+    """Its plain words. Those in the last brackets tell a report's columns apart, so they stay."""
+    spelled = title.lower().replace("δ", "delta ").replace("÷", "over")
+    heading, _, column = spelled.rpartition(" (") if spelled.endswith(")") else (spelled, "", "")
+    words = re.findall("[a-z0-9]+", heading.partition(", on ")[0])[:8]
+    return "-".join(words + re.findall("[a-z0-9]+", column))[:100]
 
 
 def _sd(samples: Values | None) -> float | None:

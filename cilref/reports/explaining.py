@@ -19,7 +19,7 @@ from cilref.measuring.probes import Probes, as_parts
 from cilref.reports.blocks import Report, Table, cell_text, printable
 from cilref.reports.one_run import forgetting_chart
 from cilref.reports.portrait import Term
-from cilref.runs.results import for_json
+from cilref.runs.results import Intervals, for_json
 from cilref.runs.store import Run
 from cilref.splits import draw_patches
 
@@ -128,7 +128,7 @@ class Explanation:
         heading = f"Theorem 2, with {seen or 'no patch'} visible"
         theorem = Table(heading, columns, rows, "interactions", ".3f")
         means = parts_by_order(*self._normalised)[:, : results.probing.orders]
-        own = replace(results, **vars(as_parts(means)))
+        own = replace(results, **vars(as_parts(means)), **vars(Intervals()))
         bars = replace(forgetting_chart(own, {}), title="Eq. 4 on this image")
         notes = [*self.verdicts(visible), self.unit]
         if self.image is None and results.config.backbone == "audiovisual":

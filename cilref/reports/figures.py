@@ -1,17 +1,19 @@
 """A report as one PNG, and a chart as a PDF. This needs the `plots` extra."""
 
 import textwrap
-from dataclasses import replace
+from io import BytesIO
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from cilref.data.storage import replacing
+from cilref.reports import colours
 from cilref.reports.blocks import UNRELIABLE, Chart, Report, Table
-from cilref.reports.terminal import series_colour
 from cilref.runs.results import Values
 
 STYLE: Any = {
@@ -23,19 +25,32 @@ STYLE: Any = {
     "font.size": 9,
 }
 
-_ERRORS = {"fmt": "none", "color": "black", "linewidth": 0.7}
+_COLUMN_STYLE: Any = STYLE | {"font.size": 7, "axes.titlesize": 7, "pdf.fonttype": 42}
 _BELOW: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.24)}
-_QUANTITIES = {"delta_forget": "ΔI_forget, ", "delta_learn": "ΔI_learn, ", "strength": "|I(S)|, "}
+_CHANCE_LINE: Any = {"linestyle": (0, (3, 2)), "linewidth": 0.7}
+_AXES = {"order": "order (how many variables interact)", "rank": "rank (strongest first)"}
+_QUANTITIES = {
+    "delta_forget": "forgotten less than the baseline",
+    "delta_learn": "learned more than the baseline",
+    "strength": "strength",
+    "sparsity": "strength",
+    "forgotten_share": "forgotten",
+}
+_Legend = dict[str, Any]  # each label, and what is drawn beside it
 
 
 def save_all(report: Report, folder: Path, picture: Any = None) -> None:
-    """The PNG, and a PDF for each chart, numbered by its place in the report."""
-    save(report, folder / f"{report.stem}.png", picture)
-    for stale in (pieces := folder / report.stem).glob("[0-9]*-chart.pdf"):
-        stale.unlink()
-    for number, block in enumerate(report.blocks, 1):
+    """The PNG, and a PDF for each chart. If a report prints just one chart, that is its PNG."""
+    png = folder / f"{report.stem}.png"
+    printed = [block for block in report.blocks[: report.printed] if isinstance(block, Chart)]
+    if report.printed and len(printed) == 1:
+        with replacing(png) as stream:
+            stream.write(as_png(printed[0]))
+    else:
+        save(report, png, picture)
+    for block, path in report.pieces(folder):
         if isinstance(block, Chart):
-            save_alone(block, pieces / f"{number}-chart.pdf")
+            save_alone(block, path.with_suffix(".pdf"))
 
 
 def save(report: Report, path: Path, picture: Any = None) -> None:
@@ -44,36 +59,42 @@ def save(report: Report, path: Path, picture: Any = None) -> None:
     columns = min(len(panels), 2)
     rows = [panels[i : i + columns] for i in range(0, len(panels), columns)]
     heights = [max(map(_height, row)) for row in rows]
-    notes = [line for note in report.notes[:12] for line in textwrap.wrap(note, 115 * columns)]
+    said = [report.finding, *report.notes[:12]]
+    notes = [line for note in said for line in textwrap.wrap(note, 115 * columns)]
     with rc_context(STYLE):
         size = 7.5 * columns, sum(heights) + 0.6 + 0.16 * len(notes)
         figure = Figure(figsize=size, layout="constrained")
         figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=8)
-        figure.suptitle(
-            f"{report.title}\n{textwrap.shorten(report.context, 160)}", fontweight="bold"
-        )
+        context = textwrap.shorten(report.context, 160)
+        figure.suptitle(f"{report.title}\n{context}", fontweight="bold")
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         for i, panel in enumerate(panels):
-            axes = figure.add_subplot(grid[divmod(i, columns)])
-            if isinstance(panel, Chart):
-                drawn = _chart(axes, panel)  # its legend goes below, or a ◆ passes for data
-                axes.legend(**_legend(drawn, 120), **_BELOW)
-            elif isinstance(panel, Table):
-                _table(axes, panel, _height(panel) / heights[i // columns])
-            else:
-                show_patches(axes, panel[0], panel[1], "The probe and its patches")
+            row, column = divmod(i, columns)
+            _panel(figure.add_subplot(grid[row, column]), panel, heights[row])
         with replacing(path) as stream:
             figure.savefig(stream, format="png", dpi=min(110, 30000 / sum(heights)))
 
 
 def save_alone(chart: Chart, path: Path) -> None:
-    """As wide as a column of a paper, with no title: the caption is its author's to write."""
-    with rc_context(STYLE | {"font.size": 7, "pdf.fonttype": 42}):
-        figure = Figure(figsize=(3.3, 2.5), layout="constrained")
-        drawn = _chart(figure.add_subplot(), replace(chart, title=""))
-        figure.legend(**_legend(drawn, 55), loc="outside lower center")
-        with replacing(path) as stream:
-            figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
+    with rc_context(_COLUMN_STYLE), replacing(path) as stream:
+        alone(chart).savefig(stream, format="pdf", metadata={"CreationDate": None})
+
+
+def as_png(chart: Chart) -> bytes:
+    stream = BytesIO()
+    with rc_context(_COLUMN_STYLE):
+        alone(chart).savefig(stream, format="png", dpi=250)
+    return stream.getvalue()
+
+
+def alone(chart: Chart) -> Figure:
+    """As wide as a column of a paper."""
+    figure = Figure(layout="constrained")
+    drawn = _chart(figure.add_subplot(), chart, letters=52)
+    legend = _legend(drawn, letters=58)
+    figure.legend(**legend, loc="outside lower center", columnspacing=1.2, handletextpad=0.5)
+    figure.set_size_inches(3.3, 2.5 + 0.15 * len(drawn) / legend["ncols"])
+    return figure
 
 
 def _height(panel: Any) -> float:
@@ -81,76 +102,143 @@ def _height(panel: Any) -> float:
     return 0.6 + 0.25 * len(panel.rows) if isinstance(panel, Table) else 3.9
 
 
-def _chart(axes: Any, chart: Chart) -> dict[str, Any]:
-    """-> what the legend lists."""
-    drawn = _stacked(axes, chart) if chart.whole else _abreast(axes, chart)
-    orders = range(1, max(len(series or ()) for series in chart.series.values()) + 1)
-    if chart.axis == "order":
-        axes.set_xticks(orders, [f"{m}\n~" if m in chart.rounded else m for m in orders])
-    if chart.is_logarithmic and any(any(series or ()) for series in chart.series.values()):
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
+def _panel(axes: Any, panel: Any, height: float) -> None:
+    if isinstance(panel, Chart):
+        drawn = _chart(axes, panel, letters=90)
+        axes.legend(**_legend(drawn, letters=120), **_BELOW)  # below, or a ◆ passes for data
+    elif isinstance(panel, Table):
+        _table(axes, panel, _height(panel) / height)
     else:
-        axes.axhline(0, color="black", linewidth=0.6)
-    marks = f"~ {UNRELIABLE}" if chart.rounded else "", chart.left_out
-    label = "\n".join([chart.axis, *filter(None, marks)])
-    quantity = _QUANTITIES.get(chart.topic, "") + chart.unit
-    axes.set(title=chart.title, xlabel=label, ylabel=quantity)
+        image, patches = panel
+        show_patches(axes, image, patches, "The probe and its variables")
+
+
+def _chart(axes: Any, chart: Chart, letters: int) -> _Legend:
+    """`letters` is how many fit across it."""
+    if chart.whole:
+        drawn = _stacked(axes, chart)
+    elif chart.topic == "forgotten_share":
+        drawn = _lines(axes, chart)
+    elif chart.axis == "rank":
+        drawn = _curves(axes, chart)
+    else:
+        drawn = _abreast(axes, chart)
+    if chart.axis == "order":
+        orders = range(1, chart.length + 1)
+        axes.set_xticks(orders, [f"{m}\n~" if m in chart.rounded else m for m in orders])
+    _scale(axes, chart)
+    remarks = [
+        f"Error bars: {chart.spread_name}" if chart.spread_name else "",
+        f"~ {UNRELIABLE}" if chart.rounded else "",
+        chart.left_out.capitalize(),
+    ]
+    axes.set_title(textwrap.fill(chart.title, letters))
+    axes.set_xlabel("\n".join([_AXES[chart.axis], *filter(None, remarks)]))
+    axes.set_ylabel("\n".join(filter(None, [_QUANTITIES.get(chart.topic), chart.unit])))
     return drawn
 
 
-def _legend(drawn: dict[str, Any], letters: int) -> dict[str, Any]:
-    """`letters` is how many fit across it."""
+def _scale(axes: Any, chart: Chart) -> None:
+    if chart.is_part_of_one:
+        axes.set_ylim(0, 1)
+    elif chart.is_logarithmic and any(chart.values):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.minorticks_off()
+    else:
+        axes.axhline(0, color="black", linewidth=0.6)
+
+
+def _legend(drawn: _Legend, letters: int) -> dict[str, Any]:
     columns = max(1, letters // (7 + max(map(len, drawn))))
     return {"handles": [*drawn.values()], "labels": [*drawn], "ncols": columns}
 
 
-def _abreast(axes: Any, chart: Chart) -> dict[str, Any]:
-    width, drawn = 0.8 / len(chart.series), {}
+def _abreast(axes: Any, chart: Chart) -> _Legend:
+    width = 0.8 / len(chart.series)
+    drawn = {}
     for i, (name, series) in enumerate(chart.series.items()):
-        values, errors = _array(series), _array(chart.errors.get(name))
-        x, colour = np.arange(1, len(values) + 1), series_colour(i)
-        if chart.axis == "rank":
-            (drawn[name],) = axes.plot(x, values, color=colour)
-            axes.fill_between(x, values - errors, values + errors, color=colour, alpha=0.3)
-            continue
-        x = x - 0.4 + (i + 0.5) * width
-        drawn[name] = axes.bar(x, values, width, color=colour)
-        axes.errorbar(x, values, errors, **_ERRORS)
-        if level := chart.level(i):
-            drawn |= _level(axes, x, _array(level), i)
+        x = _places(chart) - 0.4 + (i + 0.5) * width
+        drawn[name] = axes.bar(x, _array(series, chart), width, color=chart.colour(name))
+        _error_bars(axes, x, chart, name, "black")
+        drawn |= _marks(axes, x, chart.control_of(name), chart.chance_of(name))
     return drawn
 
 
-def _stacked(axes: Any, chart: Chart) -> dict[str, Any]:
+def _lines(axes: Any, chart: Chart) -> _Legend:
+    """The models stand a little apart, so that no error bar hides another."""
+    step = min(0.6 / len(chart.series), 0.015 * chart.length)
+    markers = cycle("os^vDP<>Xh")
+    drawn = {}
+    for i, (name, series) in enumerate(chart.series.items()):
+        x = _places(chart) + (i - (len(chart.series) - 1) / 2) * step
+        colour = chart.colour(name)
+        style = {"marker": next(markers), "markersize": 2.5, "linewidth": 1, "clip_on": False}
+        (drawn[name],) = axes.plot(x, _array(series, chart), color=colour, zorder=3, **style)
+        _error_bars(axes, x, chart, name, colour)
+        if name in chart.chances:
+            tick = "_" if chart.length == 1 else ""  # a line of one point would not show
+            axes.plot(x, _array(chart.chances[name], chart), tick, color=colour, **_CHANCE_LINE)
+    if chart.chances:
+        drawn["by chance"] = Line2D([], [], color="black", **_CHANCE_LINE)
+    axes.set_xlim(0.5, chart.length + 0.5)
+    return drawn
+
+
+def _curves(axes: Any, chart: Chart) -> _Legend:
+    x = _places(chart)
+    drawn = {}
+    for name, series in chart.series.items():
+        (drawn[name],) = axes.plot(x, _array(series, chart), color=chart.colour(name))
+        axes.fill_between(x, *_spans(chart, name), color=chart.colour(name), alpha=0.3)
+    return drawn
+
+
+def _stacked(axes: Any, chart: Chart) -> _Legend:
     """Shares, with the strength that they are shares of along the top."""
-    whole, kept = _array(chart.whole), _array(chart.series["preserved"])
-    x = np.arange(1, len(whole) + 1)
+    x = _places(chart)
+    kept = _array(chart.series["preserved"], chart)
     drawn = {
-        "preserved": axes.bar(x, kept, color=series_colour(1)),
-        "forgotten": axes.bar(x, 1 - kept, bottom=kept, color=series_colour(0), alpha=0.45),
+        "preserved": axes.bar(x, kept, color=colours.PRESERVED),
+        "forgotten": axes.bar(x, 1 - kept, bottom=kept, color=colours.FORGOTTEN, alpha=0.45),
     }
-    errors = _array(chart.errors.get("preserved"))
-    axes.errorbar(x, np.broadcast_to(kept, x.shape), errors, **_ERRORS)  # undefined is one NaN
-    for i, level in enumerate([1 - _array(chart.control), _array(chart.chance)]):
-        if chart.level(i):
-            drawn |= _level(axes, x, level, i)
+    _error_bars(axes, x, chart, "preserved", "black")
+    shared = (1 - _array(chart.control, chart)).tolist() if chart.control else None
+    drawn |= _marks(axes, x, shared, chart.chance)
+    strengths = [f"{value:.2g}" for value in _array(chart.whole, chart)]
     top = axes.secondary_xaxis("top")
-    top.set_xticks(x, [f"{value:.2g}" for value in whole], rotation=60, fontsize="small")
+    top.set_xticks(x, strengths, rotation=60, fontsize="small")
     top.set_xlabel("strength per subset")
-    axes.set_ylim(0, 1)
     return drawn
 
 
-def _level(axes: Any, x: np.ndarray, values: np.ndarray, series: int) -> dict[str, Any]:
-    key, marker = [("seed control", "D"), ("chance level", "o")][series]
+def _error_bars(axes: Any, x: np.ndarray, chart: Chart, name: str, colour: str) -> None:
+    if chart.spread_name:
+        axes.vlines(x, *_spans(chart, name), color=colour, linewidth=0.7)
+
+
+def _marks(axes: Any, x: np.ndarray, control: Values | None, chance: Values | None) -> _Legend:
     style = {"color": "white", "edgecolor": "black", "linewidth": 0.7, "s": 12, "zorder": 3}
-    return {key: axes.scatter(x, values, marker=marker, **style)}
+    drawn = {}
+    if control:
+        drawn["seed control"] = axes.scatter(x, np.array(control, float), marker="D", **style)
+    if chance:
+        drawn["chance level"] = axes.scatter(x, np.array(chance, float), marker="o", **style)
+    return drawn
 
 
-def _array(values: Values | None) -> np.ndarray:
-    return np.array(values or [None], dtype=float)
+def _places(chart: Chart) -> np.ndarray:
+    return np.arange(1, chart.length + 1)
+
+
+def _spans(chart: Chart, name: str) -> np.ndarray:
+    """The low and the high end at each place. -> [2, places]."""
+    spans = [chart.span(name, place) or (None, None) for place in range(1, chart.length + 1)]
+    return np.array(spans, dtype=float).reshape(-1, 2).T
+
+
+def _array(values: Values | None, chart: Chart) -> np.ndarray:
+    return np.array(values or [None] * chart.length, dtype=float)
 
 
 def _table(axes: Any, table: Table, height: float) -> None:
@@ -175,12 +263,18 @@ def show_patches(axes: Any, image: np.ndarray, patches: dict[str, Any], title: s
     axes.set(title=title, xlim=(0, 8), ylim=(8, 0))
     axes.set_axis_off()
     for name, patch in patches.items():
-        places, outline = sorted(divmod(cell, 8) for cell in np.ravel(patch)), set[Any]()
-        for y, x in places:  # an edge between two of its cells comes twice, and so drops out
-            outline ^= {(x, x + 1, y + d, y + d) for d in (0, 1)}
-            outline ^= {(x + d, x + d, y, y + 1) for d in (0, 1)}
-        for edge in sorted(outline):
+        places = sorted(divmod(cell, 8) for cell in np.ravel(patch))
+        for edge in _outline(places):
             axes.plot(edge[:2], edge[2:], color="white", linewidth=1)
         row, column = places[0]
         tag = {"facecolor": "black", "alpha": 0.6, "pad": 1, "linewidth": 0}
         axes.text(column + 0.1, row + 0.1, name, color="white", va="top", bbox=tag)
+
+
+def _outline(places: list[tuple[int, int]]) -> list[tuple[int, int, int, int]]:
+    """The edges around these cells. One between two of them comes twice, and so drops out."""
+    edges = set[tuple[int, int, int, int]]()
+    for y, x in places:
+        edges ^= {(x, x + 1, y + d, y + d) for d in (0, 1)}
+        edges ^= {(x + d, x + d, y, y + 1) for d in (0, 1)}
+    return sorted(edges)

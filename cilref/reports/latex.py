@@ -29,12 +29,10 @@ _ACCENTS = dict(zip(_MARKS, "`'^~=u.\"rHvc", strict=True))
 
 
 def save(report: Report, folder: Path) -> None:
-    """A file for each table, numbered by its place in the report."""
-    for stale in (pieces := folder / report.stem).glob("[0-9]*-table.tex"):
-        stale.unlink()
-    for number, block in enumerate(report.blocks, 1):
+    """A file for each table."""
+    for block, path in report.pieces(folder):
         if isinstance(block, Table):
-            with replacing(pieces / f"{number}-table.tex") as stream:
+            with replacing(path.with_suffix(".tex")) as stream:
                 stream.write(f"% {report.context}\n{tabular(block)}".encode())
 
 

@@ -10,7 +10,7 @@ import torch
 from cilref.config import InputError, Probing
 from cilref.forgetting import forgetting_measure
 from cilref.measuring.probes import Probes, Tally, tensor
-from cilref.runs.results import Fall, Parts, Results, for_json
+from cilref.runs.results import Fall, Intervals, Parts, Results, for_json
 from cilref.runs.settings import SavedSettings, differences
 from cilref.runs.store import Run
 
@@ -57,7 +57,7 @@ def check_alike(one: Member, other: Member, paired: bool) -> None:
     elif probing := differences(_probed(a.probing, shared), _probed(b.probing, shared)):
         reason = f"how they are probed: {probing}. Measure both in the same way"
         if _DRAWN in probing:
-            reason += ", and with a new probe seed if one was measured by release 0.3 or earlier"
+            reason += ", and with a new probe seed"
     else:
         return
     raise InputError(f"{one.name} and {other.name} differ in {reason}")
@@ -135,15 +135,14 @@ def _baselines(*members: Member) -> list[torch.Tensor]:
 
 
 def cut_alike(members: Sequence[Member]) -> list[Results]:
-    """Each run's results, over only the steps, probes and orders that all the runs have."""
+    """Each run's results, over only the steps and probes that all the runs have."""
     every = [member.results for member in members]
     if len({member.progress for member in members}) > 1 or not members[0].progress[1]:
         steps = min(results.steps_done for results in every)
         pairs = [{(p.k, p.t, p.probes) for p in results.pairs} for results in every]
         every = [_on_pairs(member, pairs) for member in members]
         every = [_after_step(results, steps) for results in every]
-    orders = min(results.probing.orders for results in every)
-    return [_to_order(results, orders) for results in every]
+    return every
 
 
 def _after_step(results: Results, t: int) -> Results:
@@ -178,14 +177,6 @@ def _on_pairs(member: Member, of_each_run: Sequence[set[tuple[int, int, int]]]) 
     tally = Tally(store)
     # Results hold all of Eq. 4. The other pairs need the saved outputs, which a copy may lack.
     tally.take(pair for pair in kept if pair.k < pair.t or store.has(pair.k, 0, pair.t))
-    undefined = dict.fromkeys(["strength", "learned", "salient", "matching_error"])
-    found: dict[str, Any] = vars(Parts()) | vars(Fall()) | undefined | tally.by_order()
-    return replace(results, **found)
-
-
-def _to_order(results: Results, highest: int) -> Results:
-    """Without the higher orders, so that a sum over the orders means the same in every run."""
-    by_order = [*vars(Parts()), "forget_among_old", "preserve_among_old"]
-    known = {name: values for name in by_order if (values := getattr(results, name))}
-    cut: dict[str, Any] = {name: values[:highest] for name, values in known.items()}
-    return replace(results, **cut)
+    undefined: dict[str, Any] = dict.fromkeys(["strength", "learned", "salient", "matching_error"])
+    undefined |= vars(Parts()) | vars(Fall()) | vars(Intervals())
+    return replace(results, **undefined | tally.by_order())

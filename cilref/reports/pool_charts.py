@@ -1,114 +1,26 @@
-"""The tables and charts of pooled runs, and `compare`, which gives them for any runs.
+"""The paper's tables and figures, from pooled runs.
 
 A section takes some models' pools. Where it sets one against the others, the first is the baseline.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cilref import forgetting
-from cilref.measuring import readings
-from cilref.measuring.probes import as_parts, tensor
-from cilref.reports import seed_pools
-from cilref.reports.blocks import ACCURACIES, SEED_CONTROL, Chart, Report, Table, run_label
-from cilref.reports.likeness import run_names
-from cilref.reports.one_run import (
-    FORGOTTEN_SHARES,
-    LOSSES,
-    LOSSES_EXPLAINED,
-    measured_interactions,
-    penalty_sentence,
-)
-from cilref.reports.seed_pools import BANDS, Pool, chart, table
-from cilref.runs.results import VIEWS, for_json
-from cilref.runs.store import Run
-from cilref.splits import split_name
+from cilref.measuring import readings, seeds
+from cilref.measuring.probes import Probes, as_parts
+from cilref.reports import charts
+from cilref.reports.bands import BANDS, band, divided, is_unreliable, lead_of_low_orders
+from cilref.reports.blocks import ACCURACIES, Chart, Table
+from cilref.reports.estimates import OPEN, chart, judge, table
+from cilref.reports.pool import Pool, array
+from cilref.runs.results import VIEWS, Results, Values, for_json
 
 Blocks = Iterator[Table | Chart]
 Section = Callable[[Sequence[Pool]], Blocks]
-_FLAGS = re.compile(r" \(--[^)]*\)")  # a stored note may name flags, and a tracker has none
-
-
-def comparison(runs: Sequence[Run]) -> Report:
-    """Every section that these runs allow, against the first run's model."""
-    pools, notes = seed_pools.pooled(runs)
-    scored = [results for pool in pools for results in pool.results if results]
-    base, several, measured = pools[0], len(pools) > 1, all(results.pairs for results in scored)
-    done = scored[0].steps_done
-    ended = all(len(results.steps) == done for results in scored)
-    title = f"Compared with {base.name}" if several else base.name
-
-    def blocks_of(sections: dict[Section, bool]) -> list[Table | Chart]:
-        return [block for section in sections if sections[section] for block in section(pools)]
-
-    printed = blocks_of(
-        {
-            accuracies: True,
-            smaller_share_forgotten: several and measured,
-            less_forgetting: several and measured,
-            strengths: measured,
-            forgotten_and_preserved: measured,
-            really_lost: measured,
-            low_against_others: measured,
-        }
-    )
-    blocks = printed + blocks_of(
-        {
-            shares: measured,
-            beyond_chance: measured,
-            ratios: measured,
-            parts_of_delta_fm: several,
-            more_learning: several and all(results.learned for results in scored),
-            sparsity: all(results.salient is not None for results in scored),
-        }
-    )
-    if several and (room := ceiling(base).mean()).isfinite():
-        notes.append(f"ΔFM cannot pass its ceiling, 1 − FM = {room:.2f}.")
-        notes.append("A model that learns less has less to lose: read FM beside just learned.")
-    return Report(
-        name="compare",
-        title=title if ended else f"{title}, after step {done}",
-        data=scored[0].data,
-        scale=" and ".join(sorted({results.scale for results in scored})),
-        blocks=blocks,
-        notes=notes + closing_notes(blocks, pools),
-        seeds=[results.config.seed for results in base.results if results],
-        settings=f"{len(base.config.classes)} classes, {split_name(base.config.steps)}",
-        runs=[run_label(r.folder, r.saved().config, p.probing) for p in pools for r in p.runs],
-        printed=len(printed),
-    )
-
-
-def closing_notes(blocks: Sequence[Table | Chart], pools: Sequence[Pool]) -> list[str]:
-    """What these blocks need to have explained, and then what the runs themselves noted."""
-    notes = []
-    if any(isinstance(block, Chart) and block.control for block in blocks):
-        notes.append(SEED_CONTROL)
-    if any(block.topic == "among_old" for block in blocks):
-        notes.append(LOSSES_EXPLAINED)
-    entropies = {pool.name: pool.penalty_entropy for pool in pools if pool.config.penalty}
-    if entropies:
-        notes.append(penalty_sentence(entropies))
-    return notes + list(_notes_of_runs(pools))
-
-
-def _notes_of_runs(pools: Sequence[Pool]) -> Iterator[str]:
-    """Each begins with the runs that it is about, unless it is about all that were trained here."""
-    every = (each for pool in pools for each in zip(pool.runs, pool.results, strict=True))
-    scored = {run: results for run, results in every if results}
-    names = run_names([*scored])
-    trained_here = all(results.config.trained_here for results in scored.values())
-    for note in dict.fromkeys(note for results in scored.values() for note in results.notes):
-        about = [run for run, results in scored.items() if note in results.notes]
-        if trained_here and len(about) == len(scored):
-            yield note
-            continue
-        if all(scored[run].config.tracked for run in about):
-            note = _FLAGS.sub("", note)
-        yield f"{', '.join(names[run] for run in about)}: {note}"
 
 
 def accuracies(pools: Sequence[Pool]) -> Blocks:
@@ -122,10 +34,11 @@ def accuracies(pools: Sequence[Pool]) -> Blocks:
 
 def parts_of_delta_fm(pools: Sequence[Pool]) -> Blocks:
     """A model can seem to forget more only because it had learned more."""
-    base, rows = pools[0], []
-    for pool in pools[1:]:
+    base, *others = pools
+    rows = []
+    for pool in others:
         best, final = best_and_final(pool) - best_and_final(base)
-        within = forgetting.delta_fm(*(p.number(lambda r: r.fm_within_step) for p in (base, pool)))
+        within = fm_rise(base, pool, lambda results: results.fm_within_step)
         rows.append([pool.name, fm_rise(base, pool), best, final, ceiling(base), within])
     names = ["model", "ΔFM", "Δ best", "Δ final", "ceiling", "ΔFM within step"]
     yield table("ΔFM = Δ best − Δ final accuracy", names, rows, "fm")
@@ -134,17 +47,7 @@ def parts_of_delta_fm(pools: Sequence[Pool]) -> Blocks:
 def forgotten_and_preserved(pools: Sequence[Pool], view: str = "mean") -> Blocks:
     """Figure 2, with the chance level and the seed control."""
     for pool in pools:
-        forget, preserve, chance = pool.parts(view)
-        levels = {"chance": for_json(chance.mean(dim=0))}
-        if (seeds := pool.seed_control) is not None:
-            n = len(pool.probing.patches)
-            each = [as_parts(means, n).view(view)[0] or [None] * means.shape[1] for means in seeds]
-            levels["control"] = for_json(tensor(each).mean(dim=0))
-        if view == "share":
-            levels["whole"] = for_json(pool.parts()[:2].sum(dim=0).mean(dim=0))
-        title = f"Figure 2{' as shares' if view == 'share' else ''}: what {pool.name} forgets"
-        series = {"forgotten": forget, "preserved": preserve}
-        yield chart(title, series, "forgetting", [pool], unit=VIEWS[view], **levels)
+        yield charts.forgetting(pool, view, _seed_control(pool, view))
 
 
 def shares(pools: Sequence[Pool]) -> Blocks:
@@ -152,9 +55,14 @@ def shares(pools: Sequence[Pool]) -> Blocks:
 
 
 def beyond_chance(pools: Sequence[Pool]) -> Blocks:
-    each = {pool.name: pool.parts("share") for pool in [*pools[1:], pools[0]]}
-    series = {name: preserve - chance for name, (_, preserve, chance) in each.items()}
-    yield chart("Preserved beyond chance", series, "forgetting", pools, unit=VIEWS["share"])
+    series, intervals = {}, {}
+    for pool in pools:
+        _, preserve, chance = pool.parts("share")
+        series[pool.name] = preserve - chance
+        if pool.only and pool.only.beyond_chance_interval:
+            intervals[pool.name] = pool.only.beyond_chance_interval[: pool.probing.orders]
+    title = f"Preserved beyond chance, on {pools[0].probing.variables_name}"
+    yield chart(title, series, "forgetting", pools, unit=VIEWS["share"], intervals=intervals)
 
 
 def ratios(pools: Sequence[Pool]) -> Blocks:
@@ -165,45 +73,29 @@ def ratios(pools: Sequence[Pool]) -> Blocks:
 
 def low_against_others(pools: Sequence[Pool]) -> Blocks:
     """The paper's claim that low orders are forgotten most, by the rule of docs/rules.md."""
-    rows: list[list[object]] = []
+    rows = []
     for pool in pools:
-        for measure, view, bands in ("amount", "mean", ["all"]), ("share", "share", BANDS):
-            if pool.probing.max_order:
-                rows.append([pool.name, measure, None, None, None, None, "not measured"])
-                continue
-            forget = pool.parts(view)[0]
-            lead = seed_pools.lead_of_low_orders(forget)
-            verdict = (
-                seed_pools.OPEN
-                if seed_pools.is_unreliable([pool], bands)
-                else seed_pools.judge(lead)
-            )
-            means = [seed_pools.band(forget, name) for name in BANDS]
-            rows.append([pool.name, measure, *means, lead, verdict])
+        rows.append([pool.name, "amount", *_bands_and_verdict(pool, "mean", ["all"])])
+        rows.append([pool.name, "share", *_bands_and_verdict(pool, "share", BANDS)])
     names = ["model", "forgotten", *BANDS, "low orders' lead", "verdict"]
     yield table("Are low orders forgotten most?", names, rows, "claims", ".3f")
 
 
-def really_lost(pools: Sequence[Pool]) -> Blocks:
-    """The paper's measure beside what it leaves out, for runs that have it."""
-    known = [pool for pool in pools if pool.number(lambda r: r.fall).isfinite().any()]
-    for pool in known:
-        series = {name: pool.orders(read) for name, read in FORGOTTEN_SHARES.items()}
-        title = f"The share that {pool.name} forgets, with and without new classes competing"
-        yield chart(title, series, "among_old", [pool], unit=VIEWS["share"])
-    if known:
-        rows = [[pool.name, *map(pool.number, LOSSES.values())] for pool in pools]
-        measured = measured_interactions(pools[0].probing)
-        title = f"What was lost, and what was outvoted, of {measured}"
-        yield table(title, ["model", *LOSSES], rows, "among_old")
+def _bands_and_verdict(pool: Pool, view: str, bands_read: Sequence[str]) -> list[object]:
+    if pool.probing.max_order:
+        return [None, None, None, None, "not measured"]
+    forget = pool.parts(view)[0]
+    lead = lead_of_low_orders(forget)
+    verdict = OPEN if is_unreliable([pool], bands_read) else judge(lead)
+    return [*(band(forget, name) for name in BANDS), lead, verdict]
 
 
 def less_forgetting(pools: Sequence[Pool], view: str = "mean") -> Blocks:
     """Figures 3, 4 and 6."""
     base, *others = pools
     series = {pool.name: less_forgotten(base, pool, view) for pool in others}
-    quantity = "Eq. 6 as shares" if view == "share" else "ΔI_forget (Eq. 6)"
-    title = f"{quantity}; above 0 forgets less than {base.name}"
+    quantity = "Eq. 6 as shares" if view == "share" else "Eq. 6"
+    title = f"{quantity}: forgotten less than by {base.name}, on {base.probing.variables_name}"
     yield chart(title, series, "delta_forget", pools, unit=VIEWS[view])
 
 
@@ -216,61 +108,104 @@ def more_learning(pools: Sequence[Pool]) -> Blocks:
     """Figure 7."""
     base, *others = pools
     series = {pool.name: more_learned(base, pool) for pool in others}
-    title = f"ΔI_learn (Eq. 22); above 0 learns more than {base.name}"
+    title = f"Eq. 22: learned more than by {base.name}, on {base.probing.variables_name}"
     yield chart(title, series, "delta_learn", pools)
 
 
 def strengths(pools: Sequence[Pool]) -> Blocks:
-    """Figure 5. The baseline comes last, so that the others keep the colours of Eq. 6's charts."""
+    """Figure 5."""
     if pools[0].probing.probes:
-        series = {pool.name: pool.strength for pool in [*pools[1:], pools[0]]}
-        yield chart("Strength of each order", series, "strength", pools)
+        yield charts.strength(pools)
 
 
 def sparsity(pools: Sequence[Pool]) -> Blocks:
     """Figure 8."""
-    curves = {
-        pool.name: torch.stack([readings.sparsity(s, r.probe_counts)[0] for s, r in pool.probes])
-        for pool in pools
-        if pool.probes
-    }
+    curves = {}
+    for pool in pools:
+        if saved := _saved_outputs(pool):
+            each = [readings.sparsity(store, results.probe_counts)[0] for store, results in saved]
+            curves[pool.name] = torch.stack(each).numpy()
     if curves:
-        yield chart("|I(S)| by rank", curves, "sparsity", [], unit="mean over probes", axis="rank")
-    count = 2 ** len(pools[0].probing.patches) - 1
-    rows = [
-        [p.name, p.number(lambda r: r.salient), count, p.number(lambda r: r.matching_error)]
-        for p in pools
-    ]
+        title = f"Strength by rank, on {pools[0].probing.variables_name}"
+        yield chart(title, curves, "sparsity", [], unit="mean over probes", axis="rank")
+    rows = []
+    for pool in pools:
+        salient = pool.number(lambda results: results.salient)
+        error = pool.number(lambda results: results.matching_error)
+        rows.append([pool.name, salient, 2 ** len(pool.probing.patches) - 1, error])
     names = ["model", "salient", "of", "matching error"]
     yield table("Salient interactions, at 5% of an image's strongest", names, rows, "sparsity")
 
 
-def fm_rise(base: Pool, pool: Pool) -> Tensor:
+def fm_rise(
+    base: Pool, pool: Pool, read: Callable[[Results], float | None] = ACCURACIES["FM"]
+) -> np.ndarray:
     """ΔFM. -> [seeds]."""
-    return forgetting.delta_fm(base.number(lambda r: r.fm), pool.number(lambda r: r.fm))
+    return _by(forgetting.delta_fm, base.number(read), pool.number(read))
 
 
-def ceiling(base: Pool) -> Tensor:
-    return forgetting.delta_fm_ceiling(base.number(lambda r: r.fm))
+def ceiling(base: Pool) -> np.ndarray:
+    return _by(forgetting.delta_fm_ceiling, base.number(ACCURACIES["FM"]))
 
 
-def best_and_final(pool: Pool) -> Tensor:
+def best_and_final(pool: Pool) -> np.ndarray:
     """The two terms of FM. -> [2, seeds]."""
-    matrices = [tensor(r.accuracy if r else [[None]]) for r in pool.results]
-    return torch.stack([forgetting.best_and_final(matrix) for matrix in matrices], dim=1)
+    matrices = [array(results.accuracy if results else [[None]]) for results in pool.results]
+    return np.stack([_by(forgetting.best_and_final, matrix) for matrix in matrices], axis=1)
 
 
-def ratio(pool: Pool, view: str = "mean") -> Tensor:
+def ratio(pool: Pool, view: str = "mean") -> np.ndarray:
     """Forgotten ÷ preserved. Summing the means per subset, as claim 2 does, favours low orders."""
     forget, preserve, _ = pool.parts(view)
-    return forget.sum(dim=1) / preserve.sum(dim=1)
+    return divided(forget.sum(axis=1), preserve.sum(axis=1))
 
 
-def less_forgotten(base: Pool, pool: Pool, view: str = "mean") -> Tensor:
+def less_forgotten(base: Pool, pool: Pool, view: str = "mean") -> np.ndarray:
     """Eq. 6. -> [seeds, orders]."""
-    return forgetting.delta_forget(base.parts(view)[0], pool.parts(view)[0])
+    return _by(forgetting.delta_forget, base.parts(view)[0], pool.parts(view)[0])
 
 
-def more_learned(base: Pool, pool: Pool) -> Tensor:
+def more_learned(base: Pool, pool: Pool) -> np.ndarray:
     """Eq. 22. -> [seeds, orders]."""
-    return forgetting.delta_learn(*(each.orders(lambda r: r.learned) for each in (base, pool)))
+    learned = [each.orders(lambda results: results.learned) for each in (base, pool)]
+    return _by(forgetting.delta_learn, *learned)
+
+
+def _by(equation: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
+    """One of the root's equations, on arrays."""
+    return equation(*map(torch.from_numpy, arrays)).numpy()
+
+
+def _saved_outputs(pool: Pool) -> list[tuple[Probes, Results]]:
+    """Each seed's. It is empty if a run failed, or was copied without them."""
+    found = []
+    for run, results in zip(pool.runs, pool.results, strict=True):
+        if not (results and results.pairs):
+            return []
+        store = Probes.of(run, results.probing)
+        if not store.has(1, 0, 1):
+            return []
+        found.append((store, results))
+    return found
+
+
+def _seed_control(pool: Pool, view: str) -> Values | None:
+    """What Eq. 4 calls forgotten between each seed and the next, and the last and the first."""
+    saved = _saved_outputs(pool)
+    if len(saved) < 2 or not _has_the_same_probes(pool):
+        return None
+    each = []
+    for (one, results), (other, _) in zip(saved, [*saved[1:], saved[0]], strict=True):
+        means = seeds.seed_controls(one, other, results)[None][:, : pool.probing.orders]
+        forgotten, _, _ = as_parts(means, len(pool.probing.patches)).view(view)
+        each.append(forgotten or [None] * pool.probing.orders)
+    return for_json(array(each).mean(axis=0))
+
+
+def _has_the_same_probes(pool: Pool) -> bool:
+    """Seeds that have their own class orders do not."""
+    if not all(results.later_pairs for results in pool.scored):
+        return False
+    images = {run.saved().fingerprint for run in pool.runs}
+    probed = {(each.probing.max_order, *each.probe_counts.items()) for each in pool.scored}
+    return len(images) == len(probed) == 1

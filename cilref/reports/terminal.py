@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from math import ceil, floor, log10
 
 from rich.box import SIMPLE_HEAD
@@ -11,25 +10,31 @@ from rich.console import Console, ConsoleOptions, Group, JustifyMethod, Renderab
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from cilref.reports.blocks import UNRELIABLE, Chart, Report, Table, cell_text
-from cilref.runs.results import VIEWS, Results
+from cilref.reports import colours
+from cilref.reports.bars import Bar, Span
+from cilref.reports.blocks import UNRELIABLE, Chart, Report, Table, at, cell_text
+from cilref.reports.causes import CauseBars
+from cilref.runs.results import Results
 
-# Mid-tones, which show on light and on dark. The first two are the paper's blue and orange.
-_COLOURS = ("#3b8fd4", "#d9801f", "#3fa45b", "#b867c9", "#d9574e", "#2aa5a5", "#9a9226", "#888888")
-_EIGHTHS = " ▏▎▍▌▋▊▉"
-_NARROWEST = 19  # cells for one series
+_SHORTEST_BAR = 8  # cells, with its zero line and the gap after it
 _UNDEFINED = "This is undefined. It needs two steps, probes, a normaliser above 0, and no failure."
 
 
 def draw_report(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text(f"{report.title} ({report.context})", "bold")]
+    if report.finding:
+        parts += [Text(), Text(report.finding)]
     for block in report.blocks[: report.printed]:
         parts += [Text(), Text(block.title, "bold"), draw_block(block)]
-    return Group(*parts, *map(Text, ["", *report.notes] if report.notes else []))
+    if report.notes:
+        parts += [Text(), *map(Text, report.notes)]
+    return Group(*parts)
 
 
 def draw_block(block: Table | Chart) -> RenderableType:
-    return Bars(block) if isinstance(block, Chart) else _Grid(block)
+    if isinstance(block, Chart):
+        return Bars(block)
+    return CauseBars(block) if block.topic == "causes" else _Grid(block)
 
 
 @dataclass
@@ -39,13 +44,11 @@ class _Grid:
     table: Table
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RichTable]:
-        table, rows = self.table, self.table.texts()
+        table = self.table
+        rows = table.texts()
         width = sum(2 + max(map(cell_len, column)) for column in zip(*rows, strict=True)) - 2
         if width > options.max_width:
-            rows = [
-                [c if table.is_text(j) else c.replace(" ±", "\n±") for j, c in enumerate(row)]
-                for row in rows
-            ]
+            rows = [self._on_two_lines(row) for row in rows]
         grid = RichTable(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for j, name in enumerate(table.columns):
             side: JustifyMethod = "left" if table.is_text(j) else "right"
@@ -53,6 +56,10 @@ class _Grid:
         for row in rows:
             grid.add_row(*map(Text, row))
         yield grid
+
+    def _on_two_lines(self, row: list[str]) -> list[str]:
+        is_text = self.table.is_text
+        return [cell if is_text(j) else cell.replace(" ±", "\n±") for j, cell in enumerate(row)]
 
 
 @dataclass
@@ -63,140 +70,202 @@ class Bars:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         chart = self.chart
-        values = [v for series in chart.series.values() for v in series or () if v is not None]
-        if not values:
+        if not chart.values:
             yield Text(_UNDEFINED)
             return
         if chart.whole:
             yield from _stacked(chart, options.max_width)
-            return
-        levels = (chart.control or []) + (chart.chance or [])
-        scale = min(*values, 0), max(*values, *filter(None, levels), 0)
-        if chart.is_logarithmic and scale[1] > 0:
-            scale = 10 ** floor(log10(min(filter(None, values))) - 0.1), scale[1]
-        length = max(len(series or ()) for series in chart.series.values())
-        ranks = sorted({*(2**i for i in range(length.bit_length())), length})
-        lines = ranks if chart.axis == "rank" else range(1, length + 1)
-        names = list(enumerate(chart.series))
-        narrowest = _NARROWEST + (6 if scale[0] < 0 else 0) + (9 if chart.errors else 0)
-        narrowest = max(narrowest, *(min(len(name) + 2, 40) for name in chart.series))
-        rounds = ceil(len(names) / max((options.max_width - 5) // narrowest, 1))
-        abreast = ceil(len(names) / rounds)
-        width = (options.max_width - 5) // abreast
-        for first in range(0, len(names), abreast):
-            group = names[first : first + abreast]
-            heads = [(" " + _fit(name, width - 1), f"bold {series_colour(i)}") for i, name in group]
-            yield Text.assemble((f"{chart.axis:>5}", "dim"), *heads)
-            for line in lines:
-                cells = [self._entry(i, name, line, scale, width) for i, name in group]
-                yield Text.assemble((chart.label(line).rjust(5), "dim"), *cells)
-        span = f"scale {scale[0]:.3g} to {scale[1]:.3g}"
-        yield Text(f"{f'log {span}' if scale[0] > 0 else f'{span}, │ is 0'}; {chart.unit}", "dim")
-        yield from _keys(chart)
+        else:
+            yield from _abreast(chart, options.max_width)
+        if keys := _keys(chart):
+            yield Text("; ".join(keys), "dim")
 
-    def _entry(self, i: int, name: str, line: int, scale: tuple[float, float], width: int) -> Text:
-        """The number, its interval, and its bar."""
-        chart = self.chart
-        lists = chart.series[name], chart.errors.get(name), chart.level(i)
-        value, error, level = (values[line - 1] if values else None for values in lists)
-        text = partial(cell_text, style=".1%") if chart.unit == VIEWS["share"] else _number
-        number = f" {text(value):>{8 if scale[0] < 0 else 7}} "
-        if chart.errors:
-            number += f"±{text(error):<7} "
-        if scale[0] > 0:
-            value, scale = log10((value or scale[0]) / scale[0]), (0, log10(scale[1] / scale[0]))
-        return Text(number) + bar(value or 0, level, scale, max(width - len(number) - 1, 2), i)
+
+def _abreast(chart: Chart, width: int) -> Iterator[Text]:
+    scale = _scale(chart)
+    lines = _lines(chart)
+    names = list(chart.series)
+    numbers = {name: _numbers(chart, name, lines) for name in names}
+    number_width = max(len(number) for column in numbers.values() for number in column)
+    longest_name = min(max(map(len, names)) + 2, 40)
+    narrowest = max(number_width + _SHORTEST_BAR, longest_name)
+    rounds = ceil(len(names) / max((width - 5) // narrowest, 1))
+    abreast = ceil(len(names) / rounds)
+    each = (width - 5) // abreast
+    room = min(max(each - number_width - 1, 2), 60)
+    for first in range(0, len(names), abreast):
+        group = names[first : first + abreast]
+        heads = [(" " + _fit(name, each - 1), f"bold {chart.colour(name)}") for name in group]
+        yield Text.assemble((f"{chart.axis:>5}", "dim"), *heads)
+        for row, line in enumerate(lines):
+            text = Text.assemble((chart.label(line).rjust(5), "dim"))
+            for name in group:
+                entry = Text(numbers[name][row].ljust(number_width))
+                entry += _bar(chart, name, line, scale, room)
+                entry.pad_right(max(each - len(entry), 0))
+                text += entry
+            yield text
+    yield Text(f"{_scale_name(chart, scale)}; {chart.unit}", "dim")
+
+
+def _lines(chart: Chart) -> list[int]:
+    """Every order, or the ranks that are powers of two."""
+    if chart.axis == "rank":
+        return sorted({*(2**i for i in range(chart.length.bit_length())), chart.length})
+    return list(range(1, chart.length + 1))
+
+
+def _scale(chart: Chart) -> Span:
+    """It starts above 0 only if it is logarithmic."""
+    values = chart.values
+    if chart.is_part_of_one:
+        return 0, 1
+    if chart.is_logarithmic and max(values) > 0:
+        return 10 ** floor(log10(min(filter(None, values))) - 0.1), max(values)
+    levels = filter(None, (chart.control or []) + (chart.chance or []))
+    spans = (chart.span(name, line) for name in chart.series for line in _lines(chart))
+    tops = [span[1] for span in spans if span and chart.intervals]
+    return min(*values, 0), max(*values, *levels, *tops, 0)
+
+
+def _scale_name(chart: Chart, scale: Span) -> str:
+    style = ".0%" if chart.is_share else ".3g"
+    ends = f"scale {scale[0]:{style}} to {scale[1]:{style}}"
+    return f"log {ends}" if scale[0] > 0 else f"{ends}, │ is 0"
+
+
+def _numbers(chart: Chart, name: str, lines: list[int]) -> list[str]:
+    """The values of a series, aligned, each with its spread."""
+    values = [at(chart.series[name], line) for line in lines]
+    texts = [_percent(value) if chart.is_share else _amount(value) for value in values]
+    width = max(map(len, texts))
+    return [
+        f" {text:>{width}} {_spread(chart, name, line)}"
+        for text, line in zip(texts, lines, strict=True)
+    ]
+
+
+def _spread(chart: Chart, name: str, line: int) -> str:
+    """An interval over the probes is lopsided, so it is given by its ends. Only shares fit so."""
+    half = chart.spread(name, line)
+    if half is not None:
+        return f"±{100 * half:.0f} " if chart.is_share else f"±{_amount(half)} "
+    span = chart.span(name, line)
+    if span and chart.is_share:
+        return f"{100 * span[0]:.0f}–{100 * span[1]:.0f} "
+    return ""
+
+
+def _bar(chart: Chart, name: str, line: int, scale: Span, room: int) -> Text:
+    value = at(chart.series[name], line) or 0
+    span = chart.span(name, line)
+    least, most = scale
+    if least > 0:
+
+        def decades(amount: float) -> float:
+            return log10(max(amount, least) / least)
+
+        span = (decades(span[0]), decades(span[1])) if span else None
+        return Bar(decades(value), chart.colour(name), span).draw((0, decades(most)), room)
+    chance = at(chart.chance_of(name), line)
+    control = at(chart.control_of(name), line)
+    return Bar(value, chart.colour(name), span, chance, control).draw(scale, room)
 
 
 def _stacked(chart: Chart, width: int) -> Iterator[Text]:
     """Each order's strength as one bar of full length, so that the weakest read as well."""
-    shares, errors = chart.series["preserved"], chart.errors.get("preserved")
-    head = "order   |I_k| " + "kept".rjust(9 if errors else 5) + " chance "
-    room = min(max(width - len(head), 4), 60)
-    key = ("█preserved " if room > 20 else "█kept ", _COLOURS[1]), ("░forgotten", _COLOURS[0])
-    yield Text.assemble((head, "dim"), *key, no_wrap=True)
-    for i, whole in enumerate(chart.whole or ()):
-        lists = shares, errors, chart.chance, chart.control
-        kept, error, chance, control = (values[i] if values else None for values in lists)
-        spread = "" if not errors else f"±{100 * (error or 0):.0f}".rjust(4)
-        numbers = f" {_number(whole):>7} {cell_text(kept, '.0%'):>5}{spread}"
-        numbers += f" {cell_text(chance, '.0%'):>6} "
-        cells = [] if kept is None else [("░", _COLOURS[0])] * room
-        cells[: round((kept or 0) * room)] = [("█", _COLOURS[1])] * round((kept or 0) * room)
-        for mark, level in ("◆", None if control is None else 1 - control), ("○", chance):
-            if cells and level is not None:
-                cells[min(int(level * room), room - 1)] = mark, "bold"
-        yield Text.assemble((chart.label(i + 1).rjust(5), "dim"), numbers, *cells)
-    yield from _keys(chart)
+    lines = _lines(chart)
+    numbers = _numbers(chart, "preserved", lines)
+    number_width = max(6, *map(len, numbers))
+    head = "order   |I_k|" + " kept".ljust(number_width) + "chance "
+    room = min(max(width - len(head) - 1, 4), 60)
+    kept_key = "━ preserved  " if room > 24 else "━kept ", colours.PRESERVED
+    forgotten_key = "─ forgotten" if room > 24 else "─forgotten", colours.FORGOTTEN
+    yield Text.assemble((head, "dim"), kept_key, forgotten_key, no_wrap=True)
+    for line, number in zip(lines, numbers, strict=True):
+        kept = at(chart.series["preserved"], line)
+        chance = at(chart.chance, line)
+        control = at(chart.control, line)
+        text = Text.assemble((chart.label(line).rjust(5), "dim"))
+        text.append(f" {_amount(at(chart.whole, line)):>7}{number:<{number_width}}")
+        text.append(f"{_percent(chance):>6} ")
+        if kept is not None:
+            span = chart.span("preserved", line)
+            shared = None if control is None else 1 - control
+            bar = Bar(kept, colours.PRESERVED, span, chance, shared, colours.FORGOTTEN)
+            text += bar.draw((0, 1), room)
+        yield text
 
 
-def _keys(chart: Chart) -> Iterator[Text]:
+def _keys(chart: Chart) -> list[str]:
     marks = {
         "◆ seed control": chart.control,
-        "○ chance": chart.chance,
-        "± 95% interval": chart.errors,
+        "┃ chance": chart.chance or chart.chances,
+        f"╍╌ {chart.spread_name}": chart.spread_name,
         f"~ {UNRELIABLE}": chart.rounded,
         chart.left_out: chart.unmeasured,
     }
-    if keys := [key for key, shown in marks.items() if shown]:
-        yield Text("; ".join(keys), "dim")
-
-
-def bar(
-    value: float, level: float | None, scale: tuple[float, float], room: int, series: int
-) -> Text:
-    """It leaves the zero line to the left or to the right. A level is never negative."""
-    low, high = scale
-    per_cell = (high - low) / room or 1.0
-    left = min(max(round(-low / per_cell), 1 if low < 0 else 0), room - 1 if high > 0 else room)
-    cells = abs(value) / per_cell
-    if value < 0:
-        halves = min(round(2 * cells), 2 * left)
-        before, after = "▐" * (halves % 2) + "█" * (halves // 2), ""
-    else:
-        eighths = min(round(8 * cells), 8 * (room - left))
-        before, after = "", "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
-    colour = series_colour(series)
-    right = Text(after.ljust(room - left), colour)
-    if level is not None and right:
-        place = min(int(level / per_cell), len(right) - 1)
-        right = Text.assemble(right[:place], "◆○"[series], right[place + 1 :])
-    return Text.assemble((before.rjust(left), colour), ("│", "dim"), right)
+    return [key for key, is_shown in marks.items() if is_shown]
 
 
 @dataclass
 class Matrix:
-    """The accuracy matrix, at as many digits as its pane has room for."""
+    """The accuracy matrix or, where that would not fit, each step's first and last accuracy."""
 
     results: Results
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        results, rows = self.results, self.results.accuracy
-        fm, within = cell_text(results.fm), cell_text(results.fm_within_step)
-        new, last = cell_text(results.just_learned), cell_text(results.last_accuracy)
-        yield Text.assemble((f"FM {fm}", "bold"), f"  within step {within}")
-        yield Text(f"just learned {new}  last {last}")
-        width = next((w for w in (5, 3) if 3 + w * len(rows) <= options.max_width), 1)
-        prefix = "f" if width > 3 else ""
-        heads = (f"{prefix}{t % 10**width}".rjust(width) for t in range(1, len(rows) + 1))
+        results = self.results
+        steps = len(results.accuracy)
+        if 3 + 5 * steps <= options.max_width:
+            yield from self._whole()
+        else:
+            yield from self._first_and_last(options.max_width)
+        if said := fm_sentence(results):
+            yield Text(said)
+
+    def _whole(self) -> Iterator[Text]:
+        rows = self.results.accuracy
+        heads = (f"f{t}".rjust(5) for t in range(1, len(rows) + 1))
         yield Text(" k " + "".join(heads), "dim", no_wrap=True)
         for k, row in enumerate(rows):
-            digits = [_digits(accuracy, width).rjust(width) for accuracy in row]
-            cells = [(text, "bold" if i == k else "") for i, text in enumerate(digits)]
-            yield Text.assemble((f"{k + 1:>2} ", "dim"), *cells, no_wrap=True)
-        if width < 5:
-            yield Text("in per cent" if width == 3 else "in tenths", "dim")
+            line = Text.assemble((f"{k + 1:>2} ", "dim"), no_wrap=True)
+            for t, accuracy in enumerate(row):
+                text = "·" if accuracy is None else cell_text(accuracy)
+                line.append(text.rjust(5), "bold" if t == k else "")
+            yield line
+
+    def _first_and_last(self, width: int) -> Iterator[Text]:
+        done = self.results.steps_done
+        entries = []
+        for k, row in enumerate(self.results.accuracy[:done]):
+            change = f"{cell_text(row[k])}→{cell_text(row[done - 1])}"
+            entries.append(Text.assemble((f"{k + 1:>2} ", "dim"), change))
+        yield Text(" k when learned→now", "dim")
+        lines = ceil(len(entries) / max((width + 1) // 13, 1))
+        for first in range(lines):
+            yield Text(" ").join(entries[first::lines])
 
 
-def _digits(accuracy: float | None, width: int) -> str:
-    if accuracy is None:
-        return "·"
-    if width == 5:
-        return cell_text(accuracy)
-    return str(round(100 * accuracy) if width == 3 else min(int(10 * accuracy), 9))
+def fm_sentence(results: Results) -> str:
+    """FM is a fall in accuracy, and is worded so that it cannot be taken for an accuracy."""
+    if results.fm is None:
+        return ""
+    said = f"Accuracy {_change(results.fm)} (FM)"
+    if results.fm_within_step is not None:
+        said += f", and {_change(results.fm_within_step)} when only a step's own classes compete"
+    return f"{said}."
 
 
-def _number(value: float | None) -> str:
+def _change(fall: float) -> str:
+    return f"rose by {-fall:.2f}" if round(fall, 2) < 0 else f"fell by {fall:z.2f}"
+
+
+def _percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:z.0%}"
+
+
+def _amount(value: float | None) -> str:
     if value is None:
         return "–"
     if abs(value) >= 10:
@@ -206,7 +275,3 @@ def _number(value: float | None) -> str:
 
 def _fit(name: str, width: int) -> str:
     return set_cell_size(name if len(name) <= width else name[: width - 1] + "…", width)
-
-
-def series_colour(series: int) -> str:
-    return _COLOURS[series % len(_COLOURS)]

@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from cilref.config import PENALTIES, TOOK_HOLD
-from cilref.measuring.probes import tensor
 from cilref.reports import pool_charts
 from cilref.reports.blocks import Table
+from cilref.reports.estimates import FAILS, HOLDS, judge, table
 from cilref.reports.one_run import NEAR_ZERO, share_of_maximum
-from cilref.reports.seed_pools import FAILS, HOLDS, Pool, judge, table
+from cilref.reports.pool import Pool, array
 from cilref.reproduce.paper_claims import Column
 from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model
 from cilref.runs.results import Results, for_json
@@ -36,12 +35,12 @@ class Trio(NamedTuple):
     high: Pool
 
     @property
-    def excess(self) -> Tensor:
+    def excess(self) -> np.ndarray:
         """ΔFM_high − ΔFM_low, which the paper has above 0. -> [seeds]."""
         return pool_charts.fm_rise(self.low, self.high).round(decimals=9)  # a tie stays a tie
 
     @property
-    def rows(self) -> dict[str, Tensor]:
+    def rows(self) -> dict[str, np.ndarray]:
         return {
             "ΔFM_low": pool_charts.fm_rise(self.baseline, self.low),
             "ΔFM_high": pool_charts.fm_rise(self.baseline, self.high),
@@ -50,7 +49,13 @@ class Trio(NamedTuple):
 
     @property
     def is_complete(self) -> bool:
-        return all(bool(row.isfinite().all()) for row in self.rows.values())
+        return all(np.isfinite(row).all() for row in self.rows.values())
+
+    @property
+    def is_as_in_the_paper(self) -> bool:
+        """Is ΔFM_high the larger, to the two decimals that the table prints?"""
+        printed = {name: round(float(row.mean()), 2) for name, row in self.rows.items()}
+        return printed["ΔFM_high"] > printed["ΔFM_low"]
 
     @property
     def has_collapsed(self) -> bool:
@@ -99,12 +104,15 @@ def models(found: Columns) -> Table:
     """What lies behind ΔFM: a row for each model, as a mean over the complete columns."""
     by_name: dict[str, list[Pool]] = {}
     for _, trio in trios(found):
-        for pool in trio if trio.is_complete else ():
-            by_name.setdefault(pool.name.partition(", batchnorm")[0], []).append(pool)
+        if not trio.is_complete:
+            continue
+        for pool in trio:
+            model, _, _ = pool.name.partition(", batchnorm")
+            by_name.setdefault(model, []).append(pool)
     rows = []
     for name, pools in by_name.items():
         readers = when_learned, at_the_end, lambda results: results.fm
-        means = [torch.stack([p.number(read) for p in pools]).mean(dim=0) for read in readers]
+        means = [np.mean([pool.number(read) for pool in pools], axis=0) for read in readers]
         rows.append([name, _took_hold(pools), *means])
     title = "Accuracy on old classes, as a mean over our columns"
     names = ["model", "penalty took hold", "when learned", "at the end", "FM"]
@@ -118,7 +126,7 @@ def finding(found: Columns) -> str:
         return "No column is complete, so the table shows nothing."
     said = "The paper finds that the high-order model always forgets more than the low-order one. "
     said += _how_often(complete)
-    collapsed = sum(trio.has_collapsed for trio in complete)
+    collapsed = len([trio for trio in complete if trio.has_collapsed])
     if collapsed:
         where = "In every column" if collapsed == len(complete) else f"In {collapsed} of them"
         said += (
@@ -129,10 +137,7 @@ def finding(found: Columns) -> str:
 
 
 def _how_often(complete: Sequence[Trio]) -> str:
-    def as_printed(values: Tensor) -> float:
-        return round(values.mean().item(), 2)
-
-    count = sum(as_printed(t.rows["ΔFM_high"]) > as_printed(t.rows["ΔFM_low"]) for t in complete)
+    count = len([trio for trio in complete if trio.is_as_in_the_paper])
     columns = "column" if len(complete) == 1 else "columns"
     said = f"Here it does in {count} of {len(complete)} {columns}"
     if len(complete[0].excess) == 1:
@@ -151,10 +156,10 @@ def _took_hold(pools: Sequence[Pool]) -> str:
     entropies = [pool.penalty_entropy for pool in pools if pool.penalty_entropy is not None]
     if len(entropies) < len(pools):
         return "not measured"
-    held = sum(entropy >= TOOK_HOLD for entropy in entropies)
+    held = len([entropy for entropy in entropies if entropy >= TOOK_HOLD])
     answer = {len(pools): "yes", 0: "no"}.get(held, f"in {held} of {len(pools)}")
     return f"{answer} ({share_of_maximum(min(entropies))})"
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
-    return for_json(tensor(values).mean())
+    return for_json(array(values).mean()) if values else None

@@ -1,7 +1,7 @@
 """From the runs of a table, a figure or the claims to its report."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,19 @@ from cilref.commands.options import Options
 from cilref.measuring import readings
 from cilref.reports import pool_charts
 from cilref.reports.blocks import Chart, Report, Table
+from cilref.reports.comparison import closing_notes
+from cilref.reports.estimates import OPEN, table
+from cilref.reports.pool import Pool
 from cilref.reports.pool_charts import Blocks, Section
-from cilref.reports.seed_pools import OPEN, Pool, seeds_note, table
-from cilref.reproduce import paper_claims, stability
-from cilref.reproduce.paper_claims import Part
+from cilref.reports.seed_pools import seeds_note
+from cilref.reproduce import findings, paper_claims, stability
+from cilref.reproduce.paper_claims import CLAIMS, Column
 from cilref.reproduce.stability import Columns
 from cilref.reproduce.targets import Model, Request, claim_models, heading
+from cilref.reproduce.verdicts import Statistic, by_reading, by_subject, changes, verdict
 from cilref.runs.naming import model_name, other_rulings
 from cilref.runs.planning import Plan
+from cilref.runs.results import Results
 
 
 def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
@@ -30,12 +35,29 @@ def report(request: Request, plans: Sequence[Plan], notes: list[str]) -> Report:
     if request.name == "claims":
         filled = _claims(blank, found, plans, request)
     else:
-        sections = _FIGURES[request.name]
-        blocks = [b for w, own in found.items() for b in placed(sections, [*own.values()], w)]
-        said = [f"The paper's claim: {request.target.claim}", seeds_note(blank.seeds)]
-        filled = replace(blank, blocks=blocks, notes=said)
-    closing = pool_charts.closing_notes(filled.blocks[: filled.printed], pools)
+        filled = _figure(blank, found, request)
+    closing = closing_notes(filled.blocks[: filled.printed], pools)
     return replace(filled, notes=[*filled.notes, *notes, *closing, *failures])
+
+
+def _figure(blank: Report, found: Columns, request: Request) -> Report:
+    blocks: list[Table | Chart] = []
+    said = [f"The paper's claim: {request.target.claim}"]
+    for where, column in found.items():
+        blocks += placed(_FIGURES[request.name], [*column.values()], where)
+        said += _verdicts_on_a_figure(request, column, ", ".join(where))
+    return replace(blank, blocks=blocks, finding="\n".join(said), notes=[seeds_note(blank.seeds)])
+
+
+def _verdicts_on_a_figure(request: Request, column: Column, place: str) -> Iterator[str]:
+    """A claim's rule needs the paper's own models, and low, middle and high orders."""
+    probing = next(iter(column.values())).probing
+    if request.learners or probing.max_order or len(probing.patches) < 4:
+        return
+    for number in _CLAIMS_OF_FIGURES.get(request.name, []):
+        statistics = list(CLAIMS[number].measure(column, {}))
+        said = f"Claim {number} {findings.VERBS[verdict(statistics)]} here ({place})."
+        yield f"{said} {findings.finding(number, statistics)}"
 
 
 def _table(
@@ -90,18 +112,24 @@ def columns(plans: Sequence[Plan], options: Options) -> Columns:
     """`options` are the request's, against which a run under the other ruling is told apart."""
     found: Columns = {}
     for plan in plans:
-        config, own, run, results = plan.config, plan.options, plan.run, None
-        other = (own.cross_entropy, own.batchnorm) != (options.cross_entropy, options.batchnorm)
+        config = plan.config
+        own = plan.options
+        other = own.cross_entropy != options.cross_entropy or own.batchnorm != options.batchnorm
         column = found.setdefault((config.backbone, own.split or ""), {})
         empty = Pool(model_name(config) + other_rulings(config), config, plan.probing, [], [])
         pool = column.setdefault(Model(config.learner, config.penalty, other), empty)
-        if plan.is_done:
-            results = run.scored()
-        if results and plan.probing.probes:
-            results = readings.with_other_way(run, readings.completed(run, results))
-        pool.runs.append(run)
-        pool.results.append(results)
+        pool.runs.append(plan.run)
+        pool.results.append(_results(plan))
     return found
+
+
+def _results(plan: Plan) -> Results | None:
+    if not plan.is_done:
+        return None
+    results = plan.run.scored()
+    if not plan.probing.probes:
+        return results
+    return readings.with_other_way(plan.run, readings.completed(plan.run, results))
 
 
 def placed(sections: Iterable[Section], pools: Sequence[Pool], where: Sequence[str]) -> Blocks:
@@ -114,18 +142,23 @@ def placed(sections: Iterable[Section], pools: Sequence[Pool], where: Sequence[s
 def _claims(blank: Report, found: Columns, plans: Sequence[Plan], request: Request) -> Report:
     """A command prints only each column's verdicts. The tables and charts behind them are saved."""
     names = {plan.options.learner: plan.config.learner for plan in plans}  # FILE.py has no path
-    judged, evidence = [], list[Table | Chart]()
+    judged = []
+    evidence: list[Table | Chart] = []
+    said = []
     for where, column in found.items():
-        parts, place = {}, ", ".join(where)
+        place = ", ".join(where)
+        claims = {}
         for number, models in claim_models(request).items():
             named = (model._replace(learner=names[model.learner]) for model in models)
             own = {model: column[model] for model in named if model in column}
-            parts[number] = paper_claims.CLAIMS[number].parts(own)
+            claims[number] = CLAIMS[number].statistics(own)
             title = f"Claim {number}, one ruling at a time ({place})"
-            evidence.append(estimates(title, parts[number]))
+            evidence.append(estimates(title, claims[number]))
             evidence += placed(_EVIDENCE[number], [*own.values()], where)
         evidence += placed([pool_charts.accuracies], [*column.values()], where)
-        judged.append(verdicts(f"Verdicts, under our reading of the paper ({place})", parts))
+        judged.append(verdicts(f"Verdicts, under our reading of the paper ({place})", claims))
+        overview = findings.overview({number: _ours(each) for number, each in claims.items()})
+        said.append(f"{place}: {overview}" if len(found) > 1 else overview)
     notes = [
         seeds_note(blank.seeds),
         "A reading is one way to settle what the paper leaves open. A claim holds if the 95% "
@@ -133,46 +166,59 @@ def _claims(blank: Report, found: Columns, plans: Sequence[Plan], request: Reque
     ]
     if blank.scale != "paper":
         notes.append("A small network neither confirms nor refutes the paper at its own scale.")
-    return replace(blank, blocks=[*judged, *evidence], notes=notes, printed=len(judged))
+    blocks = [*judged, *evidence]
+    return replace(blank, finding="\n".join(said), blocks=blocks, notes=notes, printed=len(judged))
 
 
-def verdicts(title: str, claims: Mapping[int, list[Part]]) -> Table:
+def verdicts(title: str, claims: Mapping[int, list[Statistic]]) -> Table:
     rows = []
-    for number, parts in claims.items():
-        claim, (_, ours) = paper_claims.CLAIMS[number], paper_claims.by_reading(parts)[0]
-        rows.append([f"{number}. {claim.statement}", ours, claim.finding(parts)])
+    for number, statistics in claims.items():
+        statement = f"{number}. {CLAIMS[number].statement}"
+        rows.append([statement, _ours(statistics), findings.finding(number, statistics)])
     return Table(title, ["the paper says", "verdict", "we found"], rows, "claims")
 
 
-def estimates(title: str, parts: list[Part]) -> Table:
+def _ours(statistics: Sequence[Statistic]) -> str:
+    """The verdict under our reading."""
+    _, found = by_reading(statistics)[0]
+    return found
+
+
+def estimates(title: str, statistics: list[Statistic]) -> Table:
     """Under our reading, and under each that differs from it in one ruling."""
-    names, rows = list(dict.fromkeys(part.name for part in parts)), list[list[Any]]()
-    for about, own in paper_claims.by_subject(parts).items():
-        for reading, verdict in paper_claims.by_reading(own):
-            if len(changed := paper_claims.differences(reading, own[0].reading)) > 1:
-                continue
-            found = {part.name: part for part in own if part.reading == reading}
-            values = [found[name].values if name in found else None for name in names]
-            if verdict == OPEN and any(part.rounded for part in found.values()):
-                verdict += " (rounding)"
-            label = f"{changed[0]}: {reading[changed[0]]}" if changed else "ours"
-            rows.append([about, label, _claimed(own[0]), *values, verdict])
-    skip = 0 if any(part.about for part in parts) else 1
-    headings = ["about", "reading", "claimed", *names, "verdict"][skip:]
-    return table(title, headings, [row[skip:] for row in rows], "claims", ".3g")
+    names = list(dict.fromkeys(statistic.name for statistic in statistics))
+    headings = ["reading", "claimed", *names, "verdict"]
+    if not any(statistic.about for statistic in statistics):
+        return table(title, headings, list(_rows(statistics, names)), "claims", ".3g")
+    subjects = by_subject(statistics).items()
+    rows = [[about, *row] for about, own in subjects for row in _rows(own, names)]
+    return table(title, ["about", *headings], rows, "claims", ".3g")
 
 
-def _claimed(part: Part) -> str:
-    if math.isinf(part.most):
-        return f"> {part.least:g}"
-    return f"< {part.most:g}" if math.isinf(part.least) else f"{part.least:g} to {part.most:g}"
+def _rows(statistics: Sequence[Statistic], names: Sequence[str]) -> Iterator[list[Any]]:
+    for reading, found in by_reading(statistics):
+        changed = changes(statistics[0].reading, reading)
+        if len(changed) > 1:
+            continue
+        own = {each.name: each for each in statistics if each.reading == reading}
+        values = [own[name].values if name in own else None for name in names]
+        if found == OPEN and any(each.rounded for each in own.values()):
+            found += " (rounding)"
+        label = "".join(f"{ruling}: {choice}" for ruling, choice in changed.items()) or "ours"
+        yield [label, _claimed(statistics[0]), *values, found]
+
+
+def _claimed(statistic: Statistic) -> str:
+    least, most = statistic.least, statistic.most
+    if math.isinf(most):
+        return f"> {least:g}"
+    return f"< {most:g}" if math.isinf(least) else f"{least:g} to {most:g}"
 
 
 def strengths_both_ways(pools: Sequence[Pool]) -> Blocks:
     for others in ("visible", "masked"):
-        for chart in pool_charts.strengths(
-            [paper_claims.under(p, {"other cells": others}) for p in pools]
-        ):
+        read_so = [paper_claims.under(pool, {"other cells": others}) for pool in pools]
+        for chart in pool_charts.strengths(read_so):
             yield replace(chart, title=f"{chart.title}, other cells {others}")
 
 
@@ -189,13 +235,20 @@ _FIGURES: dict[str, Sequence[Section]] = {
         pool_charts.beyond_chance,
         pool_charts.ratios,
         pool_charts.low_against_others,
-        pool_charts.really_lost,
         pool_charts.accuracies,
     ],
     **{f"figure {number}": [*_EQ_6, pool_charts.accuracies] for number in (3, 4, 6)},
     "figure 5": [pool_charts.strengths, pool_charts.accuracies],
     "figure 7": [pool_charts.more_learning, pool_charts.accuracies],
     "figure 8": [pool_charts.sparsity],
+}
+_CLAIMS_OF_FIGURES = {
+    "figure 2": [2, 3],
+    "figure 3": [4],
+    "figure 4": [4],
+    "figure 5": [6],
+    "figure 7": [5],
+    "figure 8": [1],
 }
 _EVIDENCE: dict[int, Sequence[Section]] = {
     1: [pool_charts.sparsity],

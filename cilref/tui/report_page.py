@@ -46,12 +46,12 @@ class ReportPage(Page):
         for panel, block in zip(panels, report.blocks, strict=True):
             panel.border_title = Text(block.title)
             self.show(panel, draw_block(block))
-        self.show("#notes", "\n".join(report.notes))
+        self.show("#notes", "\n".join([report.finding, *report.notes]))
 
 
 def compared(runs: list[Run]) -> ReportPage:
     def read() -> Report:
-        from cilref.reports.pool_charts import comparison
+        from cilref.reports.comparison import comparison
 
         return comparison(runs)
 

@@ -186,7 +186,7 @@ class RunPage(Page):
         if results := state.results:
             self.show("#accuracy", Matrix(results))
             self.show("#classes", _classes(results))
-            notes = [one_run.among_old_sentence(results), *results.notes]
+            notes = [one_run.kept_sentence(results), *results.notes]
             notes += one_run.seed_note(results, state.controls)
         self.show("#remarks", "\n".join(filter(None, [*notes, state.command])))
         if losses := [loss for _, loss in sorted(state.losses.items())]:
@@ -311,7 +311,6 @@ def _views(
     charts = [
         one_run.forgetting_chart(results, controls, pair, "share"),
         one_run.forgetting_chart(results, controls, pair, "mean"),
-        one_run.among_old_chart(results, pair),
         one_run.strength_chart(results),
         one_run.forgetting_chart(results, controls, pair, "total"),
     ]

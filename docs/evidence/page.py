@@ -11,11 +11,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from math import comb
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
@@ -25,11 +26,13 @@ sys.path.insert(0, str(HERE.parents[1]))
 from cilref.commands.options import Options  # noqa: E402
 from cilref.config import BACKBONES, PENALTIES, Config  # noqa: E402
 from cilref.measuring import readings  # noqa: E402
-from cilref.reports import figures, pool_charts, seed_pools  # noqa: E402
+from cilref.reports import estimates, figures, pool_charts, seed_pools  # noqa: E402
 from cilref.reports.blocks import ACCURACIES, Report, Table  # noqa: E402
-from cilref.reports.one_run import LOSSES, share_of_maximum  # noqa: E402
-from cilref.reports.seed_pools import FAILS, HOLDS, Pool  # noqa: E402
-from cilref.reproduce import paper_claims, stability, summaries, targets  # noqa: E402
+from cilref.reports.estimates import FAILS, HOLDS, OPEN  # noqa: E402
+from cilref.reports.one_run import share_of_maximum  # noqa: E402
+from cilref.reports.pool import Pool  # noqa: E402
+from cilref.reproduce import stability, summaries, targets, verdicts  # noqa: E402
+from cilref.reproduce.findings import Estimate  # noqa: E402
 from cilref.reproduce.paper_claims import CLAIMS, Column  # noqa: E402
 from cilref.runs.naming import folder_name, model_name, other_rulings  # noqa: E402
 from cilref.runs.planning import Plan  # noqa: E402
@@ -47,7 +50,19 @@ KINDS = {  # the six models of a learner in Table 2: their penalty, ruling on Ba
     "control": (PENALTIES["high"], "update", 0),
 }
 PRETRAINED = "resnet18.a1_in1k", "resnet50.a1_in1k"
+LOSSES = {
+    "forgotten share": lambda r: share_of_all(r.forget, r.preserve),
+    "among old classes": lambda r: share_of_all(r.forget_among_old, r.preserve_among_old),
+    "fall in log-odds": lambda r: r.fall,
+    "fall of I(∅)": lambda r: r.fall_of_empty,
+}
 EPOCHS = 2, 20, 200  # of the runs that tell depth from length of training
+
+
+def share_of_all(forget: list[float], preserve: list[float]) -> float:
+    """The forgotten share of the summed strength, in which every subset counts once."""
+    subsets = [comb(len(forget), m) for m in range(1, len(forget) + 1)]
+    return np.dot(subsets, forget) / np.dot(subsets, np.add(forget, preserve))
 
 
 def record(run: Run) -> None:
@@ -131,9 +146,9 @@ def table_2() -> Table:
     for learner, pools in six_models().items():
         rises = [pool_charts.fm_rise(pools["baseline"], pools[kind]) for kind in list(KINDS)[1:]]
         paper = [values for (name, _), values in targets.PUBLISHED.items() if name == learner]
-        means = torch.tensor(paper).mean(dim=(0, 2)).tolist()
+        means = np.array(paper).mean(axis=(0, 2)).tolist()
         rows.append([learner, *rises, "{:.2f}, {:.2f}".format(*means)])
-    return seed_pools.table("", ["ΔFM", *list(KINDS)[1:], "the paper's low, high"], rows, "")
+    return estimates.table("", ["ΔFM", *list(KINDS)[1:], "the paper's low, high"], rows, "")
 
 
 def questions() -> Table:
@@ -143,15 +158,17 @@ def questions() -> Table:
         "`update`: high − low": ("`update` high", "`update` low"),
         "control − baseline": ("control", "baseline"),
     }
-    answers = {HOLDS: "yes", FAILS: "no, the reverse", seed_pools.OPEN: "cannot tell"}
+    answers = {HOLDS: "yes", FAILS: "no, the reverse", OPEN: "cannot tell"}
     rows = []
     for learner, pools in six_models().items():
         for measure in ("FM", "FM within step"):
             fm = {kind: pool.number(ACCURACIES[measure]) for kind, pool in pools.items()}
             parts = [
-                paper_claims.Part("", fm[one] - fm[other]) for one, other in differences.values()
+                verdicts.Statistic("", fm[one] - fm[other]) for one, other in differences.values()
             ]
-            rows.append([learner, measure, *(f"{p:.2f}: {answers[p.verdict()]}" for p in parts)])
+            rows.append(
+                [learner, measure, *(f"{Estimate(p):.2f}: {answers[p.verdict()]}" for p in parts)]
+            )
     return Table("", ["Learner", "Measure", *differences], rows)
 
 
@@ -163,7 +180,7 @@ def behind_table_2() -> Table:
             met = pool.penalty_entropy and share_of_maximum(pool.penalty_entropy)
             rows.append([learner, kind, met, *accuracies, pool.number(ACCURACIES["FM"])])
     names = ["Learner", "Model", "`penalty_entropy`", "When learned", "At the end", "FM"]
-    return seed_pools.table("", names, rows, "")
+    return estimates.table("", names, rows, "")
 
 
 @cache
@@ -197,7 +214,7 @@ def penalised_models(claim: int) -> Column:
 
 def tables() -> Iterator[tuple[str, Table]]:
     """By the name of their place in the pages."""
-    parts = {claim: CLAIMS[claim].parts(models_of(claim)) for claim in CLAIMS}
+    parts = {claim: CLAIMS[claim].statistics(models_of(claim)) for claim in CLAIMS}
     rows = summaries.verdicts("", parts).rows
     rows[0][1:] = sparsity(parts[1])
     headlines = Table("", ["The paper says", "Verdict", "What we found"], rows)
@@ -216,21 +233,21 @@ def tables() -> Iterator[tuple[str, Table]]:
         yield f"{name} accuracy", step_accuracy(name)
         yield name, one_seed(name)
     losses = [[p.name, *map(p.number, LOSSES.values())] for p in column("demo").values()]
-    yield "losses", seed_pools.table("", ["Model", *LOSSES], losses, "")
+    yield "losses", estimates.table("", ["Model", *LOSSES], losses, "")
 
     for name in ("long", "learners"):
         scores = [[p.name, *map(p.number, ACCURACIES.values())] for p in column(name).values()]
-        yield f"{name} accuracy", seed_pools.table("", ["Model", *ACCURACIES], scores, "")
+        yield f"{name} accuracy", estimates.table("", ["Model", *ACCURACIES], scores, "")
     shares = []
     for pool in models_of(2).values():
         _, kept, chance = 100 * pool.parts("share")
         shares.append([pool.name, "preserved", *kept.T[:6]])
         shares.append(["", "beyond chance", *(kept - chance).T[:6]])
     names = ["Model", "% of the strength", "Order 1", *"23456"]
-    yield "chance", seed_pools.table("", names, shares, "", ".1f")
+    yield "chance", estimates.table("", names, shares, "", ".1f")
 
 
-def sparsity(small: list[paper_claims.Part]) -> list[str]:
+def sparsity(small: list[verdicts.Statistic]) -> list[str]:
     """Claim 1's verdict and finding, which follow the large networks."""
     shares, errors = (
         [fmean(curves()[name][key]) for name in PRETRAINED] for key in ("salient", "matching error")
@@ -239,8 +256,8 @@ def sparsity(small: list[paper_claims.Part]) -> list[str]:
         f"On ImageNet photos, {shares[0]:.0%} of a pretrained ResNet-18's interactions are "
         f"salient, and {shares[1]:.0%} of a ResNet-50's. Their matching errors are "
         f"{errors[0]:.0%} and {errors[1]:.0%}. We required each to be under 10%. The claim "
-        f"{paper_claims.verdict(small)} for our small ResNet-8, where {small[0]:.1%} are salient "
-        f"and the error is {small[1]:.1%}."
+        f"{verdicts.verdict(small)} for our small ResNet-8, where {Estimate(small[0]):.1%} "
+        f"are salient and the error is {Estimate(small[1]):.1%}."
     )
     return [HOLDS if max(shares + errors) < 0.1 else FAILS, said]
 
@@ -256,12 +273,12 @@ def photos() -> Table:
     rows = []
     for name in PRETRAINED:
         found = curves()[name]
-        share, error = (100 * torch.tensor(found[key]) for key in ("salient", "matching error"))
+        share, error = (100 * np.array(found[key]) for key in ("salient", "matching error"))
         of_eighth = 100 * found["error"][found["ranks"].index(512)]
         sparse = f"{int((share < 10).sum())} of {len(share)}"
         rows.append([f"`timm/{name}`", share, error, sparse, of_eighth])
     names = ["Salient, %", "Matching error, %", "Sparse photos", "Error of the top 512, %"]
-    return seed_pools.table("", ["Model", *names], rows, "", ".1f")
+    return estimates.table("", ["Model", *names], rows, "", ".1f")
 
 
 def depth() -> Table:
@@ -278,18 +295,18 @@ def depth() -> Table:
     return Table("", ["Backbone", *(f"{epochs} epochs" for epochs in EPOCHS)], rows)
 
 
-def each_learner(parts: list[paper_claims.Part]) -> Table:
+def each_learner(parts: list[verdicts.Statistic]) -> Table:
     """Claim 4 under our reading, as an amount and as a share, and over all the readings."""
     rows, ours = [], parts[0].reading
-    for learner, own in paper_claims.by_subject(parts).items():
+    for learner, own in verdicts.by_subject(parts).items():
         amounts = [1000 * part.values for part in own if part.reading == ours]
         shares = [100 * part.values for part in own if part.reading == ours | {"measure": "share"}]
-        each = [verdict for _, verdict in paper_claims.by_reading(own)]
+        each = [verdict for _, verdict in verdicts.by_reading(own)]
         agree = f"{each.count(each[0])} of {len(each)}"
         rows.append([learner, *amounts, *shares, each[0], agree])
     names = ["ΔI_forget × 1000", "Low orders' lead", "As a share, %", "Low orders' lead, %"]
     headings = ["Learner", *names, "Verdict", "Readings that agree"]
-    return seed_pools.table("", headings, rows, "", ".1f")
+    return estimates.table("", headings, rows, "", ".1f")
 
 
 def step_accuracy(name: str) -> Table:
@@ -305,7 +322,7 @@ def one_seed(name: str) -> Table:
     """Claims 1 to 3 on a single run, which has no interval: each part over all the readings."""
     rows = []
     for claim in (1, 2, 3):
-        parts = CLAIMS[claim].parts(column(name))
+        parts = CLAIMS[claim].statistics(column(name))
         for label in dict.fromkeys(part.name for part in parts):
             values = [float(part.values[0]) for part in parts if part.name == label]
             rows.append([str(claim), label, values[0], min(values), max(values)])

@@ -11,14 +11,14 @@ from conftest import SMALL, results
 from cilref.config import Probing
 from cilref.interactions import harsanyi_literal
 from cilref.measuring import rounding
-from cilref.measuring.seeds import interval
 from cilref.reports.blocks import Report
+from cilref.reports.estimates import interval
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 10, 1000])
 def test_the_interval_is_scipys(seeds):
     stats = pytest.importorskip("scipy.stats")
-    values = torch.randn(seeds).double()
+    values = torch.randn(seeds).double().numpy()
     mean, half = interval(values)
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     assert [mean - half, mean + half] == pytest.approx([*expected], abs=3e-4 * float(half))

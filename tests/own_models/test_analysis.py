@@ -58,7 +58,9 @@ def test_analysed_checkpoints_give_the_results_of_their_run(analyze, cli):
         assert theirs[name] == pytest.approx(ours[name], abs=1e-3)
     assert 0 < max(theirs["rounding"]) < 0.1
     Path("mine.py").write_text("raise SystemExit('imported')")
-    assert "Theorem 2" in cli("explain", "theirs") and "ΔFM" in cli("compare", "ours", "theirs")
+    assert "Theorem 2" in cli("explain", "theirs") and "outvoted" in cli(
+        "compare", "ours", "theirs"
+    )
 
 
 @pytest.mark.parametrize("mistake", [("--class-order", "sorted"), ("--mean", 9, "--std", 0.01)])

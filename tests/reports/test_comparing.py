@@ -1,7 +1,6 @@
-"""`compare`, on trained, analysed and tracked runs, and a run's own summary."""
+"""`compare`, on trained, analysed and tracked runs."""
 
 import csv
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,7 @@ from torch import nn
 
 import cilref
 from cilref.config import InputError
-from cilref.forgetting import forgotten_and_preserved
-from cilref.measuring.probes import Probes
-from cilref.reports.one_run import outcome, run_report
-from cilref.reports.pool_charts import comparison
+from cilref.reports.blocks import Report
 from cilref.runs.store import Run
 
 T_OF_TWO_SEEDS = 12.706
@@ -27,11 +23,16 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def compared(*folders):
-    return comparison([Run(Path(folder)) for folder in folders])
+    return cilref.compare(folders)
 
 
 def block(report, start):
     return next(block for block in report.blocks if block.title.startswith(start))
+
+
+def saved_rows(start, out="."):
+    with next(Path(out).glob("compare*.csv")).open(encoding="utf-8-sig") as file:
+        return [row for row in csv.DictReader(file) if row["block"].startswith(start)]
 
 
 def track(name, seed, order=0, steps=2, data=0, side=8, folder=None, **options):
@@ -55,9 +56,7 @@ def test_trained_seeds_with_their_own_class_orders_are_pooled_and_paired(train, 
     for name, (seed, lr) in runs.items():
         train(name, "--seed", seed, "--lr", lr, "--split", "2+2", "--class-order", *orders[seed])
     assert "lacks their seed: b3" in cli("compare", *runs, "--sd", "--out", "out")
-    with next(Path("out").glob("*.csv")).open(encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    rows = [r for r in rows if r["block"].startswith("ΔI_forget") and r["row"] == "1"]
+    rows = [row for row in saved_rows("Eq. 6", "out") if row["row"] == "1"]
     less = [results(f"a{s}")["forget"][0] - results(f"b{s}")["forget"][0] for s in (1, 2)]
     assert {row["column"] for row in rows} == {"finetune, lr 0.02"}
     found, sd = {row["seed"]: float(row["value"]) for row in rows}, np.std(less, ddof=1)
@@ -65,7 +64,7 @@ def test_trained_seeds_with_their_own_class_orders_are_pooled_and_paired(train, 
     assert float(rows[0]["sd"]) == pytest.approx(sd)
     assert float(rows[0]["ci95"]) == pytest.approx(T_OF_TWO_SEEDS * sd / 2**0.5, 1e-3)
     fm = [results(f"a{seed}")["fm"] for seed in (1, 2)]
-    latex = next(Path("out").glob("*/1-table.tex")).read_text("utf-8")
+    latex = next(Path("out").glob("*/summary.tex")).read_text("utf-8")
     assert f"{np.mean(fm):z.2f} $\\pm${np.std(fm, ddof=1):.2f}" in latex.replace("$-$", "-")
     assert "differ in class order" in cli("compare", "a1", "b2", code=2)
 
@@ -86,20 +85,17 @@ def test_analysed_seeds_with_their_own_class_orders_are_pooled(npz):
     assert chart.series["forgotten"] == pytest.approx(mean, abs=1e-12)
 
 
-def test_each_tracked_model_gets_figure_2_and_the_test_of_low_orders():
+def test_tracked_seeds_are_pooled_by_name_and_paired():
     own = {name: [track(name, seed, order=seed) for seed in (1, 2)] for name in "ab"}
     report = compared("a1", "b2", "a2", "b1")
     for name, seeds in own.items():
-        chart = block(report, f"Figure 2: what {name} ")
-        forget = np.array([run["forget"] for run in seeds])
-        assert chart.series["forgotten"] == pytest.approx(forget.mean(axis=0))
-        assert chart.chance == pytest.approx(np.mean([run["chance"] for run in seeds], axis=0))
-        assert chart.control is None  # the seeds have other probes
-        lead = forget[:, 0] - np.maximum(forget[:, 1], forget[:, 2:].mean(axis=1))
-        row = next(r for r in block(report, "Are low").rows if r[:2] == [name, "amount"])
-        assert row[-2] == pytest.approx(lead.mean())
+        shares = np.mean([run["forget_share"] for run in seeds], axis=0)
+        assert block(report, "The share").series[name] == pytest.approx(shares)
+    chart = block(report, "Figure 2: what a ")
+    assert chart.chance == pytest.approx(np.mean([run["chance"] for run in own["a"]], axis=0))
+    assert chart.control is None  # the seeds have other probes
     rises = [b["fm"] - a["fm"] for a, b in zip(*own.values(), strict=True)]
-    assert report.blocks[0].samples[1][-1] == pytest.approx(rises)
+    assert block(report, "Accuracy, and ΔFM").samples[1][-1] == pytest.approx(rises)
     track("a", 3, order=1)
     assert block(compared("a1", "a3"), "Figure 2:").control
     assert "not paired" in compared("b1", "a3").notes[0]
@@ -127,7 +123,7 @@ def numbers(report):
 def test_an_unfinished_model_is_set_against_the_baseline_as_that_was_at_the_same_step():
     track("base", 1, steps=3), track("base", 1, folder="early"), track("mine", 1)
     report = compared("base1", "mine1")
-    assert numbers(report) == numbers(compared("early", "mine1"))[:-2]  # all but Figure 8
+    assert numbers(report) == numbers(compared("early", "mine1"))
     assert report.title.endswith("after step 2") and "Unfinished: mine1." in report.notes[1]
 
 
@@ -138,7 +134,7 @@ def test_a_stopped_run_is_compared_on_the_steps_it_has(train, cli):
     mine = Run(Path("mine"))
     mine.publish(replace(mine.scored(), finished=False, steps_done=2, fm=0.25))
     accuracy = results("base")["accuracy"]
-    base, other = compared("base", "mine").blocks[0].rows
+    base, other = block(compared("base", "mine"), "Accuracy, and ΔFM").rows
     assert base[4] == pytest.approx(accuracy[0][0] - accuracy[0][1])
     assert base[2] == results("base")["seen_accuracy"][1]
     assert other[-1] == pytest.approx(0.25 - base[4])
@@ -203,15 +199,6 @@ def test_a_warning_names_its_run_and_no_flag_that_a_tracker_lacks():
     assert compared("a1", "b1").notes[-1] == "b1: Check the images."
 
 
-def test_the_forgotten_share_counts_every_interaction_once(train):
-    said = train("run", "--split", "2+2")
-    store = Probes.of(Run(Path("run")), cilref.load("run").probing)
-    before, after = (next(store.effects(1, t, 2))[:, 1:] for t in (1, 2))
-    share = forgotten_and_preserved(before, after)[0].sum() / before.abs().sum()
-    assert f"{share:.0%} of the strength of all interactions is forgotten" in said
-    assert block(compared("run"), "What was lost").rows[0][1] == pytest.approx(float(share))
-
-
 def recorded(folder, pattern, **changes):
     """A recorded run, with some of its results planted."""
     shutil.copytree(next((ROOT / "docs/evidence").glob(pattern)), folder)
@@ -226,41 +213,62 @@ def test_other_splits_are_refused():
         compared("a", "b")
 
 
-def test_what_was_lost_stands_beside_the_papers_measure():
-    parts = {"forget": [3.0] * 12, "preserve": [1.0] * 12, "forget_share": [0.75] * 12}
-    among_old = {"forget_among_old": [1.0] * 12, "preserve_among_old": [3.0] * 12}
-    run = recorded(
-        "new", "learners/*_der_*seed1*", fall=2.0, fall_of_empty=-0.5, **parts, **among_old
-    )
-    notes = " ".join(run_report(run).notes)
-    assert "75% of the strength of all interactions is forgotten, and 25% when" in notes
-    assert "The log-odds fell by 2.00. I(∅), which Eq. 5 leaves out, rose by 0.50." in notes
-    old = recorded("old", "learners/*_finetune_*seed1*")
-    assert "log-odds" not in " ".join(run_report(old).notes)
-    report = compared("old", "new")
-    assert [row[2:] for row in block(report, "What was lost").rows] == [[None] * 3, [0.25, 2, -0.5]]
-    assert [*block(report, "The share that der").series.values()] == [[0.75] * 12, [0.25] * 12]
+def test_orders_left_out_are_shown_as_not_measured(cli):
+    track("a", 1), track("a", 1, folder="low", max_order=2)
+    assert "orders 3 to 4: not measured" in cli("compare", "a1", "low")
+    less = saved_rows("Eq. 6")
+    assert [float(row["value"]) for row in less[:2]] == pytest.approx([0, 0], abs=1e-4)
+    assert [(row["value"], row["note"]) for row in less[2:]] == [("", "not measured")] * 2
 
 
-def test_the_collapse_is_named_only_when_every_old_step_has_collapsed():
-    run = recorded("run", "recipe/*")
-    assert "0.91 to 0.00: the expected collapse" in outcome(results := run.scored())
-    for accuracy in [[0.9, 0.2], [None, 0.8]], [[0.05, 0.0], [None, 0.8]]:
-        assert "collapse" not in outcome(replace(results, accuracy=accuracy))
+def planted(name, seed, among_all, within_step, refitted):
+    """A recorded run whose old steps each fall from 0.8 to these accuracies."""
+
+    def matrix(now):
+        return [[None] * k + [0.8] + [now] * (4 - k) for k in range(5)]
+
+    scores = {"accuracy": matrix(among_all), "within_step_accuracy": matrix(within_step)}
+    scores |= {"refitted_accuracy": refitted and matrix(refitted), "fm": 0.8 - among_all}
+    return recorded(f"{name}{seed}", f"learners/*_{name}_*seed{seed}*", **scores).scored()
 
 
-def test_orders_left_out_are_shown_as_not_measured(train, cli):
-    train("all", "--split", "2+2")
-    assert "orders 3 to 4: not measured" in train("low", "--split", "2+2", "--max-order", 2)
-    assert "orders 3 to 4: not measured" in cli("compare", "all", "low")
-    saved = json.loads(next(Path().glob("compare*.json")).read_text())["blocks"]
-    less = next(b for b in saved if b["title"].startswith("ΔI_forget"))
-    assert [*less["series"].values()] == [pytest.approx([0, 0], abs=1e-4)]
-    lost = next(b for b in saved if b["title"].endswith("interactions up to order 2"))
-    assert lost["rows"][0][1:] == pytest.approx(lost["rows"][1][1:], abs=1e-3)
-    assert {row[-1] for b in saved if "low orders" in b["title"] for row in b["rows"]} == {
-        "not measured"
+def test_the_conclusion_the_table_and_the_chart_of_four_methods(cli):
+    runs = {
+        "finetune": [planted("finetune", seed, seed / 100, 0.2, 0.7) for seed in (1, 2, 3)],
+        "lwf": [planted("lwf", seed, 0.3, 0.7, 0.8) for seed in (1, 2, 3)],
+        "der": [planted("der", seed, 0.79, 0.8, 0.8) for seed in (1, 2, 3)],
+        "wa": [planted("wa", seed, 0.1 * (seed - 1), 0.1 * (seed - 1), None) for seed in (1, 2, 3)],
     }
-    with next(Path().glob("compare*.csv")).open(encoding="utf-8-sig") as file:
-        rows = [row for row in csv.DictReader(file) if row["block"] == less["title"]]
-    assert [(row["value"], row["note"]) for row in rows[2:]] == [("", "not measured")] * 2
+    folders = [f"{name}{seed}" for name in runs for seed in (1, 2, 3)]
+    report = cilref.compare(folders)
+    assert not list(Path().glob("compare*"))
+    assert report.finding == (
+        "With finetune, accuracy on the old classes fell from 0.80 to 0.02, mainly because the "
+        "head is stale, and no longer fits the features. With lwf, the main cause is outvoting. "
+        "With der, accuracy falls little or not at all. With wa, the main cause is in the head or "
+        "the features. Accuracy falls less with lwf and der than with finetune. These seeds "
+        "cannot tell whether it falls less with wa than with finetune."
+    )
+    table, chart = report.blocks[:2]
+    shares = np.array([run.forget_share for run in runs["finetune"]])
+    assert table.rows[0][3:] == pytest.approx([0.78, 0.18, 0.5, 0.1, None, shares[:, :3].mean()])
+    assert list(chart.series) == list(runs)
+    assert chart.series["finetune"] == pytest.approx(shares.mean(axis=0))
+    by_chance = 1 - np.mean([run.chance_share for run in runs["der"]], axis=0)
+    assert chart.chances["der"] == pytest.approx(by_chance)
+    low, high = report.with_sd().blocks[1].span("finetune", 1)
+    assert (high - low) / 2 == pytest.approx(shares[:, 0].std(ddof=1))
+
+    printed = cli("compare", *folders)
+    assert len(printed.splitlines()) < 60 and "12 patches, 19% of the image" in printed
+    assert (Path(report.stem) / "summary.tex").is_file()
+
+
+def test_a_comparison_shows_itself_and_names_stay_text():
+    track("<b>$a$", 1, folder="run")
+    report = cilref.compare("run", out="out")
+    assert "<b>" not in report._repr_html_() and "<td>&lt;b&gt;$a$</td>" in report._repr_html_()
+    assert report.finding[:30] in repr(report) and len(repr(report).splitlines()) < 40
+    assert Report.load(next(Path("out").glob("*.json"))).blocks == report.blocks
+    with pytest.raises(InputError, match="no runs to compare"):
+        cilref.compare([])

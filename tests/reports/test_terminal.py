@@ -3,46 +3,55 @@
 import pytest
 from rich.console import Console
 
+from cilref.reports import colours
 from cilref.reports.blocks import Chart
 from cilref.reports.terminal import Bars
 
 
-def test_the_level_and_the_marks_in_a_terminal():
-    console = Console(width=44, record=True)
-    chart = Chart("", {"a": [4, 1]}, "", errors={"a": [0.5, 0.25]}, control=[2, 3], rounded=[2])
+def lines(chart, width):
+    console = Console(width=width, record=True)
     console.print(Bars(chart))
-    assert [line.rstrip() for line in console.export_text().splitlines()[1:3]] == [
-        "    1 4.00000 ±0.50000 │██████████◆█████████",
-        "   ~2 1.00000 ±0.25000 │█████          ◆",
+    return [line.rstrip() for line in console.export_text().splitlines()]
+
+
+def test_the_interval_is_dashed_and_the_seed_control_is_marked():
+    marks = {"errors": {"forgotten": [0.4, 0.4]}, "control": [2.1, 3.1], "rounded": [2]}
+    assert lines(Chart("", {"forgotten": [4, 1]}, "", **marks), 44)[1:3] == [
+        "    1 4.00000 ±0.40000 │━━━━━━━━━━◆━━━━━━━╍╍",
+        "   ~2 1.00000 ±0.40000 │━━━╍╍╌╌        ◆",
     ]
 
 
 def test_bars_share_a_scale_and_a_zero_line():
-    console = Console(width=36, record=True)
-    console.print(Bars(Chart("", {"a": [3, -1, None, 1.5]}, "")))
-    assert [line.rstrip() for line in console.export_text().splitlines()] == [
+    assert lines(Chart("", {"a": [3, -1, None, 1.5]}, ""), 36)[:5] == [
         "order a",
-        "    1  3.00000      │███████████████",
-        "    2 -1.00000 █████│",
+        "    1  3.00000      │━━━━━━━━━━━━━━━",
+        "    2 -1.00000 ━━━━━│",
         "    3        –      │",
-        "    4  1.50000      │███████▌",
-        "scale -1 to 3, │ is 0; mean per",
-        "subset",
+        "    4  1.50000      │━━━━━━━╸",
     ]
 
 
-def test_shares_read_alike_at_any_strength():
-    console, series = Console(width=57, record=True), {"preserved": [0.5, 0.2]}
-    levels = {"control": [0.25, None], "chance": [0.35, 0.2]}
-    console.print(Bars(Chart("", series, "", whole=[1, 0.001], **levels)))
-    assert console.export_text().splitlines()[1:3] == [
-        "    1 1.00000   50%    35% " + "█" * 10 + "○████" + "░" * 7 + "◆" + "░" * 7,
-        "    2 0.00100   20%    20% " + "█" * 6 + "○" + "░" * 23,
+def test_shares_read_alike_at_any_strength_and_the_chance_mark_leaves_no_hole():
+    marks = {"chance": [0.26, 0.51], "intervals": {"preserved": [[0.4, 0.6], [None, None]]}}
+    chart = Chart("", {"preserved": [0.5, 0.2]}, "", "share of the strength", **marks)
+    chart.whole = [1, 0.001]
+    assert lines(chart, 52)[1:4] == [
+        "    1 1.00000 50% 40–60    26% │━━━━━╋━━╍╍╌╌────────",
+        "    2 0.00100 20%          51% │━━━━──────╂─────────",
+        "┃ chance; ╍╌ 95% interval over the probes",
     ]
 
 
 def test_strength_is_on_a_log_scale():
-    console = Console(width=46, record=True)
-    console.print(Bars(Chart("", {"a": [1, 0.1, 0.01]}, "strength")))
-    lengths = [line.count("█") for line in console.export_text().splitlines()[1:4]]
-    assert lengths == pytest.approx([31, 20.7, 10.3], abs=1)
+    lengths = [line.count("━") for line in lines(Chart("", {"a": [1, 0.1, 0.01]}, "strength"), 46)]
+    assert lengths[1:4] == pytest.approx([31, 20.7, 10.3], abs=1)
+
+
+def test_a_model_keeps_a_colour_that_means_nothing_else():
+    models = ["mine", "finetune", "joint", "lwf", "wa", "memo", "der", "foster", "tagfex", "dsal"]
+    every = Chart("", dict.fromkeys(models), "", models=models)
+    found = {every.colour(name) for name in models}
+    assert len(found - {colours.FORGOTTEN, colours.PRESERVED, colours.FALL}) == len(models)
+    assert Chart("", {"mine": None}, "", models=models).colour("mine") == every.colour("mine")
+    assert Chart("", {"der": None}, "").colour("der") == every.colour("der")

@@ -13,10 +13,13 @@ from conftest import SMALL, blocks, results
 
 from cilref.commands.options import Options
 from cilref.config import PENALTIES, Config, Probing
-from cilref.reports.seed_pools import FAILS, HOLDS, OPEN, Pool
-from cilref.reproduce import paper_claims
-from cilref.reproduce.paper_claims import Part
+from cilref.reports.estimates import FAILS, HOLDS, OPEN
+from cilref.reports.pool import Pool
+from cilref.reproduce import verdicts
+from cilref.reproduce.findings import finding
+from cilref.reproduce.paper_claims import CLAIMS
 from cilref.reproduce.targets import BASELINE, Model, Request
+from cilref.reproduce.verdicts import Statistic
 from cilref.runs.results import RULINGS, Reading, Results
 
 LOW, HIGH = PENALTIES["low"], PENALTIES["high"]
@@ -39,12 +42,12 @@ ORDER = np.arange(1, 13)
     ],
 )
 def test_the_rule_by_hand(values, rule, expected):
-    assert Part("", torch.tensor(values), **rule).verdict() == expected
+    assert Statistic("", np.array(values), **rule).verdict() == expected
 
 
 def test_with_no_effect_a_part_holds_one_time_in_forty():
-    verdicts = [Part("", values).verdict() for values in torch.randn(2000, 3)]
-    assert verdicts.count(HOLDS) / 2000 == pytest.approx(0.025, abs=0.01)
+    found = [Statistic("", values).verdict() for values in torch.randn(2000, 3).numpy()]
+    assert found.count(HOLDS) / 2000 == pytest.approx(0.025, abs=0.01)
 
 
 def planted(model, otherwise=None, **values):
@@ -113,11 +116,11 @@ def parts_of(claim, models):
     column = {
         model: planted(model, **values) for model, values in ({BASELINE: {}} | models).items()
     }
-    return paper_claims.CLAIMS[claim].parts(column)
+    return CLAIMS[claim].statistics(column)
 
 
 def decide(claim, models):
-    return paper_claims.verdict(parts_of(claim, models))
+    return verdicts.verdict(parts_of(claim, models))
 
 
 @pytest.mark.parametrize("claim", PLANTED)
@@ -157,20 +160,19 @@ SIX, TWO = {"forget": 0 * ORDER + 6.0}, {"forget": 0 * ORDER + 2.0}
 )
 def test_readings_that_disagree_name_the_ruling_that_decides(claim, models, ruling):
     parts = parts_of(claim, models)
-    assert (paper_claims.verdict(parts), paper_claims.deciding(parts)) == (
-        paper_claims.DEPENDS,
-        [ruling],
-    )
+    assert verdicts.verdict(parts) == verdicts.DEPENDS
+    assert [list(changed) for changed, _ in verdicts.dissent(parts)] == [[ruling]]
+    assert re.search("The claim .* if ", finding(claim, parts))
 
 
 def test_a_reading_with_nothing_to_measure_is_left_out_but_a_failed_run_is_not():
     nothing = {"otherwise": ("salient", dict.fromkeys(("forget", "preserve", "learned"), high(0)))}
     models = {BASELINE: nothing, MEMO: PLANTED[5][0][MEMO] | nothing}
     parts = parts_of(5, models)
-    assert (paper_claims.verdict(parts), len(paper_claims.by_reading(parts))) == (HOLDS, 12)
+    assert (verdicts.verdict(parts), len(verdicts.by_reading(parts))) == (HOLDS, 12)
     column = {model: planted(model, **values) for model, values in models.items()}
     column[MEMO].results[1] = None
-    assert paper_claims.verdict(paper_claims.CLAIMS[5].parts(column)) == OPEN
+    assert verdicts.verdict(CLAIMS[5].statistics(column)) == OPEN
 
 
 def test_an_effect_under_the_rounding_floor_decides_nothing():
@@ -181,32 +183,43 @@ def test_an_effect_under_the_rounding_floor_decides_nothing():
 
 def test_a_finding_gives_our_number_and_then_the_other_readings():
     parts = parts_of(2, {BASELINE: TWO | {"otherwise": ("newest", SIX)}})
-    assert paper_claims.CLAIMS[2].finding(parts) == (
+    assert finding(2, parts) == (
         "Summing each order's mean per subset, "
-        "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. This "
-        "verdict stands in 8 of the 12 ways to read the paper, and the claim holds in 4. It "
-        "depends most on which images the normaliser is taken over."
+        "2.0 ±0.0 times as much is forgotten as is preserved, where we required 4 to 9. The "
+        "claim holds if the normaliser is taken over the newest step's images."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
-    assert paper_claims.CLAIMS[4].finding(parts) == (
+    assert finding(4, parts) == (
         "1 of the 2 learners forget less than finetuning, most at low orders: LwF. MEMO forgets "
         "more. The other readings that we ran agree."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(0.8)}})
-    assert "LwF. This is not so for MEMO. " in paper_claims.CLAIMS[4].finding(parts)
+    assert "LwF. This is not so for MEMO. " in finding(4, parts)
+
+
+def test_claim_7_says_what_the_other_batchnorm_gives():
+    column = {BASELINE: planted(BASELINE)}
+    for batchnorm, fms in ("clean", (0.58, 0.55)), ("update", (0.55, 0.75)):
+        for penalty, fm in zip((LOW, HIGH), fms, strict=True):
+            model = Model(penalty=penalty, other_ruling=batchnorm == "update")
+            column[model] = planted(model, fm=fm)
+            column[model].config = replace(column[model].config, batchnorm=batchnorm)
+    ours, other = finding(7, CLAIMS[7].statistics(column)).split("Under --batchnorm update, ")
+    assert "is -0.0" in ours and "agree" not in ours
+    assert re.match(r"the claim holds\. .* is 0\.(19|20)", other)
 
 
 @pytest.mark.parametrize("claim", [6, 7])
 def test_a_verdict_on_the_penalty_says_whether_it_took_hold(claim):
-    def finding(entropy):
+    def said(entropy):
         models = {KEEPS_LOW: {"penalty_entropy": 0.99}, KEEPS_HIGH: {"penalty_entropy": entropy}}
         column = {model: planted(model, **v) for model, v in ({BASELINE: {}} | models).items()}
         for model, pool in column.items():
             pool.name = f"model {model.penalty}"
-        return paper_claims.CLAIMS[claim].finding(paper_claims.CLAIMS[claim].parts(column))
+        return finding(claim, CLAIMS[claim].statistics(column))
 
-    assert "The penalties took hold: on test images Eq. 9 reaches at least 0.97" in finding(0.975)
-    assert re.search(r"not take hold in model \(0.0, 0.3\): .* only 0.76 of", finding(0.765))
+    assert "The penalties took hold: on test images Eq. 9 reaches at least 0.97" in said(0.975)
+    assert re.search(r"not take hold in model \(0.0, 0.3\): .* only 0.76 of", said(0.765))
 
 
 def test_claims_that_read_every_order_refuse_fewer(cli):

@@ -36,8 +36,8 @@ def test_table_1_and_its_figures_share_runs(reproduce):
     assert "colours.npz, demo scale" in printed and "of 1 column," in printed
     assert "Accuracy, and" not in printed  # the rest is in the saved report
     trained = {file: file.stat().st_mtime_ns for file in Path("runs").glob("*/*.pt")}
-    for figure in (2, 5, 8):
-        reproduce("--figure", figure)
+    for figure, claim in (2, 3), (5, 6), (8, 1):
+        assert f"Claim {claim} is inconclusive here" in reproduce("--figure", figure)  # one seed
     assert trained == {file: file.stat().st_mtime_ns for file in Path("runs").glob("*/*.pt")}
     assert blocks("figure-2")[0]["series"] == {
         "forgotten": base["forget"],

@@ -180,12 +180,12 @@ def test_a_finished_run_stands_until_it_has_been_measured_again(end, train, cli,
     error, code = (OSError("No space left"), 1) if end == "failed" else (KeyboardInterrupt, 130)
     with monkeypatch.context() as patch:
         patch.setattr("cilref.measuring.probes.write_array", raising(error))
-        patch.setattr("cilref.commands.showing.can_plot", lambda: False)
+        patch.setattr("cilref.reports.saving.can_plot", lambda: False)
         if end == "killed":  # it has no time to log anything
             patch.setattr(Run, "log_failure", lambda *_: None)
         train("run", "--variables", 3, code=code)
         assert Run(Path("run")).status() == "finished"
-        assert "Figure 2" in cli("compare", "run", "run")
+        assert "order that is forgotten" in cli("compare", "run", "run")
     train("run", "--probes", 0)
     assert (results("run"), stored("run")) == before
     train("run", "--variables", 3)
