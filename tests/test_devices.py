@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cilref
 from cilref import interactions, learners
-from cilref.commands import capacity, workers
+from cilref.commands import capacity, processes
 from cilref.commands.options import LEARNERS, Options
 from cilref.data.arrays import AVE_FILES as FILES
 from cilref.data.choosing import open_source
@@ -384,7 +384,7 @@ def test_a_command_leaves_the_card_to_its_workers(cli, simulated_cuda, monkeypat
         opened.append(set(simulated_cuda.opened))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(workers, "_Worker", start)
+    monkeypatch.setattr(processes, "_Worker", start)
     monkeypatch.setattr(capacity, "cores", lambda: 2)
     cli("reproduce", "--table", 1, "--data", "shapes", "--device", "cuda", code=130)
     assert opened == [set()]
@@ -401,7 +401,7 @@ def taken(on):
 if os.environ["LOCAL_RANK"] in {taken!r}:
     devices.opened = taken
 """
-    monkeypatch.setattr(workers, "_START", refuse + workers._START)
+    monkeypatch.setattr(processes, "_START", refuse + processes._START)
     flags = "--data", "shapes", "--split", "2+2", "--epochs", 1, "--per-class", 3, "--jobs", 2
     printed = cli("reproduce", "--table", 1, *flags, code=0 if taken == "1" else 2)
     assert ("the card is busy" in printed) == (taken == "01")

@@ -26,7 +26,7 @@ from cilref.interactions import harsanyi, log_odds, mask, patch_variables
 from cilref.networks import Network, linear, move, resnet
 from cilref.reports.blocks import Report, Table
 from cilref.runs import planning
-from cilref.samples import CIFAR_STATISTICS
+from cilref.samples import CIFAR_STATISTICS, Data
 from cilref.splits import draw_patches
 from cilref.training import Step
 
@@ -37,15 +37,17 @@ _Work = Callable[[], Any]
 
 
 def run(quick: bool, only: list[str], device_name: str | None, console: Console) -> Report:
-    if unknown := set(only) - set(ROWS):
+    unknown = set(only) - set(ROWS)
+    if unknown:
         raise InputError(f"there is no row {min(unknown)!r}: use {', '.join(ROWS)}")
     device = devices.opened(devices.device(device_name))
-    rows = []
     if device.type == "mps":
         raise InputError("bench compares with float64, which mps lacks: use --device cpu")
+    rows = []
     for name in only or (_QUICK if quick else ROWS):
         console.print(f"Timing {name}…")
-        rows.append([name, *(_epoch(device) if name == "epoch" else _enumeration(name, device))])
+        numbers = _epoch(device) if name == "epoch" else _enumeration(name, device)
+        rows.append([name, *numbers])
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     notes = [
         f"This ran on {where}: {torch.get_num_threads()} threads, torch {torch.__version__}.",
@@ -60,9 +62,12 @@ def _enumeration(name: str, device: torch.device) -> list[Any]:
     """`extract_interactions` on one image, beside a plain loop at its best batch size."""
     torch.manual_seed(0)
     pixels = torch.from_numpy(Shapes().read(range(9), 32)).permute(0, 3, 1, 2).contiguous()
-    images, model = (pixels.to(device) - 80.0) / 50, _classifier(name).to(device)
+    images = (pixels.to(device) - 80.0) / 50
+    model = _classifier(name).to(device)
     torch.optim.swa_utils.update_bn([images], model)
-    x, baseline, max_order = images[0], images.mean(dim=0), 3 if name == "vit" else None
+    x = images[0]
+    baseline = images.mean(dim=0)
+    max_order = 3 if name == "vit" else None
     variables = patch_variables(draw_patches(), 32, 32).to(device)
 
     def ours() -> Tensor:
@@ -80,8 +85,10 @@ def _enumeration(name: str, device: torch.device) -> list[Any]:
         speed = _race(ours, partial(plain, batch), device, plain_share=1 / 8)
         found = plain(batch), ours()[:512]
         model.double()
-        exact, measured = plain(batch, x.double()), found[1].isfinite()
-    return [*speed, *(1e6 * float((each - exact)[measured].abs().mean()) for each in found)]
+        exact = plain(batch, x.double())
+    measured = found[1].isfinite()  # the orders up to `max_order`
+    errors = [1e6 * float((each - exact)[measured].abs().mean()) for each in found]
+    return [*speed, *errors]
 
 
 def _classifier(name: str) -> nn.Module:
@@ -108,11 +115,29 @@ def _epoch(device: torch.device) -> list[Any]:
     """A ResNet-8's epoch on 2,000 images, beside a DataLoader with torchvision's transforms."""
     options = Options(data="shapes", scale="small", split="4", epochs=1)
     plan = planning.plan(options, Shapes(), Path())
-    data, images = building.data(plan, device), torch.arange(2000)
+    data = building.data(plan, device)
+    images = torch.arange(2000)
     learner = building.learner(plan, data)
     learner.grow(4)
     move(learner, device)
+    loader = _usual_loader(data, images, plan.config.batch_size)
+    model = Network([resnet("resnet8")[0]], linear(64, 4)).to(device)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
 
+    def plain() -> None:
+        for x, y in loader:
+            optimiser.zero_grad()
+            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            optimiser.step()
+
+    def ours() -> None:
+        learner.learn(Step(1, 0, 4, None, images, plan.config, data))
+
+    return [*_race(ours, plain, device), None, None]
+
+
+def _usual_loader(data: Data, images: Tensor, batch_size: int) -> Any:
+    """A DataLoader that augments these training images one by one, with torchvision."""
     assert isinstance(data.train, Resident)
     pictures = map(transforms.ToPILImage(), data.train.pixels.cpu()[images].permute(0, 3, 1, 2))
     samples: Any = list(zip(pictures, data.train.labels[images], strict=True))
@@ -129,26 +154,14 @@ def _epoch(device: torch.device) -> list[Any]:
     def collate(batch: list[Any]) -> Any:
         return torch.utils.data.default_collate([(transform(x), y) for x, y in batch])
 
-    loader = torch.utils.data.DataLoader(samples, plan.config.batch_size, True, collate_fn=collate)
-    model = Network([resnet("resnet8")[0]], linear(64, 4)).to(device)
-    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
-
-    def plain() -> None:
-        for x, y in loader:
-            optimiser.zero_grad()
-            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
-            optimiser.step()
-
-    def ours() -> None:
-        learner.learn(Step(1, 0, 4, None, images, plan.config, data))
-
-    return [*_race(ours, plain, device), None, None]
+    return torch.utils.data.DataLoader(samples, batch_size, True, collate_fn=collate)
 
 
 def _race(ours: _Work, plain: _Work, device: torch.device, plain_share: float = 1) -> list[float]:
     """The first four numbers of a row. `plain` does `plain_share` of the work that `ours` does."""
     ours()  # the first call builds index tables, and loads kernels
-    slow, fast = [], []
+    slow = []
+    fast = []
     for _ in range(5):
         slow.append(1000 * _seconds(plain, device) / plain_share)
         fast.append(1000 * _seconds(ours, device))
@@ -159,7 +172,8 @@ def _race(ours: _Work, plain: _Work, device: torch.device, plain_share: float = 
 
 def _seconds(work: _Work, device: torch.device) -> float:
     """The mean of as many calls as fill a quarter of a second, or of one."""
-    start, calls = time.perf_counter(), 0
+    start = time.perf_counter()
+    calls = 0
     while time.perf_counter() - start < 0.25:
         work()
         calls += 1

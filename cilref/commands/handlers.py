@@ -11,8 +11,9 @@ from functools import partial
 from rich.console import Console
 
 from cilref.commands import grammar
+from cilref.commands.meter import Meter
 from cilref.commands.options import RUNS
-from cilref.commands.showing import Meter, say, show, with_data
+from cilref.commands.showing import say, show, with_data
 from cilref.config import InputError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
@@ -34,24 +35,25 @@ def _train(arguments: Namespace, console: Console) -> None:
 
 
 def _reproduce(arguments: Namespace, console: Console) -> int:
-    request, out = grammar.request(arguments), arguments.out or RUNS
+    request = grammar.request(arguments)
+    out = arguments.out or RUNS
     plans, notes = targets.runs_of(request, out)  # bad input is refused before any download
     if not arguments.dry_run:
         request = replace(request, options=with_data(request.options, console))
         plans, notes = targets.runs_of(request, out)
-    from cilref.commands import capacity, workers
+    from cilref.commands import capacity, dry_run, workers
     from cilref.reproduce import summaries
 
     jobs = capacity.jobs(plans, arguments.jobs)
     if arguments.dry_run:
-        show(capacity.dry_run(plans, request.name.capitalize(), notes, jobs), console)
+        show(dry_run.report(plans, request.name.capitalize(), notes, jobs), console)
         return 0
     workers.run_all(plans, console, jobs, partial(summaries.so_far, request, plans))
     if not workers.is_first_worker():
         return 0
     report = summaries.report(request, plans, notes)
     show(report.with_sd() if arguments.sd else report, console, out)
-    return int(any(not plan.is_done for plan in plans))
+    return 0 if all(plan.is_done for plan in plans) else 1
 
 
 def _explain(arguments: Namespace, console: Console) -> None:
@@ -70,9 +72,11 @@ def _analyze(arguments: Namespace, console: Console) -> None:
     from cilref.data import weights
     from cilref.own_models import analysis
 
-    options, files = grammar.options(arguments), arguments.checkpoints
-    if missing := [file for file in files if not file.is_file()]:
-        raise InputError(f"there is no checkpoint {missing[0]}")
+    options = grammar.options(arguments)
+    files = arguments.checkpoints
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"there is no checkpoint {file}")
     if not (options.data and options.split):
         raise InputError("analyze needs the --data and the --split that the networks learned")
     plan = analysis.plan_for(options, len(files), arguments.name)

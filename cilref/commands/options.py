@@ -4,7 +4,7 @@ With a scale and the data, `Options` resolves to a `Config` and a `Probing`.
 """
 
 import re
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -150,19 +150,7 @@ class Options:
     def __post_init__(self) -> None:
         freeze_lists(self)
         for setting in fields(self):
-            value, rules = getattr(self, setting.name), setting.metadata
-            if value is None:
-                continue
-            if value not in rules.get("choices", [value]):
-                raise InputError(
-                    f"{flag(setting.name)} is one of {rules['choices']}, not {value!r}"
-                )
-            least, most = rules.get("within", (None, None))
-            for number in value if isinstance(value, tuple) else [value]:
-                if least is not None and not least <= number <= most:
-                    raise InputError(
-                        f"{flag(setting.name)} {number} is outside its limits, {least} to {most}"
-                    )
+            _check_limits(setting, getattr(self, setting.name))
         if self.learner not in LEARNERS and not OWN_LEARNER.fullmatch(self.learner):
             raise InputError(
                 f"unknown learner {self.learner!r}: use {', '.join(LEARNERS)}, or FILE.py:Class"
@@ -171,7 +159,6 @@ class Options:
             raise InputError("--penalty needs M1 < M2, by at least one of the 64 cells")
         if self.patches and not len(set(self.patches)) == len(self.patches) <= MAX_VARIABLES:
             raise InputError(f"--patches takes distinct cells, and the limit is {MAX_VARIABLES}")
-
         if self.regions and (self.patches or self.variables != Options.variables):
             raise InputError("--regions replaces --patches and --variables: give only one")
 
@@ -190,8 +177,10 @@ class Options:
                 words += [flag(name), *map(str, value)]
             elif str(value).startswith("-"):
                 words.append(f"{flag(name)}={value}")
+            elif value is True:
+                words.append(flag(name))
             else:
-                words += [flag(name)] if value is True else [flag(name), str(value)]
+                words += [flag(name), str(value)]
         return words
 
 
@@ -208,12 +197,14 @@ class Init:
         """SOURCE or SOURCE:TUNING. A path that exists goes before a hub name."""
         source, _, tuning = text.rpartition(":")
         if not source or tuning not in TUNINGS:
-            source, tuning = text, "full" if text == "scratch" else default_tuning
+            source = text
+            tuning = "full" if text == "scratch" else default_tuning
         if source == "scratch" and tuning != "full":
             raise InputError(f"--init {text}: from scratch, the whole backbone is trained")
         if source in ("scratch", "moco"):
             return cls(source, source, tuning)
-        if source and (path := Path(source).expanduser()).exists():
+        path = Path(source).expanduser()
+        if source and path.exists():
             return cls("path", str(path.absolute()), tuning)
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not source.endswith(WEIGHT_FILES):
             return cls("hub", source, tuning)
@@ -226,6 +217,21 @@ class Init:
         return "scratch" if self.kind == "scratch" else f"{self.source}:{self.tuning}"
 
 
+def _check_limits(setting: Field[Any], value: Any) -> None:
+    if value is None:
+        return
+    name = flag(setting.name)
+    rules = setting.metadata
+    if "choices" in rules and value not in rules["choices"]:
+        raise InputError(f"{name} is one of {rules['choices']}, not {value!r}")
+    if "within" in rules:
+        least, most = rules["within"]
+        numbers = value if isinstance(value, tuple) else [value]
+        for number in numbers:
+            if not least <= number <= most:
+                raise InputError(f"{name} {number} is outside its limits, {least} to {most}")
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -233,4 +239,4 @@ def flag(name: str) -> str:
 def changed(settings: Any) -> dict[str, Any]:
     """The fields of a dataclass that are not at their defaults."""
     defaults = {setting.name: setting.default for setting in fields(settings)}
-    return {k: v for k, v in asdict(settings).items() if defaults[k] is MISSING or v != defaults[k]}
+    return {name: value for name, value in asdict(settings).items() if value != defaults[name]}

@@ -25,7 +25,8 @@ from cilref.samples import Data
 
 
 def check(plan: Plan, on: torch.device, download: bool = True) -> None:
-    config, kind = plan.config, learner_class(plan)
+    config = plan.config
+    kind = learner_class(plan)
     if config.learner in ("dslda", "fetril"):
         require("factors", "sklearn")
     if isinstance(plan.source, Ave) and config.init != "scratch":
@@ -64,9 +65,11 @@ def learner_class(plan: Plan) -> type[Learner]:
 
 
 def learner(plan: Plan, data: Data) -> Learner:
-    config, kind = plan.config, learner_class(plan)
+    config = plan.config
+    kind = learner_class(plan)
     if isinstance(plan.source, Ave):
-        return kind(config, audiovisual.AudioVisual(width := data.average.shape[1]), width)
+        width = data.average.shape[1]
+        return kind(config, audiovisual.AudioVisual(width), width)
     if config.backbone == "pretrained":
         return kind(config, *pretrained.for_learner(kind, plan.options.init, config.size))
     return kind(config, *resnet(config.backbone, config.size))
@@ -76,7 +79,9 @@ def stand_in(backbone: str) -> tuple[nn.Module, int]:
     """For estimates, with no data or download: a like backbone, and its width."""
     if backbone == "audiovisual":
         return audiovisual.AudioVisual(768), 768
-    return resnet("resnet50", LARGE_IMAGES) if backbone == "pretrained" else resnet(backbone)
+    if backbone == "pretrained":
+        return resnet("resnet50", LARGE_IMAGES)
+    return resnet(backbone)
 
 
 @lru_cache(1)

@@ -24,7 +24,12 @@ def device(name: str | None, local_rank: int = 0) -> torch.device:
         raise InputError("--device mps: torch finds no Apple GPU here")
     if name in ("cpu", "mps"):
         return torch.device(name)
-    if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+    return _card(name, local_rank)
+
+
+def _card(name: str, local_rank: int) -> torch.device:
+    cuda = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not cuda:
         raise InputError(f"--device is cpu, cuda, cuda:N or mps, not {name!r}")
     count = torch.cuda.device_count()
     if not (count or torch.version.cuda or torch.version.hip):
@@ -69,28 +74,33 @@ def _explaining_failures(index: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        said = str(error).partition("\n")[0]
-        other = "choose another card with --device cuda:N, or pass --device cpu"
-        if is_out_of_memory(error):
-            raise CardTaken(
-                f"cuda:{index} is out of memory before any work has begun. nvidia-smi lists the "
-                f"programs that fill it. Wait for them to end, {other}"
-            ) from error
-        if "busy or unavailable" in said:
-            raise CardTaken(
-                f"cuda:{index} is busy: it admits one process at a time, and another has it. Wait "
-                f"for that one to end, {other}"
-            ) from error
-        if "no kernel image" in said or "invalid device function" in said:
-            raise InputError(
-                f"this build of torch has no kernels for {torch.cuda.get_device_name(index)}. "
-                "Install one that supports this card (https://pytorch.org), or pass --device cpu"
-            ) from error
-        if re.search("driver|forward compatibility|unsupported toolchain", said, re.IGNORECASE):
-            raise InputError(
-                "the NVIDIA driver is missing, or too old for this build of torch. Update the "
-                f"driver, or pass --device cpu. torch says: {said}"
-            ) from error
-        raise InputError(
-            f"torch cannot compute on cuda:{index}: {said}. Check the card with nvidia-smi, {other}"
-        ) from error
+        raise _explained(error, index) from error
+
+
+def _explained(error: RuntimeError, index: int) -> InputError:
+    """torch's error about this card, in words that name the remedy."""
+    said = str(error).partition("\n")[0]
+    other = "choose another card with --device cuda:N, or pass --device cpu"
+    if is_out_of_memory(error):
+        return CardTaken(
+            f"cuda:{index} is out of memory before any work has begun. nvidia-smi lists the "
+            f"programs that fill it. Wait for them to end, {other}"
+        )
+    if "busy or unavailable" in said:
+        return CardTaken(
+            f"cuda:{index} is busy: it admits one process at a time, and another has it. Wait "
+            f"for that one to end, {other}"
+        )
+    if "no kernel image" in said or "invalid device function" in said:
+        return InputError(
+            f"this build of torch has no kernels for {torch.cuda.get_device_name(index)}. "
+            "Install one that supports this card (https://pytorch.org), or pass --device cpu"
+        )
+    if re.search("driver|forward compatibility|unsupported toolchain", said, re.IGNORECASE):
+        return InputError(
+            "the NVIDIA driver is missing, or too old for this build of torch. Update the "
+            f"driver, or pass --device cpu. torch says: {said}"
+        )
+    return InputError(
+        f"torch cannot compute on cuda:{index}: {said}. Check the card with nvidia-smi, {other}"
+    )

@@ -1,55 +1,39 @@
 """The rough cost of a run in time, disk and memory. No result depends on it.
 
 The unit of work is one image trained on once by one backbone, and a forward pass is a third of it.
-What a learner adds to its backbone is read off the learner itself, grown without training.
 """
 
 import math
-import timeit
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
 
 import torch
 
-from cilref.config import BACKBONES, LARGE_IMAGES, MAX_BATCH, Config, InputError
-from cilref.enumeration.extracting import extract_interactions
-from cilref.experiments import building
-from cilref.networks import move, resnet
+from cilref.config import BACKBONES, LARGE_IMAGES, MAX_BATCH, InputError
+from cilref.experiments import building, growth, timing
 from cilref.runs.planning import Plan
 from cilref.runs.progress import Costs
-from cilref.splits import draw_patches, step_classes
+from cilref.splits import step_classes
 
 _GIB = 2**30
-_CLIP = 1 + 8 * 196, 768  # the shape of one of AVE's inputs
-
-
-@dataclass(frozen=True)
-class _Size:
-    """A learner at one step."""
-
-    backbone: int  # parameters; the next three are multiples of it
-    learning: float
-    frozen: float
-    predictor: float
-    stored: int  # bytes that the step's checkpoint adds to the folder
 
 
 def costs(plan: Plan) -> Costs:
-    config, learner, images, training = plan.config, building.learner_class(plan), [], []
+    config = plan.config
+    learner = building.learner_class(plan)
     items = [plan.source.items(name) for name in config.classes]
-    train = [len(part[: config.per_class]) for part, _ in items]
+    train = [len(part[: config.per_class]) for part, _ in items]  # images of each class
     test = [len(part[: config.test_per_class]) for _, part in items]
-    for classes, size in zip(step_classes(config.steps), _sizes(plan), strict=True):
+    images = []
+    training = []
+    for classes, size in zip(step_classes(config.steps), growth.sizes(plan), strict=True):
         old, seen = classes.start, classes.stop
-        kept = min(config.memory, sum(train[:old])) if learner.keeps_exemplars else 0
-        if learner.keeps_everything:
-            kept = sum(train[:old])
+        new = sum(train[old:seen])
         epochs = learner.epochs_in_step(config, first=not old)
-        images.append((sum(train[old:seen]) + kept) * epochs * _views(plan))
-        each = max(size.learning + size.frozen / 3, 1) * (2 if config.penalty else 1)
-        scored = sum(test[:seen]) if epochs else sum(train[old:seen] + test[old:seen])
-        training.append(images[-1] * each + scored * size.predictor / 3)
+        trained = (new + _kept(plan, sum(train[:old]))) * epochs * _views(plan)
+        # Without epochs, the backbone is frozen, and each image passes through it only once.
+        scored = sum(test[:seen]) if epochs else new + sum(test[old:seen])
+        work_of_an_image = max(size.learning + size.frozen / 3, 1) * _penalty_factor(plan)
+        images.append(trained)
+        training.append(trained * work_of_an_image + scored * size.predictor / 3)
     learned = plan.run.steps_learned()
     left = [0 if step < learned else cost for step, cost in enumerate(training)]
     measuring = _enumerations(plan) * _work_of_a_probe(plan)
@@ -59,40 +43,43 @@ def costs(plan: Plan) -> Costs:
 def work(plan: Plan) -> float:
     """The training that is left and all the measuring, in units that all backbones share."""
     found = costs(plan)
-    return (sum(found.training) + found.measuring) * _sizes(plan)[0].backbone
+    return (sum(found.training) + found.measuring) * growth.sizes(plan)[0].backbone
 
 
 def seconds_left(plan: Plan, device: torch.device) -> float:
-    """From one timed batch and one timed probe."""
-    config, probing = plan.config, plan.probing
-    image = _timed_image(config.backbone, config.size, config.batch_size, device)
+    """Before a run has a pace of its own: from one timed batch and one timed probe."""
+    config = plan.config
+    image = timing.seconds_an_image(config.backbone, config.size, config.batch_size, device)
     probe = image * _subsets(plan) / 3
-    if probing.probes and config.backbone in BACKBONES:
-        probe = min(probe, _timed_probe(config.backbone, config.size, len(probing.patches), device))
+    if plan.probing.probes and config.backbone in BACKBONES:
+        n = len(plan.probing.patches)
+        probe = min(probe, timing.seconds_a_probe(config.backbone, config.size, n, device))
     return sum(costs(plan).training) * image + _enumerations(plan) * probe
 
 
 def disk(plan: Plan) -> float:
     """Bytes in the finished run folder."""
-    steps, probes = len(plan.config.steps), plan.probing.probes
-    outputs = probes * steps * (steps + 3) / 2 * 9 * 2 ** len(plan.probing.patches)
+    steps = len(plan.config.steps)
+    probes = plan.probing.probes
+    pairs = steps * (steps + 3) / 2  # of a network and a step's probes
+    outputs = probes * pairs * 9 * 2 ** len(plan.probing.patches)  # 9 bytes for a subset
     pictures = probes * steps * 3 * plan.config.size**2
-    return sum(size.stored for size in _sizes(plan)) + outputs + pictures
+    return sum(size.stored for size in growth.sizes(plan)) + outputs + pictures
 
 
 def memory(plan: Plan, device: torch.device) -> float:
     """Bytes that a worker takes on the device, at its peak."""
-    config, last = plan.config, _sizes(plan)[-1]
+    config = plan.config
+    last = growth.sizes(plan)[-1]
     pixels = plan.source.bytes_held(config.classes, config.size)
     weights = 4 * (last.stored + 4 * last.backbone * last.predictor)  # with gradients and copies
-    deep = plan.probing.probes and not config.backbone.startswith("resnet8")
-    # In a GPU's larger batches, a ResNet-18's enumeration peaks at 2.7 GiB.
-    enumeration = (_GIB if device.type == "cpu" else 3 * _GIB) if deep else 0
-    return _GIB + pixels + weights + max(config.batch_size * _activations(plan), enumeration)
+    batch = config.batch_size * _activations(plan)
+    return _GIB + pixels + weights + max(batch, _memory_of_enumeration(plan, device))
 
 
 def check_batch(plan: Plan, device: torch.device) -> None:
-    config, each = plan.config, _activations(plan)
+    config = plan.config
+    each = _activations(plan)
     room = MAX_BATCH
     if device.type == "cuda":  # `mem_get_info` would open the card
         room = torch.cuda.get_device_properties(device).total_memory
@@ -104,11 +91,24 @@ def check_batch(plan: Plan, device: torch.device) -> None:
         )
 
 
+def _kept(plan: Plan, old_images: int) -> int:
+    """How many images of the old classes a step trains on."""
+    learner = building.learner_class(plan)
+    if learner.keeps_everything:
+        return old_images
+    if learner.keeps_exemplars:
+        return min(plan.config.memory, old_images)
+    return 0
+
+
 def _enumerations(plan: Plan) -> float:
     """Of one backbone on one probe. Network t meets the probes of steps 1 to t + 1."""
-    sizes = _sizes(plan)
-    if sizes[-1].frozen > len(sizes) - 1.1 or sizes[-1].learning < 0.1:
-        return plan.probing.probes * len(sizes) * sizes[-1].predictor  # each frozen one only once
+    sizes = growth.sizes(plan)
+    last = sizes[-1]
+    freezes_old_backbones = last.frozen > len(sizes) - 1.1
+    trains_no_backbone = last.learning < 0.1
+    if freezes_old_backbones or trains_no_backbone:  # a frozen one meets each probe only once
+        return plan.probing.probes * len(sizes) * last.predictor
     return plan.probing.probes * sum((t + 1) * size.predictor for t, size in enumerate(sizes, 1))
 
 
@@ -120,79 +120,45 @@ def _subsets(plan: Plan) -> int:
 def _work_of_a_probe(plan: Plan) -> float:
     """Sharing makes a shallow ResNet's 2**n passes far cheaper, and a deep one's somewhat."""
     backbone = plan.config.backbone
-    saving = 50 if backbone.startswith("resnet8") else 3 if backbone in BACKBONES else 1
+    saving = 1
+    if backbone in BACKBONES:
+        saving = 50 if _is_shallow(backbone) else 3
     return min(2 ** len(plan.probing.patches) / saving, _subsets(plan)) / 3
+
+
+def _memory_of_enumeration(plan: Plan, device: torch.device) -> int:
+    if not plan.probing.probes or _is_shallow(plan.config.backbone):
+        return 0
+    # In a GPU's larger batches, a ResNet-18's enumeration peaks at 2.7 GiB.
+    return _GIB if device.type == "cpu" else 3 * _GIB
+
+
+def _is_shallow(backbone: str) -> bool:
+    return backbone.startswith("resnet8")
 
 
 def _activations(plan: Plan) -> int:
     """Bytes that are kept for the backward pass of one image."""
     config = plan.config
-    pretrained = config.backbone == "pretrained"  # taken as a ResNet-50 with ImageNet's stem
-    if not (resnet := BACKBONES.get("resnet50" if pretrained else config.backbone)):
+    is_pretrained = config.backbone == "pretrained"  # taken as a ResNet-50 with ImageNet's stem
+    backbone = "resnet50" if is_pretrained else config.backbone
+    if backbone not in BACKBONES:
         return 0
-    pixels = config.size**2 // (16 if pretrained or config.size >= LARGE_IMAGES else 1)
-    maps = int(4 + sum(5 * count / 2**i for i, count in enumerate(resnet[0])))
-    passes = _views(plan) * max(int(_sizes(plan)[0].learning), 1) * (2 if config.penalty else 1)
-    return 4 * resnet[1] * pixels * maps * passes
+    blocks_by_stage, width = BACKBONES[backbone]
+    pixels = config.size**2
+    if is_pretrained or config.size >= LARGE_IMAGES:
+        pixels //= 16  # that stem shrinks each side by 4
+    # A block keeps five feature maps, and those of each stage are half as large as the last's.
+    maps = int(4 + sum(5 * blocks / 2**stage for stage, blocks in enumerate(blocks_by_stage)))
+    backbones = max(int(growth.sizes(plan)[0].learning), 1)
+    passes = _views(plan) * backbones * _penalty_factor(plan)
+    return 4 * width * pixels * maps * passes
+
+
+def _penalty_factor(plan: Plan) -> int:
+    """By how much the penalty's masked images multiply the work and the activations of a batch."""
+    return 2 if plan.config.penalty else 1
 
 
 def _views(plan: Plan) -> int:
     return 2 if building.learner_class(plan).augmentation == "two views" else 1
-
-
-def _sizes(plan: Plan) -> list[_Size]:
-    """A user's learner is run only for real, so the learner that it extends answers for it."""
-    ours = next(
-        k for k in building.learner_class(plan).__mro__ if k.__module__.startswith("cilref.")
-    )
-    return _grown(ours, plan.config.backbone, len(plan.config.steps))
-
-
-@cache
-def _grown(kind: type, backbone: str, steps: int) -> list[_Size]:
-    with torch.device("meta"):  # shapes without values, so that no memory is taken
-        module, width = building.stand_in(backbone)
-        one, sizes = sum(p.numel() for p in module.parameters()), list[_Size]()
-        learner = kind(Config("", (), (), "", backbone, 2), module, width)
-        for _ in range(steps):
-            learner.grow(2)
-            learning = sum(p.numel() for p in learner.parameters() if p.requires_grad)
-            frozen = sum(p.numel() for p in learner.parameters()) - learning
-            predictor = sum(p.numel() for p in learner.network.parameters())
-            changed = learning if sizes else learning + frozen
-            stored = 4 * changed + sum(buffer.nbytes for buffer in learner.buffers())
-            sizes.append(_Size(one, learning / one, frozen / one, predictor / one, stored))
-    return sizes
-
-
-@cache
-def _timed_image(backbone: str, size: int, batch: int, device: torch.device) -> float:
-    """Seconds to train on one image. A CPU is as fast on a small batch, which is sooner timed."""
-    shape = _CLIP if backbone == "audiovisual" else (3, size, size)
-    count = min(batch, max(2**17 // math.prod(shape), 2)) if device.type == "cpu" else batch
-    module, _ = resnet(backbone, size) if backbone in BACKBONES else building.stand_in(backbone)
-    x = torch.randn(count, *shape, device=device)
-    move(module, device)
-    return _timed(lambda: module(x).sum().backward(), device) / count
-
-
-@cache
-def _timed_probe(backbone: str, size: int, n: int, device: torch.device) -> float:
-    """Seconds to enumerate one image. Where that takes long, fewer patches stand for all n."""
-    module, x = resnet(backbone, size)[0], torch.randn(3, size, size, device=device)
-    move(module, device)
-    for few in range(n % 2 or 2, n + 1, 2):
-        seconds = _timed(partial(extract_interactions, module, x, 0, draw_patches(few)), device)
-        if seconds > 0.5:
-            break
-    return seconds * 2 ** (n - few)
-
-
-def _timed(work: Callable[[], object], device: torch.device) -> float:
-    """The quicker of two calls, since the first one warms up."""
-    return min(timeit.repeat(work, number=1, repeat=2, timer=partial(_clock, device)))
-
-
-def _clock(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
-    return timeit.default_timer()

@@ -24,27 +24,43 @@ def train(
     plan: Plan, device: torch.device, listen: Listener | None = None, patience: float = 2
 ) -> None:
     """Bring the plan's folder to its end. Waits `patience` seconds for the lock; −1 is for ever."""
-    run, config, data = plan.run, plan.config, building.data(plan, device)
+    run = plan.run
+    config = plan.config
+    data = building.data(plan, device)
     with run.writing(patience):
         run.check(config, data.fingerprint)
         if is_finished(plan):
             return
         plan = with_stored_probing(plan)
-        if (earlier := run.earlier_results()) and earlier.finished:
-            for file in map(run.checkpoint, range(1, len(config.steps) + 1)):
-                if not file.exists():  # a finished run is never trained again just to measure it
-                    raise InputError(f"{file} is missing, and measuring this run again needs it")
-        costs, notes = estimates.costs(plan), plan.notes
-        if plan.probing.probes and (scores := building.learner_class(plan).not_logits):
-            notes.append(f"{scores} and not logits. Eq. 1 takes them as they are.")
+        _check_checkpoints_are_there(plan)
+        costs = estimates.costs(plan)
         progress = Progress(run, sum(costs.training), costs.measuring, listen, costs.earlier)
 
-        with recording(plan, data, progress, notes) as recorder:
+        with recording(plan, data, progress, _notes(plan)) as recorder:
             torch.manual_seed(config.seed)
-            learner, journal = building.learner(plan, data), RunJournal(run, costs, progress)
+            learner = building.learner(plan, data)
+            journal = RunJournal(run, costs, progress)
             for network in learn_steps(learner, config, data, journal):
                 journal.save_step(learner)
                 recorder.add_step(network, scored_before=journal.resumed)
+
+
+def _check_checkpoints_are_there(plan: Plan) -> None:
+    """A finished run is never trained again just to measure it."""
+    earlier = plan.run.earlier_results()
+    if not (earlier and earlier.finished):
+        return
+    for step in range(1, len(plan.config.steps) + 1):
+        file = plan.run.checkpoint(step)
+        if not file.exists():
+            raise InputError(f"{file} is missing, and measuring this run again needs it")
+
+
+def _notes(plan: Plan) -> list[str]:
+    scores = building.learner_class(plan).not_logits
+    if plan.probing.probes and scores:
+        return [*plan.notes, f"{scores} and not logits. Eq. 1 takes them as they are."]
+    return plan.notes
 
 
 @contextmanager
@@ -57,8 +73,10 @@ def recording(
     run.begin(saved)
     progress.log("start", device=str(data.device), threads=torch.get_num_threads())
     try:
-        images, notes = DataImages(plan.config, data), [*data.notes, *notes]
-        yield (recorder := Recorder(run, saved, images, progress, notes, plan.both_maskings))
+        images = DataImages(plan.config, data)
+        notes = [*data.notes, *notes]
+        recorder = Recorder(run, saved, images, progress, notes, plan.both_maskings)
+        yield recorder
         results = recorder.results()
         run.save(saved)
         finish(run, readings.with_other_way(run, results) if plan.both_maskings else results)
@@ -84,7 +102,8 @@ def is_finished(plan: Plan) -> bool:
     """Does the folder hold all that the plan asks for, with every file sound?"""
     if not plan.is_done:
         return False
-    run, results = plan.run, plan.run.scored()
+    run = plan.run
+    results = run.scored()
     probes = Probes.of(run, results.probing)
     return (
         (results.other_strength is not None or not plan.both_maskings)

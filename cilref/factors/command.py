@@ -50,7 +50,7 @@ def _analyse_file(arguments: Namespace, console: Console) -> int:
 
 
 def _run_study(arguments: Namespace, console: Console) -> int:
-    from cilref.commands import capacity, workers
+    from cilref.commands import capacity, dry_run, workers
 
     options, out, notes = grammar.options(arguments), arguments.out or RUNS, []
     data, usual = arguments.datas or [None], study.SCALES[options.scale].inits
@@ -69,7 +69,7 @@ def _run_study(arguments: Namespace, console: Console) -> int:
     plans = [cell.plan for cell in grid()]  # bad input is refused before any download
     if arguments.dry_run:
         jobs = capacity.jobs(plans, arguments.jobs)
-        showing.show(capacity.dry_run(plans, "The study", notes, jobs), console)
+        showing.show(dry_run.report(plans, "The study", notes, jobs), console)
         return 0
     data = [showing.with_data(replace(options, data=path), console).data for path in data]
     if options.scale == "demo" and not arguments.inits:

@@ -5,10 +5,11 @@ is not stored again. In its place stands an empty tensor under the key "name=its
 before". So a frozen branch is stored once.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,33 +21,67 @@ from cilref.runs.progress import Costs, Progress
 from cilref.runs.store import Run
 from cilref.training import Journal, trainable_state
 
+State = dict[str, Tensor]
 SAVE_EVERY = 30.0  # seconds between saves within a step; a save waits for its epoch to end
 
 
-def read(run: Run) -> Iterator[dict[str, Tensor]]:
+def read(run: Run) -> Iterator[State]:
     """The whole state of each step in turn, up to the first that is missing or damaged."""
-    state: dict[str, Tensor] = {}
-    for step in range(1, 10**6):
+    state: State = {}
+    for step in itertools.count(1):
         try:
-            saved = read_tensors(run.checkpoint(step))
-            stored = {tuple(key.split("=")): tensor for key, tensor in saved.items()}
-            state = {key[0]: state[key[1]] if key[1:] else t for key, t in stored.items()}
+            state = _with_repeats(read_tensors(run.checkpoint(step)), state)
         except (Damaged, KeyError):
             return
         yield state
 
 
+def _with_repeats(stored: State, before: State) -> State:
+    """The whole state, given a checkpoint's content and the whole state of the step before."""
+    state = {}
+    for key, tensor in stored.items():
+        name, _, earlier_name = key.partition("=")
+        state[name] = before[earlier_name] if earlier_name else tensor
+    return state
+
+
+def _without_repeats(state: State, now: dict[str, str], before: dict[str, str]) -> State:
+    """A checkpoint's content, given each tensor's digest at this step and at the one before."""
+    earlier_names = {content: name for name, content in before.items()}
+    stored = {}
+    for name, content in now.items():
+        if before.get(name) == content:
+            stored[f"{name}={name}"] = torch.empty(0)
+        elif content in earlier_names:
+            stored[f"{name}={earlier_names[content]}"] = torch.empty(0)
+        else:
+            stored[name] = state[name].cpu()
+    return stored
+
+
 class RunJournal(Journal):
+    """Keeps a run's steps and epochs in its folder, and counts its batches as progress."""
+
     def __init__(self, run: Run, costs: Costs, progress: Progress) -> None:
-        self._run, self._costs, self._progress = run, costs, progress
-        self._states, self._before = read(run), dict[str, str]()
-        self._step, self._images, self._saved = 1, 0, time.monotonic()
-        self._doing, self._losses, self._is_warm = "", list[Tensor](), False
+        self._run = run
+        self._costs = costs
+        self._progress = progress
+        self._stored_states = read(run)
+        self._digests: dict[str, str] = {}  # of the tensors of the last step that ended
+        self._step = 1
+        self._images = 0  # that this step has trained on so far
+        self._saved_at = time.monotonic()
+        self._doing = ""
+        self._losses: list[Tensor] = []  # of this epoch's batches
+        self._is_warm = False
         self.resumed = False  # was the current step loaded, and not learned?
 
     def resume(self, learner: nn.Module, step: int) -> bool:
-        self._step, self._images, self._saved = step, 0, time.monotonic()
-        run, state = self._run, next(self._states, None)
+        self._step = step
+        self._images = 0
+        self._saved_at = time.monotonic()
+        run = self._run
+        state = next(self._stored_states, None)
         self.resumed = state is not None
         if state is not None:
             learner.load_state_dict(state)
@@ -59,16 +94,11 @@ class RunJournal(Journal):
 
     def save_step(self, learner: nn.Module) -> None:
         state = learner.state_dict()
-        before, self._before = self._before, digests(state)
+        before = self._digests
+        self._digests = digests(state)
         if self.resumed:
             return
-        known, stored = {content: name for name, content in before.items()}, {}
-        for name, content in self._before.items():
-            if content in known:
-                earlier = name if before.get(name) == content else known[content]
-                stored[f"{name}={earlier}"] = torch.empty(0)
-            else:
-                stored[name] = state[name].cpu()
+        stored = _without_repeats(state, self._digests, before)
         write_tensors(self._run.checkpoint(self._step), stored)
         self._run.remove("progress-*")
         rest = self._costs.training[self._step - 1] - self._work(self._images)
@@ -83,30 +113,17 @@ class RunJournal(Journal):
         best: dict[str, Any],
     ) -> Iterator[int]:
         """Go on from the last epoch that was saved, and save one every `SAVE_EVERY` seconds."""
-        step, done = self._step, 0
-        file = self._run.folder / f"progress-{step}-{phase}.pt"
-        with suppress(Damaged):
-            saved = read_tensors(file)
-            module.load_state_dict(saved["module"], strict=False)
-            momenta = {"state": saved["optimiser"]["state"]}
-            optimiser.load_state_dict(optimiser.state_dict() | momenta)
-            best.update(score=saved["score"], best=saved["best"])
-            self._progress.skip(self._work(saved["images"] - self._images))
-            done, self._images = saved["epoch"], saved["images"]
+        file = self._run.folder / f"progress-{self._step}-{phase}.pt"
+        done = self._load_epoch(file, module, optimiser, best)
         for epoch in range(done + 1, count + 1):
-            self._doing, self._losses = f"epoch {epoch}/{count}", []
+            self._doing = f"epoch {epoch}/{count}"
+            self._losses = []
             yield epoch
-            first, loss = float(self._losses[0]), float(torch.stack(self._losses).mean())
-            if not math.isfinite(loss):
-                raise RunError(
-                    f"training diverged: the loss became NaN or infinite at step {step}, "
-                    f"epoch {epoch}. Try a lower --lr"
-                )
-            self._progress.log("epoch", step=step, phase=phase, epoch=epoch, loss=loss, first=first)
-            if epoch == count or time.monotonic() - self._saved >= SAVE_EVERY:
+            self._log_epoch(phase, epoch)
+            if epoch == count or time.monotonic() - self._saved_at >= SAVE_EVERY:
                 states = {"module": trainable_state(module), "optimiser": optimiser.state_dict()}
                 write_tensors(file, {"epoch": epoch, "images": self._images, **states, **best})
-                self._saved = time.monotonic()
+                self._saved_at = time.monotonic()
 
     def batch(self, loss: Tensor, images: int) -> None:
         self._losses.append(loss)
@@ -117,6 +134,34 @@ class RunJournal(Journal):
             self._progress.skip(self._work(images))
             self._is_warm = True
 
+    def _load_epoch(
+        self, file: Path, module: nn.Module, optimiser: torch.optim.Optimizer, best: dict[str, Any]
+    ) -> int:
+        """Restore the saved epoch and return its number, or 0 if there is none."""
+        try:
+            saved = read_tensors(file)
+        except Damaged:
+            return 0
+        module.load_state_dict(saved["module"], strict=False)
+        momenta = {"state": saved["optimiser"]["state"]}
+        optimiser.load_state_dict(optimiser.state_dict() | momenta)
+        best.update(score=saved["score"], best=saved["best"])
+        self._progress.skip(self._work(saved["images"] - self._images))
+        self._images = saved["images"]
+        return saved["epoch"]
+
+    def _log_epoch(self, phase: int, epoch: int) -> None:
+        step = self._step
+        first = float(self._losses[0])
+        loss = float(torch.stack(self._losses).mean())
+        if not math.isfinite(loss):
+            raise RunError(
+                f"training diverged: the loss became NaN or infinite at step {step}, "
+                f"epoch {epoch}. Try a lower --lr"
+            )
+        self._progress.log("epoch", step=step, phase=phase, epoch=epoch, loss=loss, first=first)
+
     def _work(self, images: int) -> float:
+        """What training on this many images is worth, in the units of `Costs`."""
         i = self._step - 1
         return self._costs.training[i] * images / max(self._costs.images[i], 1)

@@ -27,10 +27,11 @@ class _FStrings(ast.NodeTransformer):
             for text, part in zip(parts, node.values, strict=True)
             if isinstance(part, ast.Constant) or not self._reuse_quotes
         ]
-        free = [quote for quote in _QUOTES if not any(quote in text for text in deciding)]
-        free = [quote for quote in free if not "".join(parts).endswith(quote[0])] or free
-        quote = (free or _QUOTES)[0]
-        return ast.Name(f"f{quote}{''.join(parts)}{quote}")
+        body = "".join(parts)
+        unused = [quote for quote in _QUOTES if not any(quote in text for text in deciding)]
+        safe_at_the_end = [quote for quote in unused if not body.endswith(quote[0])]
+        quote = (safe_at_the_end or unused or _QUOTES)[0]
+        return ast.Name(f"f{quote}{body}{quote}")
 
     def _text(self, part: ast.expr) -> str:
         if isinstance(part, ast.FormattedValue):

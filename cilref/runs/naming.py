@@ -19,14 +19,14 @@ def model_name(config: Config) -> str:
         name += f" {config.init.rpartition('/')[2]}"
     if not config.penalty:
         return name
+    kept_orders = {pair: kept for kept, pair in PENALTIES.items()}.get(config.penalty)
+    if config.alpha == 0 and kept_orders == "high":
+        return f"{name} control"
     if config.alpha == 0:
-        return (
-            f"{name} control"
-            if config.penalty == PENALTIES["high"]
-            else f"{name} control {config.penalty}"
-        )
-    kept = next((kept for kept, pair in PENALTIES.items() if pair == config.penalty), None)
-    return f"{name} {f'{kept}-order' if kept else config.penalty}"
+        return f"{name} control {config.penalty}"
+    if kept_orders:
+        return f"{name} {kept_orders}-order"
+    return f"{name} {config.penalty}"
 
 
 def other_rulings(config: Config) -> str:
@@ -59,25 +59,35 @@ def told_apart(names: Sequence[str], runs: Sequence[tuple[SavedSettings, Path]])
     found = list(names)
     for name in {name for name in names if names.count(name) > 1}:
         places = [i for i, other in enumerate(names) if other == name]
-        settings = [_settings(runs[i][0]) for i in places]
-        keys = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
-        words = [", ".join(f"{key} {each[key]}" for key in keys) for each in settings]
-        folders = [runs[i][1] for i in places]
-        choices = words, [f"in {f.name}" for f in folders], [f"in {f}" for f in folders]
-        numbered = [f"number {i + 1}" for i in places]
-        distinct = next(c for c in (*choices, numbered) if len(set(c)) == len(places))
-        for i, said in zip(places, distinct, strict=True):
-            found[i] += f", {said}"
+        marks = _distinct_marks([runs[i] for i in places])
+        if marks is None:
+            marks = [f"number {i + 1}" for i in places]
+        for i, mark in zip(places, marks, strict=True):
+            found[i] += f", {mark}"
     return found
 
 
-def _settings(saved: SavedSettings) -> dict[str, Any]:
+def _distinct_marks(runs: Sequence[tuple[SavedSettings, Path]]) -> list[str] | None:
+    """The first of these that tells all the runs apart: settings, folder names, or whole paths."""
+    settings = [_short_settings(saved) for saved, _ in runs]
+    differing = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+    by_settings = [", ".join(f"{key} {each[key]}" for key in differing) for each in settings]
+    by_name = [f"in {folder.name}" for _, folder in runs]
+    by_path = [f"in {folder}" for _, folder in runs]
+    for marks in (by_settings, by_name, by_path):
+        if len(set(marks)) == len(runs):
+            return marks
+    return None
+
+
+def _short_settings(saved: SavedSettings) -> dict[str, Any]:
     """Those that are short enough to print."""
     probing: dict[str, Any] = {
         "probes": saved.probing.probes,
         "variables": len(saved.probing.patches),
+        "probe_seed": saved.probing.seed,
+        "probe_images": saved.probing.images,
     }
-    probing |= {"probe_seed": saved.probing.seed, "probe_images": saved.probing.images}
     every = vars(saved.probing) | vars(saved.config.in_effect()) | probing
     every["classes"] = len(saved.config.classes)
     long = "patches", "steps", "labels", "source", "images"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cilref import splits
-from cilref.commands.options import EXEMPLAR_FREE, LEARNERS, SCALES, Init, Options, flag
+from cilref.commands.options import EXEMPLAR_FREE, LEARNERS, SCALES, Init, Options
 from cilref.config import Config, InputError, Probing
 from cilref.data.choosing import chosen_classes
 from cilref.data.model_files import model_digest
@@ -33,8 +33,13 @@ class Plan:
 
     def saved(self, fingerprint: str) -> SavedSettings:
         """Its config.json, given the fingerprint of its data."""
-        settings = self.config, self.probing, self.options
-        return SavedSettings(*settings, fingerprint, takes_every_file=self.takes_every_file)
+        return SavedSettings(
+            self.config,
+            self.probing,
+            self.options,
+            fingerprint,
+            takes_every_file=self.takes_every_file,
+        )
 
     @property
     def is_done(self) -> bool:
@@ -46,80 +51,48 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         """What the run leaves out of the data, and the flag that takes it all."""
-        config, notes = self.config, []
-        if self.options.data == "shapes" or not config.trained_here:
+        if self.options.data == "shapes" or not self.config.trained_here:
             return []
+        items = [self.source.items(name) for name in self.config.classes]
+        training = [len(train) for train, _ in items]
+        test = [len(test) for _, test in items]
+        return [
+            *self._classes_left_out(),
+            *_images_left_out("training", training, self.config.per_class, "--per-class"),
+            *_images_left_out("test", test, self.config.test_per_class, "--test-per-class"),
+        ]
+
+    def _classes_left_out(self) -> list[str]:
         whole = replace(self.options, classes=None, scale="paper")
-        used, classes = len(config.classes), len(chosen_classes(whole, self.source))
-        if used < classes and "+" not in (self.options.split or ""):
-            notes.append(
-                f"This uses {used} of the {classes} classes: --classes {classes} takes all."
-            )
-        limits = {"training": "per_class", "test": "test_per_class"}
-        for part, (kind, setting) in enumerate(limits.items()):
-            counts = [len(self.source.items(name)[part]) for name in config.classes]
-            if (limit := getattr(config, setting)) and limit < max(counts):
-                taken = sum(min(count, limit) for count in counts)
-                notes.append(
-                    f"This uses {taken:,} of its classes' {sum(counts):,} {kind} images: "
-                    f"{flag(setting)} {max(counts)} takes all."
-                )
-        return notes
+        classes = len(chosen_classes(whole, self.source))
+        used = len(self.config.classes)
+        lists_its_steps = "+" in (self.options.split or "")
+        if used >= classes or lists_its_steps:
+            return []
+        return [f"This uses {used} of the {classes} classes: --classes {classes} takes all."]
+
+
+def _images_left_out(kind: str, counts: list[int], limit: int | None, flag: str) -> list[str]:
+    """`counts` has the number of images of each class, and `flag` sets the limit on them."""
+    if not limit or limit >= max(counts):
+        return []
+    taken = sum(min(count, limit) for count in counts)
+    return [
+        f"This uses {taken:,} of its classes' {sum(counts):,} {kind} images: "
+        f"{flag} {max(counts)} takes all."
+    ]
 
 
 def plan(options: Options, source: Source, under: Path, folder: Path | None = None) -> Plan:
     """The run goes into `folder`, or else into one under `under` that is named by its settings."""
-    scale, classes = SCALES[options.scale], chosen_classes(options, source)
-    try:
-        steps = splits.step_sizes(options.split or splits.default_split(len(classes)), len(classes))
-    except ValueError as error:
-        raise InputError(str(error)) from error
-    if options.classes and sum(steps) != options.classes:
-        raise InputError(f"split {options.split} does not add up to --classes {options.classes}")
-    config = Config(
-        data=source.name,
-        classes=tuple(classes[: sum(steps)]),
-        steps=steps,
-        learner=options.learner,
-        backbone=options.backbone or scale.backbones[0],
-        batch_size=options.batch_size or scale.batch_size,
-        epochs=options.epochs or scale.epochs,
-        lr=options.lr,
-        per_class=options.per_class or scale.per_class,
-        memory=scale.exemplars * sum(steps) if options.memory is None else options.memory,
-        test_per_class=options.test_per_class,
-        size=options.size,
-        seed=options.seed,
-        mixed_precision=options.mixed_precision,
-        flip=not options.no_flip,
-    )
-    # Settings that can have no effect stay at their defaults, so that they name no second run.
-    if options.penalty and (options.alpha or options.batchnorm == "update"):
-        penalty = float(options.penalty[0]), float(options.penalty[1])
-        batchnorm = options.batchnorm or "clean"
-        config = replace(config, penalty=penalty, alpha=options.alpha, batchnorm=batchnorm)
-    if options.learner == "finetune" or options.learner not in LEARNERS:
-        config = replace(config, cross_entropy=options.cross_entropy)
-    if config.epochs and options.learner not in ("dsal", *EXEMPLAR_FREE):  # no linear head learns
-        is_harmed = options.learner in ("lwf", "foster")  # docs/choices.md has the measurements
-        usual = "plain" if is_harmed else "matched"
-        config = replace(config, head_decay=options.head_decay or usual)
+    config = _with_settings_that_apply(options, _common_config(options, source))
     code = None
     if options.learner not in LEARNERS:
         name = own_learner.name(options.learner)
         code = own_learner.code(options.learner)
         config = replace(config, learner=name, source=code, name=own_learner.label(options.learner))
     options, config = _with_init(options, config)
-    probing = Probing(
-        probes=scale.probes if options.probes is None else options.probes,
-        patches=options.measured_patches,
-        seed=options.probe_seed,
-        images=options.probe_images,
-        other_cells=options.other_cells,
-        precision=options.precision,
-        max_order=options.max_order,
-    )
-    config, probing = source.settings(options, config, probing)
+    config, probing = source.settings(options, config, _probing(options))
     probing = probing.for_steps(config.steps)
     run = Run(folder) if folder else _find(config, options, under)
     return in_folder(Plan(_from_anywhere(options), source, config, probing, run, code=code))
@@ -138,6 +111,68 @@ def in_folder(fresh: Plan) -> Plan:
         config=config,
         probing=upgrade.probing_for(config, fresh.probing, stored),
         takes_every_file=is_this_run and stored.takes_every_file,
+    )
+
+
+def _common_config(options: Options, source: Source) -> Config:
+    """The settings that every run has. The scale gives those that the options leave open."""
+    scale = SCALES[options.scale]
+    classes = chosen_classes(options, source)
+    steps = _step_sizes(options, len(classes))
+    return Config(
+        data=source.name,
+        classes=tuple(classes[: sum(steps)]),
+        steps=steps,
+        learner=options.learner,
+        backbone=options.backbone or scale.backbones[0],
+        batch_size=options.batch_size or scale.batch_size,
+        epochs=options.epochs or scale.epochs,
+        lr=options.lr,
+        per_class=options.per_class or scale.per_class,
+        memory=scale.exemplars * sum(steps) if options.memory is None else options.memory,
+        test_per_class=options.test_per_class,
+        size=options.size,
+        seed=options.seed,
+        mixed_precision=options.mixed_precision,
+        flip=not options.no_flip,
+    )
+
+
+def _step_sizes(options: Options, classes: int) -> tuple[int, ...]:
+    try:
+        steps = splits.step_sizes(options.split or splits.default_split(classes), classes)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    if options.classes and sum(steps) != options.classes:
+        raise InputError(f"split {options.split} does not add up to --classes {options.classes}")
+    return steps
+
+
+def _with_settings_that_apply(options: Options, config: Config) -> Config:
+    """Settings that can have no effect stay at their defaults, so that they name no second run."""
+    if options.penalty and (options.alpha or options.batchnorm == "update"):
+        penalty = float(options.penalty[0]), float(options.penalty[1])
+        batchnorm = options.batchnorm or "clean"
+        config = replace(config, penalty=penalty, alpha=options.alpha, batchnorm=batchnorm)
+    if options.learner == "finetune" or options.learner not in LEARNERS:
+        config = replace(config, cross_entropy=options.cross_entropy)
+    if config.epochs and options.learner not in ("dsal", *EXEMPLAR_FREE):  # no linear head learns
+        is_harmed = options.learner in ("lwf", "foster")  # docs/choices.md has the measurements
+        usual = "plain" if is_harmed else "matched"
+        config = replace(config, head_decay=options.head_decay or usual)
+    return config
+
+
+def _probing(options: Options) -> Probing:
+    scale = SCALES[options.scale]
+    return Probing(
+        probes=scale.probes if options.probes is None else options.probes,
+        patches=options.measured_patches,
+        seed=options.probe_seed,
+        images=options.probe_images,
+        other_cells=options.other_cells,
+        precision=options.precision,
+        max_order=options.max_order,
     )
 
 
@@ -173,7 +208,8 @@ def _find(config: Config, options: Options, under: Path) -> Run:
     words = config.data, config.learner, splits.split_name(config.steps), config.backbone
     pattern = "*_".join(map(slug, words)) + f"_seed{config.seed}_*/config.json"
     wanted = [each.in_effect() for each in upgrade.under_every_name(config, options)]
-    for run in (Run(file.parent) for file in sorted(under.glob(pattern))):
+    for file in sorted(under.glob(pattern)):
+        run = Run(file.parent)
         with suppress(InputError):
             if run.saved().config.in_effect() in wanted:
                 return run
@@ -182,9 +218,10 @@ def _find(config: Config, options: Options, under: Path) -> Run:
 
 def _from_anywhere(options: Options) -> Options:
     """The same options with absolute paths, so that the saved ones resume from any directory."""
-    data, class_list = options.data or "cifar100", options.class_list
+    data = options.data or "cifar100"
     if data not in ("cifar100", "shapes"):
         data = str(Path(data).expanduser().resolve())
+    class_list = options.class_list
     if class_list:
         class_list = str(Path(class_list).expanduser().resolve())
     return replace(options, data=data, class_list=class_list)

@@ -3,39 +3,29 @@
 import json
 import re
 import shutil
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from cilref.commands.options import Options, changed
+from cilref.commands.options import changed
 from cilref.config import Config, InputError, Probing, digest
 from cilref.data.storage import Damaged, read_checked, write_json
-from cilref.runs import upgrade
+from cilref.runs import events, upgrade
+from cilref.runs.events import Event
 from cilref.runs.results import Results
-from cilref.runs.settings import SavedSettings, differences
+from cilref.runs.settings import FORMAT, SavedSettings, differences
 
-FORMAT = 1
-_RULINGS = {  # those that are not settings; docs/choices.md gives the reasons
-    "eq4_gamma": "the signs of the interactions",
-    "eq5_divisor": "T - 1",
-    "eq7_variables": "all 64 cells, a fresh permutation for each image",
-    "eq21_previous_head": "mean training features, at the old rows' mean norm and bias",
-    "mask_value": "the per-pixel mean of the training images",
-    "normaliser": "for each network, on each step's probes",
-    "class_order_seed": 1993,
-}
 _OWN_FILES = re.compile(  # all that a run writes, and what a kill can leave of each
     r"(config\.json|results\.json|events\.jsonl|step-\d+\.pt|progress-\d+-\d+\.pt"
     r"|probes-[0-9a-f]{8}/(setup\.npz|step-\d+/\d+(\.npz|-\d+\.np[yz])))(\.\d+\.partial)?"
 )
-_Json = dict[str, Any]
+_ENDINGS = "finished", "failed", "stopped"  # the events that end an attempt
 
 
 class Busy(InputError):
@@ -48,36 +38,19 @@ class Run:
 
     def saved(self) -> SavedSettings:
         raw = self.read("config.json")
-        if isinstance(version := raw.get("format"), int) and version > FORMAT:
+        version = raw.get("format")
+        if isinstance(version, int) and version > FORMAT:
             raise InputError(
                 f"{self.folder} has format {version}, which is newer than this cilref's format "
                 f"{FORMAT}: upgrade cilref to open it"
             )
         try:
-            raw = upgrade.settings(raw)
-            return SavedSettings(
-                Config(**raw["training"]),
-                Probing(**raw["probing"]),
-                Options(**raw["options"]),
-                raw["fingerprint"],
-                raw["test_images"],
-                raw["takes_every_file"],
-            )
+            return SavedSettings.from_json(upgrade.settings(raw))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.folder / 'config.json'} is not a run's: {error}") from error
 
     def save(self, saved: SavedSettings) -> None:
-        content = {
-            "format": FORMAT,
-            "training": asdict(saved.config),
-            "probing": asdict(saved.probing),
-            "options": changed(saved.options),
-            "fingerprint": saved.fingerprint,
-            "test_images": saved.test_images,
-            "takes_every_file": saved.takes_every_file,
-            "rulings": _RULINGS,
-        }
-        write_json(self.folder / "config.json", content)
+        write_json(self.folder / "config.json", saved.to_json())
 
     def check(self, config: Config, fingerprint: str) -> None:
         """Refuse a folder that holds something other than this run."""
@@ -89,12 +62,19 @@ class Run:
             return
         if self.saved().config.tracked:
             raise InputError(f"{self.folder} holds a tracker's run: use another --out")
-        # A run that failed before it had any result gives way to the corrected command.
-        has_work = self.own("results.json") or (self.own("*.pt") and self.status() != "failed")
-        if has_work and (other := self._differences(config, fingerprint)):
+        if not self._has_work():
+            return
+        other = self._differences(config, fingerprint)
+        if other:
             raise InputError(
                 f"{self.folder} holds a run with other settings ({other}): use another --out"
             )
+
+    def _has_work(self) -> bool:
+        """A run that failed before it had any result gives way to the corrected command."""
+        if self.own("results.json"):
+            return True
+        return bool(self.own("*.pt")) and self.status() != "failed"
 
     def begin(self, saved: SavedSettings) -> None:
         """Make a folder that has passed `check` this run's.
@@ -116,26 +96,31 @@ class Run:
 
     def files_after(self, step: int) -> list[Path]:
         """The checkpoints, probes and outputs of later steps."""
-
-        def last_step(file: Path) -> int:
-            name = file.name if file.suffix == ".pt" else f"{file.parent.name}/{file.name}"
-            return max(map(int, re.findall(r"-(\d+)", name)))
-
-        return [f for f in self.own("step-*.pt", "probes-*/step-*/*") if last_step(f) > step]
+        files = self.own("step-*.pt", "probes-*/step-*/*")
+        return [file for file in files if _last_step_of(file) > step]
 
     def go_back_to(self, step: int) -> Path | None:
-        """Remove the files of later steps. Work is never lost: the whole run is first copied to a
-        folder `earlier-N` inside this one, which is returned."""
-        later, aside = self.files_after(step), None
+        """Remove the files of later steps.
+
+        Work is never lost: the whole run is first copied to a folder `earlier-N` inside this one,
+        which is returned.
+        """
+        later = self.files_after(step)
         has_epochs = step == 0 and self.own("progress-*.pt")
-        if later or has_epochs or self.steps_done() > step:
-            aside = next(f for n in count(1) if not (f := self.folder / f"earlier-{n}").exists())
-            for file in self.own("*", "probes-*/**/*"):
-                copy = aside / file.relative_to(self.folder)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
+        if not (later or has_epochs or self.steps_done() > step):
+            return None
+        aside = self._copy_aside()
         for file in later:
             file.unlink()
+        return aside
+
+    def _copy_aside(self) -> Path:
+        candidates = (self.folder / f"earlier-{n}" for n in count(1))
+        aside = next(folder for folder in candidates if not folder.exists())
+        for file in self.own("*", "probes-*/**/*"):
+            copy = aside / file.relative_to(self.folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
         return aside
 
     def has_begun(self) -> bool:
@@ -155,9 +140,10 @@ class Run:
             raise InputError(f"{file} is damaged: {error}") from error
 
     def scored(self) -> Results:
-        if results := self.results():
-            return results
-        raise InputError(f"{self.folder} has no results yet: let it learn its first step")
+        results = self.results()
+        if results is None:
+            raise InputError(f"{self.folder} has no results yet: let it learn its first step")
+        return results
 
     def earlier_results(self) -> Results | None:
         with suppress(InputError):  # damaged results are made again from the checkpoints
@@ -165,7 +151,8 @@ class Run:
         return None
 
     def steps_done(self) -> int:
-        return results.steps_done if (results := self.earlier_results()) else 0
+        results = self.earlier_results()
+        return results.steps_done if results else 0
 
     def steps_learned(self) -> int:
         """How many steps need no training: those before the first missing or damaged checkpoint."""
@@ -203,11 +190,8 @@ class Run:
             probing = replace(probing, classes_drawn_from=None)  # a later step may change it
         return self.folder / f"probes-{digest(changed(replace(probing, probes=0)))[:8]}"
 
-    def log(self, event: str, **fields: Any) -> _Json:
-        record = {"event": event, "time": round(time.time(), 2), **fields}
-        with self._events.open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps(record) + "\n")
-        return record
+    def log(self, event: str, **fields: Any) -> Event:
+        return events.append(self._events, event, **fields)
 
     def log_failure(self, error: BaseException) -> None:
         """An error is a failure. Ctrl+C and the like are a stop."""
@@ -219,20 +203,9 @@ class Run:
             else:
                 self.log("stopped")
 
-    def events(self, offset: int = 0) -> tuple[list[_Json], int]:
-        """The whole lines from a byte offset on, and the offset to ask for next."""
-        try:
-            with self._events.open("rb") as stream:
-                stream.seek(offset)
-                whole, newline, _ = stream.read().rpartition(b"\n")
-        except FileNotFoundError:
-            return [], offset
-        events = []
-        for line in whole.splitlines():
-            with suppress(ValueError):
-                if isinstance(event := json.loads(line), dict) and "event" in event:
-                    events.append(event)
-        return events, offset + len(whole) + len(newline)
+    def events(self, offset: int = 0) -> tuple[list[Event], int]:
+        """The events from a byte offset on, and the offset to ask for next."""
+        return events.read(self._events, offset)
 
     def status(self) -> str:
         """finished, failed, running, or stopped, which covers a run that was killed.
@@ -262,19 +235,22 @@ class Run:
         return "finished" in kinds and "start" in kinds[kinds.index("finished") :]
 
     def _latest_attempt(self) -> str:
-        size = self._events.stat().st_size if self._events.exists() else 0
-        events, _ = self.events(max(size - 16384, 0))
-        if events and events[-1]["event"] in ("finished", "failed", "stopped"):
-            return str(events[-1]["event"])
-        if not (lock := self.folder / ".lock").exists():  # asking for it would create it
-            return "stopped"
+        last = events.last_kind(self._events)
+        if last in _ENDINGS:
+            return str(last)
+        return "running" if self._is_locked() else "stopped"
+
+    def _is_locked(self) -> bool:
+        lock = self.folder / ".lock"
+        if not lock.exists():  # asking for it would create it
+            return False
         try:
             with FileLock(lock, timeout=0):
-                return "stopped"
+                return False
         except Timeout:
-            return "running"
+            return True
         except OSError:  # a read-only copy
-            return "stopped"
+            return False
 
     def failure(self, name: str = "") -> str:
         causes = [event["cause"] for event in self.events()[0] if event["event"] == "failed"]
@@ -304,8 +280,7 @@ class Run:
             for suffix in (".npy", ".npz"):
                 file.with_suffix(suffix).unlink(missing_ok=True)
         self._stop.unlink(missing_ok=True)
-        with suppress(FileNotFoundError), self._events.open("r+b") as stream:
-            stream.truncate(stream.read().rfind(b"\n") + 1)
+        events.drop_unfinished_line(self._events)
 
     def request_stop(self) -> None:
         """A file and not a signal, so that it works on any system and from another machine."""
@@ -322,16 +297,17 @@ class Run:
     def _events(self) -> Path:
         return self.folder / "events.jsonl"
 
-    def read(self, name: str) -> _Json:
+    def read(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         if not path.is_file():
             raise InputError(f"{self.folder} is not a run folder: it has no {name}")
         try:
-            if isinstance(content := json.loads(path.read_bytes()), dict):
-                return content
+            content = json.loads(path.read_bytes())
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from error
-        raise InputError(f"{path} is damaged: it holds no JSON object")
+        if not isinstance(content, dict):
+            raise InputError(f"{path} is damaged: it holds no JSON object")
+        return content
 
 
 def load(folder: str | Path) -> Results:
@@ -341,6 +317,14 @@ def load(folder: str | Path) -> Results:
 
 def find_runs(out: Path) -> list[Run]:
     """The runs in `out` itself and up to two levels below it."""
-    marks = ("config.json", "events.jsonl")
-    files = (f for depth in range(3) for mark in marks for f in out.glob("*/" * depth + mark))
-    return [Run(folder) for folder in sorted({file.parent for file in files})]
+    folders: set[Path] = set()
+    for below in ("", "*/", "*/*/"):
+        for mark in ("config.json", "events.jsonl"):
+            folders.update(file.parent for file in out.glob(below + mark))
+    return [Run(folder) for folder in sorted(folders)]
+
+
+def _last_step_of(file: Path) -> int:
+    """The latest step in a name such as step-2.pt, or step-1/0-3.npy: probe 0 under network 3."""
+    name = file.name if file.suffix == ".pt" else f"{file.parent.name}/{file.name}"
+    return max(int(step) for step in re.findall(r"-(\d+)", name))

@@ -12,7 +12,7 @@ from typing import Any
 
 from cilref.commands.options import LEARNERS, Options
 from cilref.config import Config, Probing, digest
-from cilref.runs import code_text, own_learner
+from cilref.runs import code_digest, code_text, own_learner
 from cilref.runs.settings import SavedSettings
 
 Json = dict[str, Any]
@@ -67,11 +67,12 @@ def under_every_name(config: Config, options: Options) -> list[Config]:
     """
     if options.learner in LEARNERS:
         return [config]
-    trees = own_learner.trees(options.learner)
+    file = own_learner.file(options.learner)
+    trees = code_digest.syntax_trees(file)
     spellings = ast.unparse, code_text.unparse, partial(code_text.unparse, reuse_quotes=True)
-    digests = [digest(repr(own_learner.file(options.learner).read_bytes().splitlines()))]
+    digests = [digest(repr(file.read_bytes().splitlines()))]
     for spell in spellings:
-        digests += [own_learner.digest_of(trees, spell), own_learner.digest_of(trees[:1], spell)]
+        digests += [code_digest.of_trees(trees, spell), code_digest.of_trees(trees[:1], spell)]
     _, plus, weights = (config.source or "").partition("+")
     return [config, *(replace(config, source=code + plus + weights) for code in digests)]
 

@@ -13,7 +13,8 @@ import pytest
 from conftest import ROOT, SMALL, results, wait_for
 from rich.console import Console
 
-from cilref.commands import capacity, showing, workers
+from cilref.commands import capacity, workers
+from cilref.commands.meter import Meter
 from cilref.commands.options import Options
 from cilref.config import InputError, RunError
 from cilref.data.choosing import open_source
@@ -142,7 +143,7 @@ def test_the_table_fills_in_as_runs_end(terminal, npz):
         table = Table("", ["cells"], [[f"{statuses().count('finished')} are in"]])
         return Report("table", "Table", "", "", [table])
 
-    with showing.Meter(plans, console, [1] * 4, so_far) as meter:
+    with Meter(plans, console, [1] * 4, so_far) as meter:
         for plan in plans:
             plan.run.folder.mkdir(parents=True)
             plan.run.log("start", device="cpu")
@@ -156,10 +157,10 @@ def test_the_table_fills_in_as_runs_end(terminal, npz):
 @pytest.mark.parametrize(("waiting", "left"), [(0, 20), (200, 55)])
 def test_time_left_is_shared_among_the_workers(waiting, left, npz):
     plans, console = seeds(npz, 4), Console(record=True)
-    with showing.Meter(plans, console, [100, 200, waiting, waiting]):
-        for plan, seconds in zip(plans, (10, 20), strict=False):  # 0.2 s for a unit of work
+    with Meter(plans, console, [100, 200, waiting, waiting]):
+        for plan, seconds in zip(plans, (20, 40), strict=False):  # 0.2 s for a unit of work
             plan.run.folder.mkdir(parents=True)
-            plan.run.log("progress", step=1, doing="epoch 1/2", done=0.5, rest=0.5, left=seconds)
+            plan.run.log("progress", step=1, doing="epoch 1/2", done=0.5, rest=0.5, takes=seconds)
         plans[1].run.log("start", device="cpu")
     assert f"({left} s left)" in console.export_text()
 
