@@ -1,13 +1,15 @@
 """The command line itself: help, dry runs and `bench`."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from conftest import ROOT, blocks, results
+from conftest import ROOT, SMALL, blocks, results
 
 from cilref.commands import grammar, shell
 from cilref.commands.options import Options
@@ -22,6 +24,50 @@ def test_the_paper_scale_dry_run_lists_30_runs_and_writes_nothing(cli, monkeypat
     assert printed.count("resnet34") == 15 and "GB of disk" in printed
     assert "30 runs, 3 at a time on cpu. What is missing takes about 2.5 h" in printed
     assert not list(Path().iterdir())
+
+
+def test_joint_is_offered_and_costs_more_than_finetuning(cli, capsys, npz, monkeypatch):
+    for command in ("train", "reproduce"):
+        with pytest.raises(SystemExit):
+            cli(command, "--help")
+        assert "joint" in capsys.readouterr().out
+    monkeypatch.setattr("cilref.experiments.timing.seconds_an_image", lambda *_: 0.1)
+    flags = "--data", npz, *SMALL, "--probes", 1, "--split", "2+2+2+2", "--dry-run"
+    printed = cli("reproduce", "--figure", 2, "--learner", "finetune", "joint", *flags)
+    seconds = dict(re.findall(r"(finetune|joint) .* (\d+) s ", printed))
+    # Joint training sees the 24 images of a step 0 + 1 + 2 + 3 more times, at 0.1 s each.
+    assert int(seconds["joint"]) - int(seconds["finetune"]) == pytest.approx(14.4, abs=1)
+
+
+def test_only_the_second_study_loads_its_folder(npz):
+    flags = f"--data {npz.name} {' '.join(SMALL)} --split 2+2 --probes 1"
+    commands = [
+        f"train {flags} --out run",
+        f"reproduce --figure 2 {flags} --dry-run",
+        f"reproduce --figure 2 {flags}",
+        "explain run",
+        "compare run run",
+        "",  # the help
+    ]
+    shutil.copy(npz, ".")
+    Path("script.py").write_text(f"""
+import importlib, pkgutil, sys
+sys.path.insert(0, {str(ROOT)!r})
+sys.modules["matplotlib"] = None  # plots would take longer than all the rest
+import cilref
+from cilref.cli import main
+
+for command in {commands}:
+    assert main(command.split()) == 0
+for folder in ("commands", "own_models", "tui"):  # those of the other commands
+    for module in pkgutil.iter_modules([f"{{cilref.__path__[0]}}/{{folder}}"]):
+        importlib.import_module(f"cilref.{{folder}}.{{module.name}}")
+assert "cilref.factors" not in sys.modules
+assert main("train {flags} --learner bsil --out study".split()) == 0
+assert "cilref.factors" in sys.modules
+""")
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 def test_help_and_the_ui_import_no_torch():

@@ -28,7 +28,7 @@ def usually_slow(*quick):
     return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in LEARNERS]
 
 
-@pytest.mark.parametrize("learner", usually_slow("der", "foster", "dsal"))
+@pytest.mark.parametrize("learner", usually_slow("joint", "foster", "dsal"))
 def test_images_and_disk_are_those_of_the_run(learner, npz, monkeypatch):
     needs(learner)
     seen, batches = [], Batches.__iter__
@@ -104,10 +104,27 @@ def test_low_orders_cost_their_299_passes_where_that_is_less(npz):
     assert shallow[0].measuring == shallow[1].measuring
 
 
-def test_a_worker_on_a_gpu_has_room_for_a_resnet_18s_enumeration(npz):
-    measured, plain = (planned(npz, backbone="resnet18", probes=n) for n in (1, 0))
-    gpu = torch.device("cuda")
-    assert estimates.memory(measured, gpu) - estimates.memory(plain, gpu) > 2.7 * 2**30
+@pytest.mark.parametrize(
+    ("backbone", "size"), [("resnet8", 16), ("resnet32", 16), ("resnet18", 96)]
+)
+def test_memory_grows_with_the_batch_by_what_the_backward_pass_keeps(backbone, size, npz):
+    network, _ = resnet(backbone, size)
+
+    def kept(batch):
+        storages = {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            network(torch.randn(batch, 3, size, size))
+        return sum(storages.values())
+
+    def estimated(batch):
+        return estimates.memory(planned(npz, backbone=backbone, size=size, batch_size=batch), CPU)
+
+    assert 0.75 < (estimated(4) - estimated(2)) / (kept(4) - kept(2)) < 1.5
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_the_limit(train):

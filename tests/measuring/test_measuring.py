@@ -140,7 +140,7 @@ def test_with_fewer_probes_than_classes_the_seed_draws_the_classes(train):
 
 
 def test_a_stored_run_keeps_its_first_classes_and_no_other_run_takes_them(cli):
-    shutil.copytree(ROOT / "tests/format-1", "old")
+    shutil.copytree(ROOT / "tests/releases/format-1", "old")
     flags = Run(Path("old")).saved().options.flags()
     for more in ([], ["--max-order", 2]):
         cli("train", *flags, *more, "--out", "old")

@@ -73,7 +73,7 @@ def test_a_run_saves_its_readings_and_ours_comes_first(train):
 
 
 def test_an_old_folder_gets_them_from_its_outputs_and_is_not_written():
-    run = Run(shutil.copytree(ROOT / "tests/format-1", Path.cwd() / "old"))
+    run = Run(shutil.copytree(ROOT / "tests/releases/format-1", Path.cwd() / "old"))
     before, old = snapshot("old"), run.scored()
     results = readings.completed(run, old)
     assert old.chance is None and len(results.readings) == 12 and snapshot("old") == before

@@ -15,7 +15,7 @@ from cilref.reports import causes, one_run, terminal
 from cilref.runs.results import Causes
 from cilref.runs.store import Run
 
-STORED = ROOT / "tests/format-1"
+STORED = ROOT / "tests/releases/format-1"
 
 
 def shown(drawing, width=80):

@@ -78,14 +78,6 @@ def test_a_label_names_it_in_legends_and_makes_no_new_run():
     assert naming.model_name(labelled.config) == "Mask KD" and labelled.run == plan(",lam=2").run
 
 
-def test_a_folder_of_the_first_release_resumes_as_it_began():
-    new = plan()
-    whole_text = digest(repr(CODE.encode().splitlines()))
-    config = replace(new.config, source=whole_text, head_decay="plain")
-    Run(Path("old")).save(SavedSettings(config, new.probing, new.options, ""))
-    assert plan(folder=Path("old")).config == config
-
-
 SAYS = "say = f\"{names['a']!r:>{width}}\\n{{}}\""  # as Python 3.11 unparses it
 
 

@@ -4,17 +4,15 @@ import errno
 import json
 import os
 import random
-import shutil
 import signal
 import time
 import zipfile
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SMALL, needs, results, snapshot, spawn, wait_for
+from conftest import SMALL, needs, results, snapshot, spawn, wait_for
 from torch.testing import assert_close
 
-import cilref
 from cilref.commands.options import LEARNERS
 from cilref.data import storage
 from cilref.runs import checkpoints
@@ -100,19 +98,6 @@ def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
     assert_close(next(checkpoints.read(Run(Path("run")))), expected)
 
 
-def test_a_format_1_folder_opens_and_resumes(cli):
-    """The fixture is this command's folder, stopped after step 2. It must never be made again."""
-    shutil.copytree(ROOT / "tests/format-1", "run")
-    before, weights = results("run"), Path("run/step-2.pt").read_bytes()
-    assert "Theorem 2" in cli("explain", "run") and not before["finished"]
-    flags = "--data shapes --learner memo --split 2+2+2 --size 16 --per-class 16 --epochs 2"
-    printed = cli("train", *flags.split(), "--probes", 1, "--variables", 4, "--out", "run")
-    after = results("run")
-    assert "learned again" not in printed and Path("run/step-2.pt").read_bytes() == weights
-    assert cilref.load("run").config.head_decay == "plain"
-    assert after["finished"] and after["accuracy"][0][:2] == before["accuracy"][0][:2]
-
-
 def stored(folder):
     return json.loads(Path(folder, "config.json").read_text())
 
@@ -147,20 +132,6 @@ def test_a_command_inherits_nothing_from_another_that_had_its_folder(first, stop
     stopped("used", *penalty)
     stopped("fresh", *penalty)
     assert stored("used") == stored("fresh")
-
-
-@pytest.mark.parametrize(("setting", "old"), [("head_decay", "plain"), ("batchnorm", "keep")])
-def test_an_old_default_stays_with_the_run_that_began_under_it(setting, old, stopped):
-    flags = "--penalty", 0, 0.3
-    stopped("run", *flags)
-    config = stored("run")
-    today = config["training"][setting]
-    config["training"][setting] = old
-    Path("run/config.json").write_text(json.dumps(config))
-    stopped("run", *flags)
-    assert stored("run")["training"][setting] == old != today
-    stopped("run", *flags, "--seed", 2)
-    assert stored("run")["training"][setting] == today
 
 
 def test_the_epochs_of_a_failed_run_are_kept_when_another_takes_its_folder(train, monkeypatch):

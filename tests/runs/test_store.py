@@ -33,7 +33,7 @@ def test_load_gives_results_json_and_the_settings(train):
 
 
 def test_load_needs_no_torch_and_writes_nothing():
-    shutil.copytree(ROOT / "tests/format-1", folder := Path("run").absolute())
+    shutil.copytree(ROOT / "tests/releases/format-1", folder := Path("run").absolute())
     before = set(folder.rglob("*"))
     code = f"import sys, cilref; print(cilref.load({str(folder)!r}).fm, 'torch' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).stdout
@@ -42,11 +42,13 @@ def test_load_needs_no_torch_and_writes_nothing():
 
 
 def test_load_names_what_is_wrong():
-    shutil.copytree(ROOT / "tests/format-1", "run")
+    shutil.copytree(ROOT / "tests/releases/format-1", "run")
     with pytest.raises(InputError, match="not a run folder"):
         cilref.load("nowhere")
     for change in ({"pairs": [{}]}, {"probing": 3}):
-        Path("run/results.json").write_text(json.dumps(results(ROOT / "tests/format-1") | change))
+        Path("run/results.json").write_text(
+            json.dumps(results(ROOT / "tests/releases/format-1") | change)
+        )
         with pytest.raises(InputError, match=r"results\.json is damaged"):
             cilref.load("run")
     Path("run/results.json").unlink()
