@@ -81,8 +81,8 @@ def compute(run: Pass, conv: Convolution, plus: FeatureMap | None = None) -> Fea
 
     def shared() -> Tensor:
         weight, bias = weights(tables.tap_major)
-        addend = (plus.rows + bias, plus.layout) if plus else (bias[None], None)
-        return tables.convolve(source.rows, source.layout, conv.window, weight, *addend)
+        addend = (plus.rows, plus.layout) if plus else ()
+        return tables.convolve(source.rows, source.layout, conv.window, weight, bias, *addend)
 
     if source.by_image:
         weight, bias = weights(_channels_last)

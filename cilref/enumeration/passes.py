@@ -115,6 +115,14 @@ class Pass:
         images = rows.view(-1, table.layout.height, table.layout.width, table.channels)
         return self.dense(images.movedim(3, 1))
 
+    def flat(self, table: FeatureMap) -> FeatureMap:
+        """`by_image` for a pooled map. It may share the map's memory, so it is only for a view."""
+        is_in_order = self.consecutive and table.layout == layouts.full(1, 1, len(self.subsets))
+        if not (table.whole and is_in_order):
+            return self.by_image(table)
+        rows = self.kept.setdefault(table.number, table.rows)
+        return self.dense(rows[:, :, None, None])
+
     def aligned(self, parts: list[FeatureMap], channels: int) -> tuple[list[FeatureMap], Layout]:
         """Tables in one form, to be combined into one of `channels`, and that one's layout."""
         if any(part.by_image for part in parts):

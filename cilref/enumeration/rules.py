@@ -197,10 +197,12 @@ def _flatten(func: _Function, x: Shared, *args: Any, **kwargs: Any) -> Shared | 
     def take(base: Tensor) -> Tensor:
         return func(base, *args, **kwargs)
 
-    if x.shape[2:].numel() > 1 or take(x).shape != x.shape[:2] or take(x).dtype != x.dtype:
+    if x.shape[2:].numel() > 1:
         return None
-    table = x.run.by_image(x.table())
-    return wrap(table, x.run, like=x, flat=True).as_view(x, take)
+    result = take(x)
+    if result.shape != x.shape[:2] or result.dtype != x.dtype:
+        return None
+    return wrap(x.run.flat(x.table()), x.run, like=x, flat=True).as_view(x, take)
 
 
 def _linear(x: Shared, weight: Tensor, bias: Tensor | None = None) -> Shared | None:

@@ -42,28 +42,33 @@ def convolve(
     layout: Layout,
     window: Window,
     weight: Tensor,
-    addend: Tensor,
+    bias: Tensor,
+    addend: Tensor | None = None,
     addend_layout: Layout | None = None,
 ) -> Tensor:
     """Multiply each distinct input row by each tap's weights once, then sum gathered products.
 
-    `addend` joins each sum. It is the bias [1, out], or a table that sees no more than the output.
+    `addend` joins each sum, with the bias. It is a table that sees no more than the output.
     """
-    by_tap = weight.flatten(2).permute(2, 0, 1)  # [taps, out, in]
-    products = layout.rows * len(by_tap) * len(weight) // math.prod(window.stride)
+    outputs, inputs, *kernel = weight.shape
+    by_tap = weight.flatten(2).permute(2, 0, 1).contiguous()  # [taps, out, in]
+    products = layout.rows * math.prod(kernel) * outputs // math.prod(window.stride)
     by_line = rows.is_cpu and products > _PRODUCTS
     bands = layouts.convolution(layout, window, addend_layout, by_line, rows.device)
-    scratch = rows.new_empty(max(band.products for band in bands), len(weight))
+    scratch = rows.new_empty(max(band.products for band in bands), outputs)
     sums = []
     for band in bands:
         made = 0
         for taps, which in band.phases:
             x = rows[which] if isinstance(which, slice) else rows.index_select(0, which)
-            part = scratch[made : made + len(x) * len(taps)]
-            weights = by_tap.index_select(0, taps).flatten(0, 1)
-            torch.mm(x, weights.T, out=part.view(len(x), -1))
-            made += len(part)
-        scratch[made : band.products] = addend[band.addend]
+            weights = by_tap.index_select(0, taps).view(-1, inputs)
+            count = x.shape[0] * taps.shape[0]
+            torch.mm(x, weights.T, out=scratch[made : made + count].view(x.shape[0], -1))
+            made += count
+        if addend is None:
+            scratch[made] = bias
+        else:
+            torch.add(addend[band.addend], bias, out=scratch[made : band.products])
         sums.append(F.embedding_bag(band.bags.indices, scratch, band.bags.offsets, mode="sum"))
     return torch.cat(sums) if by_line else sums[0]
 
