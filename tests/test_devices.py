@@ -19,7 +19,7 @@ import cilref
 from cilref import interactions, learners
 from cilref.commands import capacity, processes
 from cilref.commands.options import LEARNERS, Options
-from cilref.data.arrays import AVE_FILES as FILES
+from cilref.data.ave import AVE_FILES as FILES
 from cilref.data.choosing import open_source
 from cilref.enumeration.notices import say_once
 from cilref.experiments import building, devices
@@ -376,7 +376,7 @@ def test_a_card_that_fills_up_is_explained(said, where, train, monkeypatch):
     assert "out of memory" in train("run", code=1)
 
 
-def test_a_command_leaves_the_card_to_its_workers(cli, simulated_cuda, monkeypatch):
+def test_a_command_leaves_the_card_to_its_workers(cli, npz, simulated_cuda, monkeypatch):
     """In exclusive-process mode, they could not open it otherwise."""
     opened = []
 
@@ -386,7 +386,8 @@ def test_a_command_leaves_the_card_to_its_workers(cli, simulated_cuda, monkeypat
 
     monkeypatch.setattr(processes, "_Worker", start)
     monkeypatch.setattr(capacity, "cores", lambda: 2)
-    cli("reproduce", "--table", 1, "--data", "shapes", "--device", "cuda", code=130)
+    flags = "--data", npz, "--split", "2+2", "--variables", 4, "--jobs", 2, "--device", "cuda"
+    cli("reproduce", "--table", 1, *flags, code=130)
     assert opened == [set()]
 
 
@@ -395,7 +396,7 @@ def test_a_command_leaves_the_card_to_its_workers(cli, simulated_cuda, monkeypat
 def test_a_worker_that_finds_its_card_taken_leaves_the_runs_to_the_rest(taken, cli, monkeypatch):
     refuse = f"""
 import os
-from cilref.runs import setup
+from cilref.experiments import devices
 def taken(on):
     raise devices.CardTaken("the card is busy")
 if os.environ["LOCAL_RANK"] in {taken!r}:

@@ -14,14 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cilref.config import InputError
-from cilref.data.arrays import AVE_FILES, Ave
+from cilref.data.ave import AVE_FILES, Ave
 from cilref.data.tensors import labels_for
 from cilref.interactions import Patch
 from cilref.learners import Finetune, Learner
 from cilref.samples import Data, Samples
 from cilref.training import Schedule, Step, fit
 
-_TIMES, _AUDIO_SLICES = 8, 4
+_TIMES = 8
+_AUDIO_SLICES = 4
 
 
 class AudioVisual(nn.Module):
@@ -32,10 +33,12 @@ class AudioVisual(nn.Module):
         self.U_a, self.U_v, self.W_a, self.W_v = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, clips: Tensor) -> Tensor:
-        a, v = clips[:, 0], clips[:, 1:].unflatten(1, (_TIMES, -1))  # v: [B, time, patch, width]
-        g, h = self.U_a(a).tanh()[:, None], self.U_v(v).tanh()
-        alpha = (h * g[:, None]).softmax(dim=2)
-        beta = (g * (alpha * h).sum(dim=2)).softmax(dim=1)
+        a = clips[:, 0]  # [B, width]
+        v = clips[:, 1:].unflatten(1, (_TIMES, -1))  # [B, time, patch, width]
+        g = self.U_a(a).tanh()[:, None]
+        h = self.U_v(v).tanh()
+        alpha = (h * g[:, None]).softmax(dim=2)  # over the patches
+        beta = (g * (alpha * h).sum(dim=2)).softmax(dim=1)  # over time
         video = (beta * (alpha * v).sum(dim=2)).sum(dim=1)
         return self.W_a(a).relu() + self.W_v(video).relu()
 
@@ -55,7 +58,7 @@ class _Baseline(Finetune):
         @torch.no_grad()
         def correct() -> float:
             batches = data.batches(validation, clips.split(self.config.batch_size))
-            return float(sum((self(x).argmax(dim=1) == y).sum() for x, y in batches))
+            return float(sum((self(x).argmax(dim=1) == y).count_nonzero() for x, y in batches))
 
         fit(self, self.loss, step.batches(), self.first, score=correct)
 
@@ -106,14 +109,17 @@ class _AveData(Data):
 
 
 def load(source: Ave, classes: Sequence[str], device: torch.device) -> Data:
-    audio, video = source.load("audio"), source.load("video")
-    fingerprint, shapes = hashlib.sha256(), set()
+    audio = source.load("audio")
+    video = source.load("video")
+    fingerprint = hashlib.sha256()
+    shapes = set()
 
     def features(clip: str) -> tuple[np.ndarray, np.ndarray]:
         if clip not in audio or clip not in video:
             file = AVE_FILES["video" if clip in audio else "audio"]
             raise InputError(f"{file} lacks the clip {clip}")
-        a, v = np.ravel(audio[clip]), np.asarray(video[clip])
+        a = np.ravel(audio[clip])
+        v = np.asarray(video[clip])
         shapes.add((a.shape, v.shape))
         if len(shapes) > 1 or v.shape[-1] != a.size or v.size % (_TIMES * a.size):
             raise InputError(
@@ -132,5 +138,6 @@ def load(source: Ave, classes: Sequence[str], device: torch.device) -> Data:
     total = sum(np.vstack(clip).astype(np.float64) for clip in train.features)
     average = torch.from_numpy(total / len(train.features)).float().to(device)
     mean, std = torch.tensor([0.0, 1.0], device=device)
-    names, stamp = [source.title(name) for name in classes], fingerprint.hexdigest()[:16]
+    names = [source.title(name) for name in classes]
+    stamp = fingerprint.hexdigest()[:16]
     return _AveData(train, test, average, mean, std, names, stamp, validation=validation)

@@ -17,30 +17,37 @@ def auto_augment(images: Tensor) -> Tensor:
     """
     from torchvision import transforms as T  # it takes seconds, and few runs need it
 
-    policy, count = T.AutoAugment(T.AutoAugmentPolicy.CIFAR10).policies, len(images)
-    pairs = torch.randint(len(policy), (count,), device="cpu").tolist()
+    policy = T.AutoAugment(T.AutoAugmentPolicy.CIFAR10).policies
+    pairs = torch.randint(len(policy), (len(images),), device="cpu").tolist()
     x = images.permute(0, 3, 1, 2).contiguous()
     for stage in (0, 1):
-        lots = torch.rand(count, device="cpu").tolist()
-        signs = (2 * torch.randint(2, (count,), device="cpu") - 1).tolist()
-        alike: dict[tuple[str, int], list[int]] = {}
-        for i, (name, chance, level) in enumerate(policy[pair][stage] for pair in pairs):
-            if lots[i] < chance:
-                alike.setdefault((name, signs[i] * (level or 0)), []).append(i)
-        for (name, level), members in alike.items():
-            rows = torch.tensor(members, device="cpu").to(
-                images.device, non_blocking=images.is_cuda
-            )
+        operations = [policy[pair][stage] for pair in pairs]
+        for (name, level), members in _draw(operations).items():
+            rows = torch.tensor(members, device="cpu").to(x.device, non_blocking=x.is_cuda)
             x.index_copy_(0, rows, policy_operation(x.index_select(0, rows), name, level))
     return x.permute(0, 2, 3, 1).contiguous()
+
+
+def _draw(operations: list[tuple[str, float, int | None]]) -> dict[tuple[str, int], list[int]]:
+    """Each image has a (name, chance, level). -> the images that get each name and signed level."""
+    lots = torch.rand(len(operations), device="cpu").tolist()
+    signs = (2 * torch.randint(2, (len(operations),), device="cpu") - 1).tolist()
+    alike: dict[tuple[str, int], list[int]] = {}
+    for i, (name, chance, level) in enumerate(operations):
+        if lots[i] < chance:
+            alike.setdefault((name, signs[i] * (level or 0)), []).append(i)
+    return alike
 
 
 def policy_operation(x: Tensor, name: str, level: int) -> Tensor:
     """x is uint8 [B, 3, H, W], and the level is from −9 to 9. The amounts are PyCIL's."""
     from torchvision.transforms.v2 import functional as T
 
-    factor, shear, angle = 1 + level / 10, level / 30, math.radians(30 * level / 9)
-    shift, cos, sin = 2 * 150 / 331 * level / 9, math.cos(angle), math.sin(angle)
+    factor = 1 + level / 10
+    shear = level / 30
+    shift = 2 * 150 / 331 * level / 9
+    angle = math.radians(30 * level / 9)
+    cos, sin = math.cos(angle), math.sin(angle)
     operations: dict[str, Callable[[], Tensor]] = {
         "AutoContrast": lambda: _stretch(x),
         "Brightness": lambda: T.adjust_brightness(x, factor),
@@ -85,4 +92,5 @@ def _warp(x: Tensor, matrix: list[list[float]], mode: str) -> Tensor:
     theta = torch.tensor([matrix], device="cpu").to(x.device, non_blocking=x.is_cuda)
     grid = F.affine_grid(theta, [1, *x.shape[1:]], False).expand(len(x), -1, -1, -1)
     moved = F.grid_sample(x.float(), grid, mode, "border", False).clamp(0, 255).round().byte()
-    return moved.masked_fill(grid.abs().amax(dim=3)[:, None] > 1, _GREY)
+    is_outside = grid.abs().amax(dim=3) > 1
+    return moved.masked_fill(is_outside[:, None], _GREY)

@@ -7,11 +7,13 @@ from cilref import splits
 from cilref.commands.options import SCALES, Options
 from cilref.config import InputError
 from cilref.data import class_lists
-from cilref.data.arrays import AVE_FILES, Arrays, Ave
+from cilref.data.arrays import Arrays
+from cilref.data.ave import AVE_FILES, Ave
 from cilref.data.cifar import Cifar100, find_copy
 from cilref.data.folders import Folder
 from cilref.data.shapes import Shapes
-from cilref.data.sources import Source, readable
+from cilref.data.sources import Source
+from cilref.data.text import readable
 
 
 def open_source(options: Options) -> Source:
@@ -24,23 +26,23 @@ def open_source(options: Options) -> Source:
         raise InputError(f"--data {options.data}: no such folder or file, nor cifar100 or shapes")
     if any((path / name).exists() for name in AVE_FILES.values()):
         return Ave(path, options.trust_pickle)
-    if copy := find_copy(path):
+    copy = find_copy(path)
+    if copy:
         return Cifar100(copy)
     return Folder(path) if path.is_dir() else Arrays(path)
 
 
 def chosen_classes(options: Options, source: Source) -> list[str]:
     """The classes in learning order, as many as the options or the scale ask for."""
-    names = listed_classes(options, source)
-    if options.class_order in (None, ("sorted",)):
-        keep = options.class_order or source.fixed_protocol
-        names = names if keep else [names[i] for i in splits.class_order(len(names))]
-    else:
-        names = _ordered(options.class_order or (), names)
+    names = _in_learning_order(listed_classes(options, source), options, source)
     if options.classes and options.classes > len(names):
         raise InputError(f"--classes {options.classes}: {source.name} has only {len(names)} to use")
-    explicit = (options.split or "b")[0].isdigit() or source.fixed_protocol
-    return names[: options.classes or (None if explicit else SCALES[options.scale].classes)]
+    if options.classes:
+        return names[: options.classes]
+    split_has_sizes = options.split and options.split[0].isdigit()  # as 5+2+1 has
+    if split_has_sizes or source.fixed_protocol:
+        return names
+    return names[: SCALES[options.scale].classes]
 
 
 def listed_classes(options: Options, source: Source) -> list[str]:
@@ -48,21 +50,39 @@ def listed_classes(options: Options, source: Source) -> list[str]:
     return class_lists.read(options.class_list, source) if options.class_list else source.classes
 
 
-def _ordered(order: tuple[str, ...], names: list[str]) -> list[str]:
-    """The classes that `order` gives by name or by id. A pasted list such as [3, 1, 2] works."""
+def _in_learning_order(names: list[str], options: Options, source: Source) -> list[str]:
+    if options.class_order is None and not source.fixed_protocol:
+        return [names[i] for i in splits.class_order(len(names))]
+    if options.class_order is None or options.class_order == ("sorted",):
+        return names
+    return _ordered(options.class_order, names)
+
+
+def _words_of(order: tuple[str, ...], names: list[str]) -> list[str]:
+    """A pasted list such as [3, 1, 2] is taken apart."""
     words = [readable(word) for word in order]
-    if not set(words) <= {*names, "names:", "ids:"}:
-        words = re.findall(r"ids:|names:|[^\s,\[\]'\"]+", " ".join(words))
-    meanings = {"names:": {n: n for n in names}, "ids:": {str(i): n for i, n in enumerate(names)}}
-    if words and words[0] in meanings:
-        meanings = {(kind := words.pop(0)): meanings[kind]}
-    valid = [meaning for meaning in meanings.values() if set(words) <= meaning.keys()]
+    if set(words) <= {*names, "names:", "ids:"}:
+        return words
+    return re.findall(r"ids:|names:|[^\s,\[\]'\"]+", " ".join(words))
+
+
+def _ordered(order: tuple[str, ...], names: list[str]) -> list[str]:
+    """The classes that `order` gives by name or by id. A first word may say which."""
+    words = _words_of(order, names)
+    by_name = {name: name for name in names}
+    by_id = {str(i): name for i, name in enumerate(names)}
+    meanings = [by_name, by_id]
+    if words and words[0] in ("names:", "ids:"):
+        meanings = [by_name if words[0] == "names:" else by_id]
+        words = words[1:]
+    valid = [meaning for meaning in meanings if set(words) <= meaning.keys()]
     if not valid:
-        unknown = min(([w for w in words if w not in each] for each in meanings.values()), key=len)
+        unknown = min(([w for w in words if w not in each] for each in meanings), key=len)
         raise InputError(
             f"--class-order: {unknown[0]!r} is no class's name or id, or mixes the two"
         )
-    if unclear := [word for word in words if valid[0][word] != valid[-1][word]]:
+    unclear = [word for word in words if valid[0][word] != valid[-1][word]]
+    if unclear:
         raise InputError(
             f"--class-order is ambiguous: {unclear[0]} is the name of one class, and the id of the "
             f"class {valid[-1][unclear[0]]!r}. Say which with a first word, `names:` or `ids:`. "

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from cilref.config import InputError
 from cilref.data.images import SUFFIXES
-from cilref.data.sources import TEST, TRAIN, Source, read_lines
+from cilref.data.sources import TEST, TRAIN, Source
+from cilref.data.text import read_lines
 
 _BETWEEN = r"""\s,;"'\[\]"""  # the characters that may stand between names
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
@@ -51,12 +52,18 @@ class _Names:
             return []
         if line.startswith(";"):  # this is a comment in some files, and an empty column in others
             return None
-        if image := _IMAGE_AND_LABEL.fullmatch(line):
-            folders = re.split(r"[/\\]", image[1])[:-1]
-            label = (image[2] or "").strip(" \t,;\"'")
-            is_name = label in self.all and not label.isdecimal()
-            return self._in_path(folders) or ([label] if is_name else None)
+        image = _IMAGE_AND_LABEL.fullmatch(line)
+        if image:
+            return self._of_image(path=image[1], label=image[2] or "")
         return self._listed(line) or self._in_path(re.split(r"[/\\]", line.rstrip("/\\")))
+
+    def _of_image(self, path: str, label: str) -> list[str] | None:
+        """The class in an image's path or else its label, unless that may be just an id."""
+        in_path = self._in_path(re.split(r"[/\\]", path)[:-1])
+        if in_path:
+            return in_path
+        label = label.strip(" \t,;\"'")
+        return [label] if label in self.all and not label.isdecimal() else None
 
     def _listed(self, line: str) -> list[str] | None:
         """Names alone, one name with its number, or an id of WordNet's with its description."""

@@ -6,21 +6,20 @@ their marks, which are numbers that only images with the same pixels share.
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 from cilref.config import InputError
-from cilref.data.sources import Source
+from cilref.data.sources import Items, Source
 
 _TOLERATED = 0.01  # of the test images. Published splits have a few copies: CIFAR-100 has 0.1%
 
 
-def items_of(source: Source, classes: Sequence[str]) -> list[tuple[Sequence[Any], Sequence[Any]]]:
+def items_of(source: Source, classes: Sequence[str]) -> list[Items]:
     """Each class's items. An image that is trained on under another label is not held out."""
     items = [source.items(name) for name in classes]
     if source.has_test_images or not source.minds_copies:
         return items
     trained = set(chain(*(source.marks(train) for train, _ in items)))
-    kept: list[tuple[Sequence[Any], Sequence[Any]]] = []
+    kept: list[Items] = []
     for name, (train, held_out) in zip(classes, items, strict=True):
         marked = zip(held_out, source.marks(held_out), strict=True)
         test = [item for item, mark in marked if mark not in trained]
@@ -34,20 +33,19 @@ def items_of(source: Source, classes: Sequence[str]) -> list[tuple[Sequence[Any]
     return kept
 
 
-def check(
-    source: Source, items: Sequence[Sequence[Sequence[Any]]], marks: Sequence[Sequence[int]]
-) -> tuple[str, ...]:
+def check(source: Source, items: Sequence[Items], marks: Sequence[list[int]]) -> tuple[str, ...]:
     """Refuse a given split with many copies. -> a note on the few that it has, if any.
 
-    `items` has the two parts of each class, and `marks` the marks of each part as it was read.
+    `items` are those of each class, and `marks` has the marks of both parts as they were read.
     """
     if not source.has_test_images:
         return ()
-    parts = list(zip(*items, strict=True))
+    train_marks, test_marks = marks
     if source.mixes_formats:
-        marks = [[*chain(*map(source.marks, part))] for part in parts]
-    trained = dict(zip(marks[0], chain(*parts[0]), strict=True))
-    tested = list(zip(marks[1], chain(*parts[1]), strict=True))
+        train_marks = [mark for train, _ in items for mark in source.marks(train)]
+        test_marks = [mark for _, test in items for mark in source.marks(test)]
+    trained = dict(zip(train_marks, chain(*(train for train, _ in items)), strict=True))
+    tested = list(zip(test_marks, chain(*(test for _, test in items)), strict=True))
     copies = [(item, trained[mark]) for mark, item in tested if mark in trained]
     if not copies:
         return ()

@@ -26,7 +26,8 @@ def open_image(path: str, size: int, bits: int) -> Image.Image:
     try:
         with Image.open(path) as stored:
             stored.draft(None, (2 * size, 2 * size))
-            image, orientation = _as_rgb(stored, bits), 1
+            image = _as_rgb(stored, bits)
+            orientation = 1
             with suppress(SyntaxError, struct.error):  # the EXIF block is damaged, not the pixels
                 orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
     except _UNREADABLE as error:
@@ -52,6 +53,10 @@ def mark(pixels: np.ndarray) -> int:
     """A 63-bit number that only images with the same pixels share."""
     content = hashlib.sha256(str(pixels.shape).encode() + pixels.tobytes())
     return int.from_bytes(content.digest()[:8]) // 2
+
+
+def is_image(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
 
 
 def is_jpeg(path: str) -> bool:

@@ -45,7 +45,8 @@ def python_file(spec: str) -> tuple[Path, str]:
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise InputError(f"{spec!r} is not of the form FILE.py:name")
-    if not (path := Path(file).expanduser()).is_file():
+    path = Path(file).expanduser()
+    if not path.is_file():
         raise InputError(f"there is no file {file}")
     return path, name
 
@@ -55,7 +56,8 @@ def load_object(spec: str) -> Any:
     path, name = python_file(spec)
     found = importlib.util.spec_from_file_location(f"user_{digest(str(path.resolve()))}", path)
     assert found
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    module = importlib.util.module_from_spec(found)
+    sys.modules[found.name] = module
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # never a stale .pyc
     except Exception as error:

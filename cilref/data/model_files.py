@@ -12,9 +12,12 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")  # their config.json lies
 
 def model_files(path: Path) -> list[Path]:
     """The weights that this file or folder stands for, and the files that describe them."""
-    if path.is_file():
-        return sorted([path, *(path.parent.glob("*config.json") if path.name in HUB_FILES else [])])
-    return sorted(file for end in (*WEIGHT_FILES, "config.json") for file in path.glob(f"*{end}"))
+    if not path.is_file():
+        endings = (*WEIGHT_FILES, "config.json")
+        return sorted(file for ending in endings for file in path.glob(f"*{ending}"))
+    if path.name in HUB_FILES:
+        return sorted([path, *path.parent.glob("*config.json")])
+    return [path]
 
 
 def model_digest(path: Path) -> str:

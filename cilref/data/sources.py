@@ -1,25 +1,18 @@
 """What `--data` can name. A source lists its classes without torch, and reads images on demand."""
 
-import hashlib
-import io
-import os
-import re
-import unicodedata
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from cilref.commands.options import Options
 from cilref.config import MAX_RESIDENT, Config, InputError, Probing
-from cilref.data.storage import replacing
 
-TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+TRAIN = ("train", "training")
+TEST = ("test", "testing", "val", "valid", "validation")
 Settings = tuple[Config, Probing]
+Items = tuple[Sequence[Any], Sequence[Any]]  # of one class: for training, and for testing
 
 
 class Source:
@@ -32,7 +25,7 @@ class Source:
     fixed_protocol = False  # True: by default all its classes are used, in the order of their ids
     minds_copies = True  # False: the same pixels may be in both parts
 
-    def items(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def items(self, name: str) -> Items:
         """The training items and the test items of a class, listed once."""
         key = name, self.minds_copies
         if key not in self._listed:
@@ -96,56 +89,16 @@ class Source:
             )
         self.note("There is no test set, so 20% of each class is held out (seed 0).")
         order = np.random.RandomState(0).permutation(len(distinct))
-        held_out = {distinct[i] for i in order[: max(round(len(distinct) / 5), 1)]}
+        count = max(round(len(distinct) / 5), 1)
+        held_out = {distinct[i] for i in order[:count]}
         train = [item for item, mark in zip(items, marks, strict=True) if mark not in held_out]
         test = [item for item, mark in zip(items, marks, strict=True) if mark in held_out]
         return train, test
 
-    def _list(self, name: str) -> tuple[Sequence[Any], Sequence[Any]]:
+    def _list(self, name: str) -> Items:
         """The items of each part. Data that has no test images lists none."""
         raise NotImplementedError
 
     @cached_property
-    def _listed(self) -> dict[tuple[str, bool], tuple[Sequence[Any], Sequence[Any]]]:
+    def _listed(self) -> dict[tuple[str, bool], Items]:
         return {}
-
-
-def read_lines(file: Path) -> list[tuple[str, str]]:
-    """The lines of a text file that are not empty, each after its place, for use in messages."""
-    try:
-        lines = normal(file.read_text(encoding="utf-8-sig")).splitlines()
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{file} is not a readable UTF-8 file: {error}") from error
-    return [(f"{file}, line {i}", line.strip()) for i, line in enumerate(lines, 1) if line.strip()]
-
-
-def readable(name: str) -> str:
-    """A file's name as text. Bytes that are not UTF-8, as from old archives, are Latin-1."""
-    return normal(re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), name))
-
-
-def normal(name: str) -> str:
-    """macOS stores é as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def cache() -> Path:
-    """Where downloads and what is slow to compute are kept. All of it can be deleted."""
-    return Path(os.environ.get("CILREF_CACHE") or user_cache_path("cilref"))
-
-
-def cached(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """`compute()`, kept on disk under a name that says all it depends on.
-
-    The file begins with the checksum of its content, so a damaged one is made again.
-    """
-    file = cache() / f"{name}.array"
-    with suppress(OSError), file.open("rb") as stored:
-        if stored.read(32) == hashlib.file_digest(stored, "sha256").digest():
-            stored.seek(32)
-            return np.asarray(np.load(stored))
-    array, content = compute(), io.BytesIO()
-    np.save(content, array)
-    with suppress(OSError), replacing(file) as stream:  # a full disk only costs time
-        stream.write(hashlib.sha256(content.getbuffer()).digest() + content.getbuffer())
-    return array

@@ -12,7 +12,8 @@ from cilref import learners
 from cilref.backbones import audiovisual, pretrained
 from cilref.commands.options import EXEMPLAR_FREE, LEARNERS
 from cilref.config import LARGE_IMAGES, InputError
-from cilref.data.arrays import Arrays, Ave
+from cilref.data.arrays import Arrays
+from cilref.data.ave import Ave
 from cilref.data.folders import Folder
 from cilref.data.importing import require
 from cilref.data.sources import Source

@@ -98,12 +98,12 @@ def _run_study(arguments: Namespace, console: Console) -> int:
 
 
 def _is_at_hand(init: str, size: int) -> bool:
-    from cilref.backbones import pretrained
+    from cilref.backbones import pretrained, published
 
     try:
         if (parsed := Init.parse(init)).kind == "hub":
             pretrained.backbone(parsed.source, size)
-    except pretrained.Unavailable:
+    except published.Unavailable:
         return False
     return True
 

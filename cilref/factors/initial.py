@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from cilref import __version__
 from cilref.config import LARGE_IMAGES, Config, digest
-from cilref.data.sources import cache
+from cilref.data.caching import cache
 from cilref.data.storage import Damaged, digests, read_tensors, write_tensors
 from cilref.learners import cross_entropy_of
 from cilref.networks import Network, linear

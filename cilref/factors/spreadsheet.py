@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cilref.config import InputError
-from cilref.data.sources import normal
+from cilref.data.text import normal
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "#div/0!", "#ref!", "#value!", "#name?"}
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cilref.config import Config, RunError, digest
-from cilref.data.sources import cached
+from cilref.data.caching import cached
 from cilref.data.storage import digests
 from cilref.enumeration.modes import exact_mode
 from cilref.networks import Network

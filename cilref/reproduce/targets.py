@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cilref import splits
 from cilref.commands.options import LEARNERS, SCALES, Options
 from cilref.config import PENALTIES, InputError
-from cilref.data.arrays import Ave
+from cilref.data.ave import Ave
 from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.folders import Folder
 from cilref.data.sources import Source

@@ -12,8 +12,8 @@ from cilref.commands import grammar, shell
 from cilref.commands.options import LEARNERS, Options
 from cilref.config import InputError
 from cilref.data import cifar
+from cilref.data.caching import cache
 from cilref.data.choosing import open_source
-from cilref.data.sources import cache
 from cilref.reproduce import targets
 from cilref.runs import naming, planning
 from cilref.runs.store import Run, find_runs

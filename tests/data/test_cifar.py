@@ -18,7 +18,7 @@ from loading import load
 
 from cilref.config import InputError
 from cilref.data import cifar
-from cilref.data.sources import cache
+from cilref.data.caching import cache
 
 PUBLISHED = cifar._ARCHIVE_SUM, dict(cifar._SUMS)
 ARCHIVE, FOLDER = Path("mine/cifar-100-python.tar.gz"), Path("mine/cifar-100-python")

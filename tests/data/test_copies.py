@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import SMALL, pictures, results, write_folders
-from loading import load
+from loading import as_of_release_0_3, load
 from PIL import Image
 
 from cilref.config import InputError
@@ -98,6 +98,7 @@ def test_only_a_run_that_began_with_copies_goes_on_with_them(given, cli, no_plot
     with monkeypatch.context() as release:
         release.setattr(Source, "minds_copies", False)
         cli(*command, "run")
+    as_of_release_0_3("run")
     before = results("run")
     Path("run/results.json").unlink()
     Path("run/step-2.pt").unlink()

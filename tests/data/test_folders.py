@@ -16,8 +16,8 @@ from PIL import Image
 from cilref.commands.options import Options
 from cilref.config import InputError
 from cilref.data import images
+from cilref.data.caching import cache
 from cilref.data.choosing import open_source
-from cilref.data.sources import cache
 
 ORDER = [0, 2, 3, 1]  # of four classes, from seed 1993
 

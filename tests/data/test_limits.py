@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import SMALL, results, write_folders
-from loading import load
+from loading import as_of_release_0_3, load
 
 from cilref.samples import sample_by_class
 
@@ -40,15 +40,20 @@ def test_only_the_files_that_are_used_are_read(size):
     assert needed == 3 + 2
 
 
-def test_a_run_that_began_on_the_whole_folder_goes_on_with_it(cli, no_plots, monkeypatch):
-    write_folders(Path("d"), each=7)
-    command = "train", "--data", "d", "--split", "2+2", *SMALL, "--per-class", 3, "--out", "run"
-    with monkeypatch.context() as release:
-        release.setattr("cilref.data.tensors._sampled", lambda items, limit: items)
-        cli(*command)
-    before = results("run")
+def test_without_a_limit_on_test_images_every_file_is_read():
+    whole = load(write_folders(Path("d"), each=7))
+    assert load("d", per_class=3).fingerprint == whole.fingerprint
+    assert load("d", **LIMITS).fingerprint != whole.fingerprint
+
+
+def test_a_run_that_began_on_the_whole_folder_goes_on_with_it(cli, no_plots):
+    whole = load(write_folders(Path("d"), each=7)).fingerprint
+    limits = "--per-class", 3, "--test-per-class", 2
+    command = "train", "--data", "d", "--split", "2+2", *SMALL, *limits, "--out", "run"
+    cli(*command)
+    as_of_release_0_3("run", fingerprint=whole)
     Path("run/results.json").unlink()
     Path("run/step-2.pt").unlink()
     cli(*command)
-    assert results("run")["pairs"] == before["pairs"]
-    assert load("d").fingerprint in Path("run/config.json").read_text()
+    assert results("run")["finished"]
+    assert whole in Path("run/config.json").read_text()

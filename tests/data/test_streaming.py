@@ -15,7 +15,7 @@ from torchvision import transforms as T
 from torchvision.transforms.functional import pil_to_tensor
 
 from cilref.config import InputError
-from cilref.data import tensors
+from cilref.data import streaming
 from cilref.factors import moco
 
 BATCHES = torch.arange(20).split(3)
@@ -25,7 +25,7 @@ STRONG = T.Compose([*STANDARD, T.ColorJitter(brightness=63 / 255), T.AutoAugment
 
 @pytest.fixture
 def data(monkeypatch):
-    monkeypatch.setattr(tensors.os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(streaming.os, "cpu_count", lambda: 8)
     return load(write_folders(Path("d")), 72)
 
 
@@ -51,7 +51,7 @@ def loaders():
     [("standard", [T.Compose(STANDARD)]), ("two views", [STRONG] * 2), (None, moco.views(72))],
 )
 def test_any_number_of_workers_gives_the_plain_loop(name, views, workers, data, monkeypatch):
-    monkeypatch.setattr(tensors, "_THREADS", workers)
+    monkeypatch.setattr(streaming, "_THREADS", workers)
     torch.manual_seed(workers)
     found, after = list(data.train.load(BATCHES, name or views)), torch.get_rng_state()
     torch.manual_seed(workers)
@@ -80,8 +80,8 @@ def test_two_iterations_at_once_beside_other_draws(data):
 
 
 def test_an_abandoned_iteration_reads_little_and_leaves_nothing(data, monkeypatch):
-    opened, real = [], tensors.open_image
-    monkeypatch.setattr(tensors, "open_image", lambda *a: opened.append(a) or real(*a))
+    opened, real = [], streaming.open_image
+    monkeypatch.setattr(streaming, "open_image", lambda *a: opened.append(a) or real(*a))
     batches = data.train.load(torch.arange(20).repeat(50).split(1), "standard")
     next(batches)
     assert loaders() and not multiprocessing.active_children()

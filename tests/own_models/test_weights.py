@@ -16,8 +16,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from cilref.config import InputError
+from cilref.data.checkpoint_order import in_order
 from cilref.data.storage import Damaged, read_tensors
-from cilref.data.weights import in_order, load_weights
+from cilref.data.weights import load_weights
 
 
 def net(classes=4):

@@ -9,7 +9,7 @@ from conftest import SMALL, blocks, pictures, results
 from PIL import Image
 
 from cilref.backbones.audiovisual import _AveData
-from cilref.data.arrays import AVE_FILES
+from cilref.data.ave import AVE_FILES
 from cilref.runs.store import find_runs
 
 pytestmark = pytest.mark.usefixtures("no_plots")
