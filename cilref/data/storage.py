@@ -1,4 +1,8 @@
-"""Writing a file whole or not at all, and reading it back checked. torch is imported late."""
+"""Writing a file whole or not at all, and reading it back checked. torch is imported late.
+
+Every checksum is a CRC-32. A zip archive, such as .npz and .pt, has its own, and we put one at the
+end of an .npy file.
+"""
 
 import csv
 import hashlib
@@ -9,7 +13,7 @@ import re
 import time
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,25 +31,46 @@ class Damaged(Exception):
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A stream that becomes `path` once it is complete and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: Path, wait: bool = True) -> Iterator[IO[bytes]]:
+    """A stream that becomes `path` once it is complete and, if we `wait`, on the disk.
+
+    Without the wait, a killed program still leaves no half of a file, but a power cut can.
+    """
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        for _ in range(40):  # Windows refuses while another process is reading the file
-            with suppress(PermissionError):
-                os.replace(partial, path)
-                return
-            time.sleep(0.05)
-        os.replace(partial, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
+            if wait:
+                stream.flush()
+                os.fsync(stream.fileno())
+        _rename(partial, path)
+    except BaseException as error:
         partial.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        raise
+
+
+def _rename(old: Path, new: Path) -> None:
+    for _ in range(40):  # Windows refuses while another process is reading the file
+        with suppress(PermissionError):
+            os.replace(old, new)
+            return
+        time.sleep(0.05)
+    os.replace(old, new)
+
+
+def flush(files: Iterable[Path]) -> None:
+    """Wait until these files are on the disk. Together they take far less time than in turn."""
+
+    def flush_one(file: Path) -> None:
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(flush_one, files))
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
@@ -74,44 +99,83 @@ def write_tensors(path: Path, value: Any) -> None:
 
 
 def write_array(path: Path, array: Any) -> None:
-    """An .npy file has no checksum of its own, so its CRC-32 follows it. NumPy ignores that."""
+    """An .npy file, and then its checksum, which NumPy ignores.
+
+    Arrays are many, and a damaged one is made again. So we do not wait for the disk.
+    """
     import numpy as np
 
-    np.save(buffer := io.BytesIO(), array)
-    with replacing(path) as stream:
-        stream.write(buffer.getvalue() + _checksum(buffer.getvalue()))
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    content = buffer.getvalue()
+    with replacing(path, wait=False) as stream:
+        stream.write(content + _checksum(content))
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any], compressed: bool = False) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """An .npz file. As in `write_array`, we do not wait for the disk."""
     import numpy as np
 
-    save, buffer = np.savez_compressed if compressed else np.savez, io.BytesIO()
+    buffer = io.BytesIO()
     with ThreadPoolExecutor(1) as pool:  # out of reach of Ctrl+C, which zipfile turns into an error
-        pool.submit(save, buffer, **arrays).result()
-    with replacing(path) as stream:
+        pool.submit(np.savez, buffer, **arrays).result()
+    with replacing(path, wait=False) as stream:
         stream.write(buffer.getbuffer())
+
+
+def read_array(path: Path) -> Any:
+    """The array of an .npy file, if it is sound."""
+    import numpy as np
+
+    with _reading(path) as content:
+        array = np.lib.format.read_array(content)
+        end = content.tell()
+        stored = content.read()
+        if stored and stored != _checksum(content.getvalue()[:end]):  # a plain .npy file has none
+            raise Damaged(path)
+    return array
+
+
+def read_arrays(path: Path, names: Collection[str] = ()) -> dict[str, Any]:
+    """The arrays of an .npz file, if they are sound: all, or those of these `names` that it has."""
+    import numpy as np
+
+    arrays = {}
+    with _reading(path) as content:
+        archive = _archive(content)
+        for entry in archive.infolist():
+            name = entry.filename.removesuffix(".npy")
+            with archive.open(entry) as stream:  # opening checks its name, and reading the rest
+                if name in names or not names:
+                    arrays[name] = np.lib.format.read_array(io.BytesIO(stream.read()))
+    return arrays
 
 
 def read_checked(path: Path) -> io.BytesIO:
     """The content of an .npy file, or of a zip archive such as .npz and .pt, if it is sound."""
-    import numpy as np
+    if path.suffix == ".npy":
+        read_array(path)
+    with _reading(path) as content:
+        if path.suffix != ".npy" and _archive(content).testzip() is not None:
+            raise Damaged(path)
+    content.seek(0)
+    return content
 
+
+@contextmanager
+def _reading(path: Path) -> Iterator[io.BytesIO]:
     try:
-        content = io.BytesIO(raw := path.read_bytes())
-        if path.suffix == ".npy":
-            np.lib.format.read_array(content)
-            end = content.tell()
-            is_sound = raw[end:] in (_checksum(raw[:end]), b"")  # a plain .npy file has none
-        else:
-            archive = zipfile.ZipFile(content)
-            # No comment is written, so one is a damaged length that hides the entries after it.
-            hides = any(entry.comment for entry in archive.infolist())
-            is_sound = archive.testzip() is None and not hides
+        yield io.BytesIO(path.read_bytes())
     except (FileNotFoundError, OverflowError, *_BAD_CONTENT) as error:
         raise Damaged(path) from error
-    if not is_sound:
-        raise Damaged(path)
-    return io.BytesIO(raw)
+
+
+def _archive(content: io.BytesIO) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(content)
+    # No comment is written, so one is a damaged length that hides the entries after it.
+    if any(entry.comment for entry in archive.infolist()):
+        raise zipfile.BadZipFile
+    return archive
 
 
 def read_tensors(path: Path) -> Any:
@@ -119,7 +183,8 @@ def read_tensors(path: Path) -> Any:
     import torch
 
     # torch reads parts of a zip's directory that no checksum covers, so it gets a fresh archive.
-    checked, fresh = zipfile.ZipFile(read_checked(path)), io.BytesIO()
+    checked = zipfile.ZipFile(read_checked(path))
+    fresh = io.BytesIO()
     with zipfile.ZipFile(fresh, "w") as archive:
         for name in checked.namelist():
             archive.writestr(name, checked.read(name))

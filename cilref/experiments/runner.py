@@ -11,9 +11,9 @@ from cilref.enumeration.failures import OUT_OF_MEMORY, is_out_of_memory
 from cilref.experiments import building, estimates
 from cilref.measuring import readings
 from cilref.measuring.images import DataImages
-from cilref.measuring.probes import Probes
 from cilref.measuring.recorder import Recorder, finish
 from cilref.runs.checkpoints import RunJournal
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.planning import Plan
 from cilref.runs.progress import Listener, Progress
 from cilref.samples import Data
@@ -73,7 +73,9 @@ def recording(
     run.begin(saved)
     progress.log("start", device=str(data.device), threads=torch.get_num_threads())
     try:
-        images = DataImages(plan.config, data)
+        # A run that takes every file may list its images in another way than its source does.
+        source = None if plan.takes_every_file else plan.source
+        images = DataImages(plan.config, data, source)
         notes = [*data.notes, *notes]
         recorder = Recorder(run, saved, images, progress, notes, plan.both_maskings)
         yield recorder
@@ -104,7 +106,7 @@ def is_finished(plan: Plan) -> bool:
         return False
     run = plan.run
     results = run.scored()
-    probes = Probes.of(run, results.probing)
+    probes = SavedOutputs.of(run, results.probing)
     return (
         (results.other_strength is not None or not plan.both_maskings)
         and all(probes.has(p.k, i, p.t) for p in results.pairs for i in range(p.probes))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from cilref.enumeration.modes import exact_mode
 from cilref.enumeration.outputs import all_outputs
 from cilref.forgetting import extended_head
 from cilref.interactions import log_odds, mask
-from cilref.measuring.images import DataImages, Images
-from cilref.measuring.probes import Probes
+from cilref.measuring.images import DataImages, Images, Probe
 from cilref.networks import Network
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.store import Run
 
 # From a probe, and the features already computed for it, to the logits of all its masked copies.
@@ -60,7 +60,7 @@ class Measurer:
 
     def __post_init__(self) -> None:
         self._is_control = self.on_pair is None
-        self._store = Probes.of(self.run, self.probing)
+        self._store = SavedOutputs.of(self.run, self.probing)
         self._variables = self.images.variables(self.probing)
 
     def add(self, t: int, network: Any, steps: Sequence[int]) -> None:
@@ -76,49 +76,62 @@ class Measurer:
 
     def gives_saved_outputs(self, t: int, network: Foreign) -> bool:
         """On a few masked copies of each step's first probe, up to rounding."""
-        subsets = torch.tensor([0, 1, 2**self._store.n - 1])
+        steps = [k for k in range(1, t + 1) if self._store.has(k, 0, t)]
         with network.called(self.images.baseline) as (f, placed):
-            for k in (k for k in range(1, t + 1) if self._store.has(k, 0, t)):
-                probe = next(self.images.probes(k, self.probing))
-                x, baseline = self._inputs(probe.x, placed)
-                masked = mask(x, baseline, self._variables.to(x.device), subsets.to(x.device))
-                z = torch.cat([f(one) for one in masked.split(1)]).cpu()
-                saved = self._store.values(k, 0, t)[subsets]
-                size = 1 + saved.abs().max() + z[:, probe.label].abs().max().nan_to_num(posinf=0)
-                if not (log_odds(z, probe.label) - saved).abs().max() <= 1e-4 * size:
-                    return False
-        return True
+            return all(self._repeats(k, t, f, placed) for k in steps)
+
+    def _repeats(self, k: int, t: int, f: Any, placed: Callable[[Tensor], Tensor]) -> bool:
+        subsets = torch.tensor([0, 1, 2**self._store.n - 1])
+        probe = next(self.images.probes(k, self.probing))
+        x, baseline = self._inputs(probe.x, placed)
+        masked = mask(x, baseline, self._variables.to(x.device), subsets.to(x.device))
+        logits = torch.cat([f(one) for one in masked.split(1)]).cpu()
+        saved = self._store.values(k, 0, t)[subsets]
+        size = 1 + saved.abs().max() + logits[:, probe.label].abs().max().nan_to_num(posinf=0)
+        return bool((log_odds(logits, probe.label) - saved).abs().max() <= 1e-4 * size)
 
     def _measure(self, k: int, networks: Mapping[int, _Enumerate]) -> None:
         """The probes of step k, each under all these networks in turn."""
-        store = self._store
         if not self._is_control:
-            are_cells = all(isinstance(patch, int) for patch in self.probing.patches)
-            setup = {"patches": self.probing.patches} if are_cells else {}
-            store.save("setup", baseline=self.images.baseline.cpu(), **setup)
+            self._save_setup()
         for i, probe in enumerate(self.images.probes(k, self.probing)):
-            if not self._is_control:
-                store.save(f"step-{k}/{i}", label=probe.label, **probe.saved)
-            features: dict[nn.Module, Tensor] = {}  # each branch's, kept for the next network
-            for t, logits in networks.items():
-                if fresh := not store.has(k, i, t):
-                    old = sum(self.config.steps[:k]) if k < t else None
-                    store.write(k, i, t, logits(probe.x, features).cpu(), probe.label, old)
-                self.on_probe(fresh)
+            if not self._is_control and not self._store.has_probe(k, i):
+                self._store.save_probe(k, i, label=probe.label, **probe.details())
+            self._measure_probe(k, i, probe, networks)
             if self.on_pair:
                 for t in networks:
                     self.on_pair(k, t, i + 1)
 
+    def _measure_probe(
+        self, k: int, i: int, probe: Probe, networks: Mapping[int, _Enumerate]
+    ) -> None:
+        features: dict[nn.Module, Tensor] = {}  # each branch's, kept for the next network
+        for t, enumerate_logits in networks.items():
+            is_new = not self._store.has(k, i, t)
+            if is_new:
+                logits = enumerate_logits(probe.x, features).cpu()
+                old_classes = sum(self.config.steps[:k]) if k < t else None
+                self._store.write(k, i, t, logits, probe.label, old_classes)
+            self.on_probe(is_new)
+
+    def _save_setup(self) -> None:
+        setup: dict[str, Any] = {"baseline": self.images.baseline.cpu()}
+        if all(isinstance(patch, int) for patch in self.probing.patches):
+            setup["patches"] = self.probing.patches
+        self._store.save_setup(**setup)
+
     def _inputs(self, x: Tensor, placed: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """x and the baseline where the network is, with the other cells as the probing has them."""
-        x, baseline = placed(x), placed(self.images.baseline)
+        x = placed(x)
+        baseline = placed(self.images.baseline)
         if self.probing.other_cells == "masked":
             x = x.where(self._variables.to(x.device) != 0, baseline)
         return x, baseline
 
     def _all_outputs(self, f: Any, x: Tensor, baseline: Tensor, ours: bool = False) -> Tensor:
-        game = x, baseline, self._variables, self._store.n
-        return all_outputs(f, *game, ours=ours, max_order=self.probing.max_order)
+        n = self._store.n
+        highest = self.probing.max_order
+        return all_outputs(f, x, baseline, self._variables, n, ours=ours, max_order=highest)
 
 
 class LearnerMeasurer(Measurer):
@@ -132,28 +145,32 @@ class LearnerMeasurer(Measurer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        config, device = self.config, self.images.data.device
         self._dtype = getattr(torch, self.probing.precision)
-        on_cpu = self._dtype == torch.float64 and device.type == "mps"  # it has no float64
-        self._device = torch.device("cpu") if on_cpu else device
-        self._networks: dict[int, nn.Module] = {}
-        self._branches: dict[str, nn.Module] = {}  # by content
-        self._waiting: list[int] = []
-        self._ours = config.learner in LEARNERS and config.backbone != "pretrained"
+        self._device = self.images.data.device
+        if self._dtype == torch.float64 and self._device.type == "mps":  # it has no float64
+            self._device = torch.device("cpu")
+        self._ours = self.config.learner in LEARNERS and self.config.backbone != "pretrained"
+        self._waiting: dict[int, nn.Module] = {}  # by step: the networks that are not yet measured
+        self._last_measured: nn.Module | None = None
+        self._branches: dict[str, nn.Module] = {}  # of all those networks, by content
 
     def add(self, t: int, network: Any, steps: Sequence[int]) -> None:
-        known = list(self._branches.values())
-        self._networks[t] = network = self._snapshot(network)
-        self._waiting.append(t)
-        may_share = t == 1 or any(branch in known for branch in _separable(network))
+        earlier_branches = list(self._branches.values())
+        network = self._snapshot(network)
+        self._waiting[t] = network
+        keeps_a_branch = any(branch in earlier_branches for branch in _separable(network))
         is_due = self.live or self._is_control or t == len(self.config.steps)
-        if may_share and not is_due:
-            return  # it is measured together with the later networks that have its branches
+        if (t == 1 or keeps_a_branch) and not is_due:
+            return  # it waits for the later networks, which may have its branches too
+
         with exact_mode(network):
             for k in steps:
-                self._measure(k, self._networks_for(k))
-        self._networks, self._waiting = {t: network}, []
-        self._branches = {c: b for c, b in self._branches.items() if b in _separable(network)}
+                networks = self._networks_for(k)
+                self._measure(k, {t: partial(self._logits, each) for t, each in networks.items()})
+        self._waiting = {}
+        self._last_measured = network
+        kept = _separable(network)
+        self._branches = {name: each for name, each in self._branches.items() if each in kept}
 
     def _snapshot(self, network: nn.Module) -> nn.Module:
         """A copy in the measuring precision, whose branches are earlier copies' if unchanged."""
@@ -166,15 +183,15 @@ class LearnerMeasurer(Measurer):
         snapshot = copy.deepcopy(network, memo).eval()
         return snapshot.to(self._device).double() if self._dtype == torch.float64 else snapshot
 
-    def _networks_for(self, k: int) -> dict[int, _Enumerate]:
-        """The waiting ones that know step k's classes and, under k − 1, that of Eq. 21."""
-        found: dict[int, _Enumerate] = {
-            t: partial(self._logits, self._networks[t]) for t in self._waiting if t >= k
-        }
-        if not self._is_control and k > 1 and k in self._waiting and self._can_extend(k):
-            extended = cache(lambda: self._extended(k))
-            found[k - 1] = lambda x, features: self._logits(extended(), x, features)
-        return found
+    def _networks_for(self, k: int) -> dict[int, nn.Module]:
+        """By step: the waiting networks that know step k's classes, and the one of Eq. 21."""
+        networks = {t: network for t, network in self._waiting.items() if t >= k}
+        if k in self._waiting and not self._is_control:
+            previous = self._waiting.get(k - 1, self._last_measured)
+            extended = self._extended(previous, k)
+            if extended is not None:
+                networks[k - 1] = extended
+        return networks
 
     def _logits(self, network: nn.Module, x: Tensor, features: dict[nn.Module, Tensor]) -> Tensor:
         x, baseline = self._inputs(x, lambda each: each.to(self._device).to(self._dtype))
@@ -182,44 +199,51 @@ class LearnerMeasurer(Measurer):
         def outputs(module: nn.Module) -> Tensor:
             return self._all_outputs(module, x, baseline, self._ours)
 
-        if not (branches := _separable(network)):
+        branches = _separable(network)
+        if not branches:
             return outputs(network)
         assert isinstance(network, Network)
-        features.update({branch: outputs(branch) for branch in branches if branch not in features})
+        for branch in branches:
+            if branch not in features:
+                features[branch] = outputs(branch)
         parts = zip(*(features[branch].split(1024) for branch in branches), strict=True)
         return torch.cat([network.head(torch.cat(part, dim=1)) for part in parts])
 
-    def _can_extend(self, k: int) -> bool:
-        previous, current = self._networks[k - 1], self._networks[k]
-        if type(previous) is not Network:
-            return False
-        unchanged = _separable(previous) and _separable(previous) == _separable(current)
-        return _takes_new_rows(previous.head) or bool(unchanged)
-
-    @torch.no_grad()
-    def _extended(self, k: int) -> nn.Module:
-        """f_{k−1} with outputs for the classes of step k, which Eq. 21 needs.
+    def _extended(self, previous: nn.Module | None, k: int) -> nn.Module | None:
+        """f_{k−1} with outputs for the classes of step k, which Eq. 21 needs, if it can have them.
 
         A closed-form head on unchanged features has its own update, which gives f_k.
         """
-        previous = single = self._networks[k - 1]
-        assert isinstance(previous, Network)
-        if not _takes_new_rows(previous.head):
-            return self._networks[k]
+        if type(previous) is not Network:
+            return None
+        if all(self._store.has(k, i, k - 1) for i in range(self.probing.probes)):
+            return previous  # its outputs are all saved, so it will not be run
+        if _takes_new_rows(previous.head):
+            return _with_new_rows(previous, self._training_features(previous, k))
+        current = self._waiting[k]
+        branches = _separable(previous)
+        return current if branches and branches == _separable(current) else None
+
+    def _training_features(self, network: nn.Module, k: int) -> list[Tensor]:
+        """Of each class of step k. They are computed as in training, in float32."""
         if self._dtype == torch.float64:
-            single = copy.deepcopy(previous).float().to(self.images.data.device)
-        features = [z.to(self._device) for z in self.images.training_features(single, k)]
-        head: Any = copy.deepcopy(previous.head)
-        if isinstance(head, nn.Linear):
-            bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
-            means = torch.stack([z.mean(dim=0) for z in features])
-            head.weight, head.bias = map(nn.Parameter, extended_head(head.weight, bias, means))
-            head.out_features += len(means)
-        else:
-            head.anticipate(features)
-        extended = Network(previous.branches, head)
-        extended.trunk = previous.trunk
-        return extended
+            network = copy.deepcopy(network).float().to(self.images.data.device)
+        return [each.to(self._device) for each in self.images.training_features(network, k)]
+
+
+def _with_new_rows(network: Network, features: list[Tensor]) -> Network:
+    """The network with an output for each new class, given that class's training features."""
+    head: Any = copy.deepcopy(network.head)
+    if isinstance(head, nn.Linear):
+        bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
+        means = torch.stack([each.mean(dim=0) for each in features])
+        head.weight, head.bias = map(nn.Parameter, extended_head(head.weight, bias, means))
+        head.out_features += len(means)
+    else:
+        head.anticipate(features)
+    extended = Network(network.branches, head)
+    extended.trunk = network.trunk
+    return extended
 
 
 def _takes_new_rows(head: nn.Module) -> bool:

@@ -1,8 +1,9 @@
 """What else a run's saved outputs say: Eq. 5 under other readings of the paper, and sparsity.
 
-docs/rules.md defines the readings. Nothing here runs a network, so it serves old folders too.
+docs/rules.md defines the readings. Nothing here runs a network, so it serves any stored run.
 """
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -15,98 +16,100 @@ from cilref.config import InputError
 from cilref.enumeration.modes import cpu_by_default
 from cilref.evaluation import parts_by_order
 from cilref.measuring import rounding
-from cilref.measuring.probes import Probes, Tally, tensor
+from cilref.measuring.means import PairMeans, mean_strength, tensor
+from cilref.runs.outputs import SavedOutputs, StepOutputs
 from cilref.runs.results import RULINGS, Reading, Results, for_json
 from cilref.runs.store import Run
+
+_ByPair = dict[tuple[int, int], Tensor]
 
 
 @cpu_by_default()
 def completed(run: Run, results: Results) -> Results:
     """With whatever they lack and the saved outputs can give. The folder is only read."""
-    results, store = with_chance(run, results), Probes.of(run, results.probing)
-    if not (counts := results.probe_counts):
+    if not results.probe_counts:
         return results
+    store = SavedOutputs.of(run, results.probing)
     with suppress(InputError):  # a copy without its probes
+        if results.is_incomplete:
+            means = PairMeans(store)
+            for pair in results.pairs:
+                means.count(pair.k, pair.t, pair.probes)
+            results = replace(results, **means.by_order())
         if not results.readings:
             results = replace(results, readings=_every_reading(store, results))
         if results.salient is None and not results.probing.max_order:
-            _, salient, error = map(for_json, sparsity(store, counts))
-            results = replace(results, salient=salient, matching_error=error)
+            _, salient, error = sparsity(store, results.probe_counts)
+            results = replace(results, salient=for_json(salient), matching_error=for_json(error))
     return results
 
 
 def with_other_way(run: Run, results: Results) -> Results:
     """The strength under the other `other_cells` ruling, if that was measured."""
     counts = results.probe_counts
-    other = Probes.of(run, probing := rounding.other_way(results.probing))
-    if (
-        counts
-        and not results.other_strength
-        and all(other.has(k, n - 1, k) for k, n in counts.items())
-    ):
-        strength = torch.stack([other.mean(k, k, n) for k, n in counts.items()]).mean(dim=0)
-        floor = rounding.rounding_floor(run, probing, results)
-        results = replace(
-            results, other_strength=for_json(strength), other_rounding=for_json(floor)
-        )
-    return results
-
-
-def with_chance(run: Run, results: Results) -> Results:
-    if results.chance or not results.forget:
+    probing = rounding.other_way(results.probing)
+    store = SavedOutputs.of(run, probing)
+    is_measured = counts and all(store.has(k, count - 1, k) for k, count in counts.items())
+    if results.other_strength or not is_measured:
         return results
-    tally = Tally(Probes.of(run, results.probing))
-    for pair in results.pairs:
-        tally.count(pair.k, pair.t, pair.probes)
-    with suppress(InputError):
-        return replace(results, **tally.by_order())
-    return results
+    strength = torch.stack([mean_strength(store, k, count) for k, count in counts.items()])
+    return replace(
+        results,
+        other_strength=for_json(strength.mean(dim=0)),
+        other_rounding=for_json(rounding.rounding_floor(run, probing, results)),
+    )
 
 
-def sparsity(store: Probes, counts: dict[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+def sparsity(store: SavedOutputs, counts: dict[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     """Means over each probe under the network that has just learned its class.
 
     |I(S)| by rank [2**n − 1], the count of the salient ones, and their matching error.
     """
     total = torch.zeros(2**store.n + 1, dtype=torch.float64)
-    for effects in (some for k, count in counts.items() for some in store.effects(k, k, count)):
-        kept = interactions.salient(effects)
-        ranked = effects[:, 1:].abs().sort(descending=True).values
-        salient = kept.sum(dim=1).double().where(ranked[:, 0].isfinite(), torch.nan)
-        error = interactions.matching_error(effects, kept)
-        total += torch.column_stack([ranked, salient, error]).sum(0)
+    for k, count in counts.items():
+        for effects in store.effects(k, k, count):
+            kept = interactions.salient(effects)
+            ranked = effects[:, 1:].abs()
+            ranked.numpy().sort(axis=1)  # NumPy sorts several times as fast
+            ranked = ranked.flip(1)
+            salient = kept.sum(dim=1).double().where(ranked[:, 0].isfinite(), torch.nan)
+            error = interactions.matching_error(effects, kept)
+            total += torch.column_stack([ranked, salient, error]).sum(0)
     means = total / sum(counts.values())
     return means[:-2], means[-2], means[-1]
 
 
-def _every_reading(store: Probes, results: Results) -> list[Reading]:
+def _every_reading(store: SavedOutputs, results: Results) -> list[Reading]:
     """A step with no correct probe is left out of the readings that take only those."""
-    means: dict[tuple[str, ...], dict[tuple[int, int], Tensor]] = {
-        choices: {} for choices in product(*RULINGS.values())
-    }
+    means: dict[tuple[str, ...], _ByPair] = {choices: {} for choices in product(*RULINGS.values())}
     for k, count in results.probe_counts.items():
+        own = store.step(k, k, count)
         correct = torch.tensor([store.is_correct(k, i, k) for i in range(count)])
-        taken = {"all": torch.ones_like(correct), "correct": correct}
-        for t in (pair.t for pair in results.pairs if pair.k == k and pair.t != k):
-            for (scale, kept), parts in _of_each_probe(store, results, k, t).items():
-                for probes in (name for name in taken if taken[name].any()):
-                    chosen = parts[taken[probes], :, : store.orders]
-                    means[scale, probes, kept][k, t] = chosen.mean(dim=0)
+        other_networks = [pair.t for pair in results.pairs if pair.k == k and pair.t != k]
+        for t in other_networks:
+            each_way = _of_each_probe(own, store.step(k, t, count), results, k, t)
+            for (normaliser, kept), parts in each_way.items():
+                parts = parts[..., : store.orders]
+                means[normaliser, "all", kept][k, t] = parts.mean(dim=0)
+                if correct.any():
+                    means[normaliser, "correct", kept][k, t] = parts[correct].mean(dim=0)
     return [_reading(choices, pairs, store.orders) for choices, pairs in means.items()]
 
 
 def _of_each_probe(
-    store: Probes, results: Results, k: int, t: int
+    own: StepOutputs, other: StepOutputs, results: Results, k: int, t: int
 ) -> dict[tuple[str, str], Tensor]:
     """Eq. 4 from network k to t, by normaliser and interactions taken. -> [probes, 3, n]."""
-    found: dict[tuple[str, str], list[Tensor]] = {}
-    for probes in torch.arange(results.probe_counts[k]).split(16):
-        own, other = (store.unnormalised(k, step, probes.tolist()) for step in (k, t))
-        taken = {"all": own, "salient": own * interactions.salient(own.nan_to_num())}
-        for scale, kept in product(RULINGS["normaliser"], taken):
-            before = taken[kept] / _normaliser(results, scale, k, k)
-            after = other / _normaliser(results, scale, k, t)
-            found.setdefault((scale, kept), []).append(parts_by_order(before, after))
+    found = defaultdict(list)
+    for own_values, other_values in zip(own.values(), other.values(), strict=True):
+        before = interactions.harsanyi(own_values)
+        after = interactions.harsanyi(other_values)
+        salient = before * interactions.salient(before.nan_to_num())
+        for ruling in RULINGS["normaliser"]:
+            scale = _normaliser(results, ruling, k, k)
+            normalised = after / _normaliser(results, ruling, k, t)
+            found[ruling, "all"].append(parts_by_order(before / scale, normalised))
+            found[ruling, "salient"].append(parts_by_order(salient / scale, normalised))
     return {choices: torch.cat(parts) for choices, parts in found.items()}
 
 
@@ -118,12 +121,19 @@ def _normaliser(results: Results, ruling: str, k: int, t: int) -> Tensor:
     return scale.where(scale > 0, torch.nan) / sum(pair.probes for pair in pairs)
 
 
-def _reading(choices: tuple[str, ...], pairs: dict[tuple[int, int], Tensor], n: int) -> Reading:
+def _reading(choices: tuple[str, ...], pairs: _ByPair, n: int) -> Reading:
     """Eq. 21 is Eq. 4 run backwards, so what a pair with t < k has "forgotten" is newly learned."""
     later = {(k, t): parts for (k, t), parts in pairs.items() if t > k}
     earlier = [parts for (k, t), parts in pairs.items() if t < k]
     undefined = torch.full((3, n), torch.nan)
-    parts = forgetting.mean_over_steps(later) if later else undefined
+    forget, preserve, chance = forgetting.mean_over_steps(later) if later else undefined
     new, old, _ = forgetting.mean_learned(torch.stack(earlier)) if earlier else undefined
-    values = *parts, new, forgetting.shares(new, old)[0]
-    return Reading(dict(zip(RULINGS, choices, strict=True)), *map(for_json, values))
+    new_share, _ = forgetting.shares(new, old)
+    return Reading(
+        choices=dict(zip(RULINGS, choices, strict=True)),
+        forget=for_json(forget),
+        preserve=for_json(preserve),
+        chance=for_json(chance),
+        learned=for_json(new),
+        learned_share=for_json(new_share),
+    )

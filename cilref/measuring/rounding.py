@@ -9,7 +9,7 @@ from torch import Tensor
 from cilref.config import Probing
 from cilref.forgetting import strength
 from cilref.interactions import harsanyi
-from cilref.measuring.probes import Probes
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.results import Results
 from cilref.runs.store import Run
 
@@ -40,18 +40,22 @@ def rounding_floor(run: Run, probing: Probing, results: Results) -> Tensor:
     It is over a few probes, under their own network and the last, normalised as Eq. 4 takes them.
     It is NaN if none was measured in float64.
     """
-    steps, counts = len(results.steps), results.probe_counts
+    steps = len(results.steps)
     few = _in_float64(probing, steps)
-    single, double, terms = Probes.of(run, probing), Probes.of(run, few), []
-    for k, t in sorted({(own, later) for own in counts for later in (own, steps)}):
-        probes = range(min(counts[k], few.probes))
-        measured = double.has(k, probes[-1], t) and single.has(k, counts[k] - 1, t)
-        if measured and (scale := single.normaliser(k, t, counts[k])) > 0:
+    single = SavedOutputs.of(run, probing)
+    double = SavedOutputs.of(run, few)
+    terms = []
+    for k, count in sorted(results.probe_counts.items()):
+        probes = range(min(count, few.probes))
+        for t in sorted({k, steps}):
+            if not (double.has(k, probes[-1], t) and single.has(k, count - 1, t)):
+                continue
             found = torch.stack([single.values(k, i, t) for i in probes])
             exact = torch.stack([double.values(k, i, t) for i in probes])
-            errors = found[:, _same_subsets(probing, few)] - exact
-            both = _error_by_order(errors, few, single.n), strength(harsanyi(found))
-            terms.append(torch.stack(both).sum(dim=1) / scale)
+            error = _error_by_order(found[:, _same_subsets(probing, few)] - exact, few, single.n)
+            scale = single.normaliser(k, t, count)
+            if scale > 0:
+                terms.append(torch.stack([error, strength(harsanyi(found))]).sum(dim=1) / scale)
     if not terms:
         return torch.full((probing.orders,), torch.nan)
     error, signal = torch.stack(terms).sum(dim=0)[:, : probing.orders]
@@ -63,7 +67,8 @@ def _in_float64(probing: Probing, steps: int) -> Probing:
     whole = replace(probing, precision="float64", probes=min(probing.probes, math.ceil(4 / steps)))
     if probing.max_order:
         return replace(whole, max_order=min(probing.max_order, 2))
-    if (n := len(probing.patches)) <= _FEW:
+    n = len(probing.patches)
+    if n <= _FEW:
         return whole
     return replace(whole, patches=tuple(probing.patches[i * n // _FEW] for i in range(_FEW)))
 

@@ -53,7 +53,8 @@ def analyze(
     The arguments are the flags of the `analyze` command, such as `class_order=[3, 0, 1, 2]`,
     `size=64` or `probes=20`. The modules are left as they were.
     """
-    if unknown := set(options) - set(ANALYZE_OPTIONS):
+    unknown = set(options) - set(ANALYZE_OPTIONS)
+    if unknown:
         raise TypeError(f"analyze() has no option {min(unknown)!r}")
     options = {key: v.tolist() if hasattr(v, "tolist") else v for key, v in options.items()}
     if options.get("class_order") is not None:
@@ -64,9 +65,13 @@ def analyze(
         raise InputError("analyze takes single cells as patches: for groups, use cilref.Tracker")
     _check_distinct(models)
     plan = plan_for(Options(data=str(data), split=split, **options), len(models), name)
-    networks = lambda steps: models[len(steps) - 1], [*map(repr, models)]
+    code = [repr(model) for model in models]
+
+    def build(steps: list[int]) -> nn.Module:
+        return models[len(steps) - 1]
+
     with devices.borrowing(plan.options.device):
-        analysis = prepare(plan, *networks, mean, std, original_ids, Path(out))
+        analysis = prepare(plan, build, code, mean, std, original_ids, Path(out))
         analysis.measure()
     for note in analysis.plan.run.scored().notes:
         warnings.warn(note, stacklevel=2)
@@ -78,7 +83,8 @@ def plan_for(options: Options, networks: int, name: str | None = None) -> Plan:
     probes = 10 if options.probes is None else options.probes
     options = replace(options, scale="small", probes=probes)
     plan = planning.plan(options, open_source(options), RUNS)
-    if networks != len(steps := plan.config.steps):
+    steps = plan.config.steps
+    if networks != len(steps):
         raise InputError(f"split {options.split} has {len(steps)} steps, for {networks} networks")
     if not plan.source.has_test_images:
         raise InputError(
@@ -107,13 +113,15 @@ class Analysis:
             self._check_outputs()
             if runner.is_finished(self.plan):
                 return
-            plan, progress = runner.with_stored_probing(self.plan), Progress(run, 0, 1, listen)
+            plan = runner.with_stored_probing(self.plan)
+            progress = Progress(run, 0, 1, listen)
             with runner.recording(plan, self.data, progress) as recorder:
                 for t in range(1, len(plan.config.steps) + 1):
                     recorder.add_step(self.network(t), scored_before=True)
 
     def network(self, t: int) -> Foreign:
-        steps, device = list(self.plan.config.steps[:t]), self.data.device
+        steps = list(self.plan.config.steps[:t])
+        device = self.data.device
         with torch.random.fork_rng(devices=[]):
             model = self.build(steps.copy())
         if any(weight.device != device for weight in model.parameters()):
@@ -158,13 +166,13 @@ def prepare(
 
     `code` is what identifies the networks besides their weights.
     """
-    data = _normalised(
-        building.data(plan, devices.opened(devices.device(plan.options.device))), mean, std
-    )
+    device = devices.opened(devices.device(plan.options.device))
+    data = _normalised(building.data(plan, device), mean, std)
     ids = listed_classes(plan.options, plan.source) if original_ids else plan.config.classes
     analysis = Analysis(plan, data, build, [ids.index(name) for name in plan.config.classes])
     if _takes_grey_images(analysis.network(1), data):
-        analysis.data = data = _in_grey(data, mean, std)
+        data = _in_grey(data, mean, std)
+        analysis.data = data
     weights = _try_all(analysis)
     source = digest([code, weights, analysis.columns, data.mean.tolist(), data.std.tolist()])
     config = replace(plan.config, source=source)

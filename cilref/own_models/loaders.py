@@ -1,12 +1,10 @@
 """Someone else's test data, read whole and the same way each time, and left as it was."""
 
 import copy
-import hashlib
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, compress, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from cilref.config import MAX_SIZE, InputError, Probing, digest
-from cilref.interactions import GRID, patch_variables
-from cilref.measuring.images import Probe
-from cilref.measuring.probes import Probes
-from cilref.own_models import batches as batching
-from cilref.samples import draw_probes
+from cilref.config import MAX_SIZE, InputError
+from cilref.interactions import GRID
 
 _BATCH = 64  # for data that comes without a batch size
 _ROUNDS = 20  # a sampler may never end, so it draws this many times the data at most
@@ -31,134 +25,11 @@ _OF_EVERYTHING = (
 )
 
 
-@dataclass(frozen=True)
-class TrackedStep:
-    labels: Sequence[int]  # of its classes, sorted
-    names: Sequence[str]
-    fingerprint: str  # of their test images
-
-
-def labels_of(steps: Sequence[TrackedStep]) -> list[int]:
-    """In learning order."""
-    return [label for step in steps for label in step.labels]
-
-
-@dataclass
-class Scored:
-    """A model's logits on some data. An image is known by its content, not by its place."""
-
-    data: Any
-    names: list[str]  # a digest of each image
-    labels: Tensor  # [N]
-    logits: Tensor  # [N, outputs]
-    ranges: Tensor  # each image's least and greatest value, [N, 2, channels]
-    mean: Tensor  # of the images
-
-    @classmethod
-    def of(cls, data: Any, f: Callable[[Tensor], Tensor]) -> "Scored":
-        names: list[str] = []
-        sample: dict[str, Tensor] = {}
-        parts, total, shape = [], torch.zeros((), dtype=torch.float64), None
-        for x, y in _batches(data):
-            if x.shape[1:] != (shape := shape or x.shape[1:]):
-                raise InputError(f"the images differ in shape: {[*shape]} and {[*x.shape[1:]]}")
-            names += map(_name, x)
-            sample = _few(sample | dict(zip(names[-len(x) :], x, strict=True)))
-            total = total + x.sum(dim=0, dtype=torch.float64)
-            ranges = torch.stack(x.reshape(len(x), -1, shape[-2:].numel()).aminmax(dim=2), dim=1)
-            parts.append((y.clone(), f(x.clone()).to("cpu", copy=True), ranges))
-        if not names:
-            raise InputError("the test data is empty")
-        _check_batching(data, f, torch.stack([*sample.values()]))
-        labels, logits, ranges = map(torch.cat, zip(*parts, strict=True))
-        return cls(data, names, labels, logits, ranges, (total / len(names)).to(x.dtype))
-
-    def rows(self, labels: Sequence[int]) -> Tensor:
-        """Which images are of these classes. -> bool [N]."""
-        return torch.isin(self.labels, torch.tensor(labels))
-
-    def fingerprint(self, labels: Sequence[int]) -> str:
-        """Of the images of these classes, whatever their order and whatever lies between them."""
-        return digest([[label, self._of_class(label)] for label in labels])
-
-    def probes(self, labels: Sequence[int], probing: Probing) -> list[tuple[Tensor, int]]:
-        """The (image, label) pairs of these classes, for which the data is read again."""
-        members = [(name, label) for label in labels for name in self._of_class(label)]
-        by_class = torch.arange(len(members)).split([int(self.rows([c]).sum()) for c in labels])
-        drawn = draw_probes(by_class, probing.probes, probing.seed, probing.classes_drawn_from)
-        chosen = [members[i] for i in drawn.tolist()]
-        wanted, images = dict(chosen), chain.from_iterable(x for x, _ in _batches(self.data))
-        found = {name: x.clone() for x in images if (name := _name(x)) in wanted}
-        if len(found) < len(wanted):
-            raise InputError("the test data gives other images each time: is its transform random?")
-        return [(found[name], label) for name, label in chosen]
-
-    def picture(self, x: Tensor, labels: Sequence[int]) -> np.ndarray:
-        """An input as people see it, uint8 [H, W, 3]: in colour if it has three channels.
-
-        Each channel's range over these classes becomes 0..255, which undoes a normalisation.
-        """
-        ranges = self.ranges[self.rows(labels)].flatten(0, 1)
-        low, high = ranges[..., None, None].aminmax(dim=0)
-        pixels = (255 * (x - low) / (high - low)).nan_to_num()
-        if len(pixels) != 3:
-            pixels = pixels.mean(dim=0).expand(3, -1, -1)
-        return pixels.permute(1, 2, 0).round().byte().numpy()
-
-    def _of_class(self, label: int) -> list[str]:
-        return sorted(self.names[i] for i in torch.where(self.labels == label)[0].tolist())
-
-
-@dataclass
-class LoaderImages:
-    """The `Images` of a tracked run, once its newest model has passed over each step's data."""
-
-    steps: list[TrackedStep]
-    passes: list[Scored]  # one for each step
-    baseline: Tensor
-    store: Probes
-
-    @property
-    def class_names(self) -> list[str]:
-        return [name for step in self.steps for name in step.names]
-
-    def digest_until(self, t: int) -> str:
-        """Of the test images of steps 1 to t, whatever their labels."""
-        names: list[str] = []
-        for step, found in zip(self.steps[:t], self.passes, strict=False):
-            names += compress(found.names, found.rows(step.labels).tolist())
-        return digest(sorted(names))
-
-    def variables(self, probing: Probing) -> Tensor:
-        return patch_variables(probing.patches, *self.baseline.shape[-2:])
-
-    def labels(self, k: int) -> Tensor:
-        found, seen = self.passes[k - 1], labels_of(self.steps)
-        own = found.labels[found.rows(self.steps[k - 1].labels)]
-        return torch.tensor([seen.index(label) for label in own.tolist()])
-
-    def logits(self, f: Callable[[Tensor], Tensor], t: int) -> Iterator[Tensor]:
-        for step, found in zip(self.steps, self.passes, strict=True):
-            yield found.logits[found.rows(step.labels)][:, labels_of(self.steps)]
-
-    def probes(self, k: int, probing: Probing) -> Iterator[Probe]:
-        """From the run's folder if it has them, which spares reading the data again."""
-        found, own = self.passes[k - 1], self.steps[k - 1].labels
-        count = min(probing.probes, int(found.rows(own).sum()))
-        try:
-            stored = [self.store.probe(k, i) for i in range(count)]
-        except InputError:
-            for x, label in found.probes(own, probing):
-                saved = {"image": found.picture(x, own), "input": x}
-                yield Probe(x, labels_of(self.steps).index(label), saved)
-        else:
-            yield from (Probe(torch.from_numpy(p["input"]), int(p["label"]), {}) for p in stored)
-
-
 @contextmanager
 def own_randomness() -> Iterator[None]:
     """Whatever is drawn within, torch, NumPy and Python go on afterwards as if nothing had been."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(devices=gpus, device_type="cuda"):
@@ -168,21 +39,7 @@ def own_randomness() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _few(images: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The names are digests, so the first few are a fair sample."""
-    return {name: images[name].clone() for name in sorted(images)[: batching.SAMPLE]}
-
-
-def _check_batching(data: Any, f: Callable[[Tensor], Tensor], sample: Tensor) -> None:
-    """A model that depends on its batch has the loop's accuracy only on the loop's batches."""
-    if not _keeps_its_batches(data) and batching.depends_on_batch(f, sample):
-        raise InputError(
-            f"the model {batching.CAUSE}. Give the very batches on which you evaluate, as "
-            "list(test_loader), or as a DataLoader that does not shuffle"
-        )
-
-
-def _keeps_its_batches(data: Any) -> bool:
+def keeps_its_batches(data: Any) -> bool:
     """Does `_loader` give the batches that a loop over the data gets?"""
     loader = _loader(data)
     if loader is data:
@@ -197,12 +54,22 @@ def _keeps_its_batches(data: Any) -> bool:
     return batches is None
 
 
-def _batches(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def labelled_batches(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """(inputs, labels) on the CPU. It seeds the generators, so call it under `own_randomness`."""
     torch.default_generator.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
     return map(_inputs_and_labels, _loader(data))
+
+
+def places(data: Any, count: int) -> Sequence[int]:
+    """Where the `count` images of `labelled_batches` are in the data, or in a loader's data set."""
+    loader = _loader(data)
+    if loader is not data and isinstance(loader, torch_data.DataLoader):
+        indices = getattr(loader.batch_sampler, "sampler", None)
+        if isinstance(indices, list) and len(indices) == count:  # as `_in_order` leaves them
+            return indices
+    return range(count)
 
 
 def _loader(data: Any) -> Iterable[Any]:
@@ -234,7 +101,8 @@ def _in_order(loader: torch_data.DataLoader[Any]) -> Iterable[Any]:
     """A copy that gives each item once, and has its own sampler, generator and workers."""
     if type(loader).__iter__ is not torch_data.DataLoader.__iter__:
         return loader  # only it knows what its batches are, and where they end
-    own, dataset = copy.copy(loader), loader.dataset
+    own = copy.copy(loader)
+    dataset = loader.dataset
     vars(own).update(generator=None, persistent_workers=False, drop_last=False)
     if isinstance(dataset, torch_data.IterableDataset):
         return own
@@ -242,16 +110,21 @@ def _in_order(loader: torch_data.DataLoader[Any]) -> Iterable[Any]:
     if batches is None:  # the data set makes its own batches
         vars(own).update(sampler=sampler)
         return own
-    sampler = (
-        batches.sampler
-        if type(batches) is torch_data.BatchSampler
-        else chain.from_iterable(batches)
-    )
-    items = len(dataset)  # type: ignore[arg-type]
-    drawn = range(items) if type(sampler) in _OF_EVERYTHING else islice(sampler, _ROUNDS * items)
-    indices, size = sorted(set(map(int, drawn))), getattr(batches, "batch_size", None) or _BATCH
+    indices = _drawn(batches, len(dataset))  # type: ignore[arg-type]
+    size = getattr(batches, "batch_size", None) or _BATCH
     vars(own).update(batch_sampler=torch_data.BatchSampler(indices, size, drop_last=False))
     return own
+
+
+def _drawn(batches: Any, items: int) -> list[int]:
+    """The indices that a batch sampler can draw from a data set of so many items, sorted."""
+    if type(batches) is torch_data.BatchSampler:
+        sampler = batches.sampler
+    else:
+        sampler = chain.from_iterable(batches)
+    if type(sampler) in _OF_EVERYTHING:
+        return list(range(items))
+    return sorted({int(index) for index in islice(sampler, _ROUNDS * items)})
 
 
 def _inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
@@ -272,7 +145,8 @@ def _inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
         raise InputError(
             f"an image is [C, H, W], with sides of {GRID} to {MAX_SIZE}, not {[*x.shape[1:]]}"
         )
-    if (wrong := y[(y < 0) | (y != y.long())]).numel():
+    wrong = y[(y < 0) | (y != y.long())]
+    if wrong.numel():
         raise InputError(f"a label is a column of the logits, so it cannot be {wrong[0]:g}")
     return x.to(torch.promote_types(x.dtype, torch.float32)), y.long().flatten()
 
@@ -293,7 +167,3 @@ def _parts(batch: Any) -> list[Any]:
 
 def _tensor(array: Any) -> Tensor:
     return array.detach().cpu() if isinstance(array, Tensor) else torch.tensor(np.array(array))
-
-
-def _name(x: Tensor) -> str:
-    return hashlib.sha256(x.contiguous().numpy().data).hexdigest()[:16]

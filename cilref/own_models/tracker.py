@@ -5,12 +5,11 @@ results.json has it.
 """
 
 import operator
-import os
+import re
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -25,19 +24,24 @@ from cilref.enumeration.calling import measurable
 from cilref.enumeration.conversions import baseline_like
 from cilref.enumeration.modes import cpu_by_default
 from cilref.interactions import GRID, patch_cells, patch_variables
-from cilref.measuring import readings
+from cilref.measuring.means import PairMeans
 from cilref.measuring.measurers import Foreign
-from cilref.measuring.probes import Probes
-from cilref.measuring.recorder import Recorder, finish
+from cilref.measuring.recorder import Recorder
+from cilref.measuring.scores import with_refitted
 from cilref.own_models import progress_bar
-from cilref.own_models.loaders import LoaderImages, Scored, TrackedStep, labels_of, own_randomness
+from cilref.own_models.loaders import own_randomness
+from cilref.own_models.refitting import refitted_accuracies
+from cilref.own_models.status import Status
+from cilref.own_models.tracked_images import DataPass, TrackedImages, TrackedStep, labels_of
 from cilref.runs import upgrade
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.progress import Listener, Progress
 from cilref.runs.results import Results
 from cilref.runs.settings import SavedSettings, differences
 from cilref.runs.store import Run
-from cilref.splits import draw_patches, step_classes
+from cilref.splits import step_classes
 
+_Function = Callable[..., Any]
 _OPEN: "weakref.WeakValueDictionary[Path, Tracker]" = weakref.WeakValueDictionary()
 
 
@@ -48,7 +52,8 @@ class Tracker:
     name defaults to the folder's. classes: classes[label] is that class's name. baseline: what a
     masked patch takes, by default the mean of the first step's inputs. patches: cells of the 8×8
     grid or groups of cells, by default `variables` cells. probe_seed: draws those, and the probes.
-    max_order: measure only the orders up to this one, which takes far fewer passes.
+    max_order: measure only the orders up to this one, which takes far fewer passes. regions: in
+    place of the patches, N×N regions that cover the image. precision: that of the masked passes.
 
     The run counts as finished once the loop says so, by `close` or at the end of a `with` block.
     """
@@ -66,23 +71,27 @@ class Tracker:
         variables: int = 12,
         probe_seed: int = 0,
         max_order: int | None = None,
+        regions: int | None = None,
+        precision: str = "float32",
     ) -> None:
-        probes, seed, probe_seed = map(operator.index, (probes, seed, probe_seed))
-        max_order = None if max_order is None else operator.index(max_order)
-        Options(  # it checks the limits
+        options = _options(
+            precision,
             probes=probes,
             seed=seed,
             variables=variables,
             probe_seed=probe_seed,
             max_order=max_order,
+            regions=regions,
         )
         if isinstance(classes, int | str):
             raise InputError(f"classes holds a name for each label, and cannot be {classes!r}")
-        cells = draw_patches(variables, probe_seed) if patches is None else _checked(patches)
-        self._probing = Probing(probes, cells, probe_seed, max_order=max_order)
-        self._config = Config("tracked", (), (), ANALYSED, "external", 0, seed=seed, name=name)
+        self._probing = _probing(options, patches)
+        self._config = Config(
+            "tracked", (), (), ANALYSED, "external", 0, seed=options.seed, name=name
+        )
         self._classes = classes.tolist() if isinstance(classes, Tensor) else classes
-        self._baseline, self._masking = None, "mean"  # the second begins the run's fingerprint
+        self._baseline = None
+        self._masking = "mean"  # it begins the run's fingerprint
         if baseline is not None:
             self._baseline = torch.as_tensor(baseline).detach().to("cpu", torch.float64, copy=True)
             self._masking = digests({"": self._baseline})[""]
@@ -91,30 +100,26 @@ class Tracker:
         self._warned: set[str] = set()
         self._handled: BaseException | None = None  # what the loop was handling at the latest step
 
-        self._run = run = Run(Path(out).expanduser().resolve())
+        self._run = Run(Path(out).expanduser().resolve())
         self._check_folder()
-        if earlier := _OPEN.get(run.folder):  # as when a notebook's cell is run again
-            earlier._let_go()
-        self._status = _Status(run)
-        self._end, _OPEN[run.folder] = weakref.finalize(self, self._status.end), self
-        if not (steps := self._recorded()):
-            run.save(self._without_steps())
-        run.log("start")
-        self._status.doing("training", len(steps) + 1)
+        self._open()
+        self._store = SavedOutputs.of(self._run, self._probing)
+        self._means = PairMeans(self._store)
 
-    def add(self, model: Callable[..., Any], data: Any) -> Results:
+    def add(self, model: _Function, data: Any, features: _Function | None = None) -> Results:
         """Score and measure the model of the step that has just ended. -> the results so far.
 
         model: a module, or any callable from a batch of inputs to logits. data: the step's test
         data, as a DataLoader, a Dataset or a pair of tensors. A label is a column of the logits,
-        and the labels not seen before are the step's classes.
+        and the labels not seen before are the step's classes. features: a module or a function from
+        a batch of inputs to what the head reads, [B, D], which gives `refitted_accuracy`.
         """
         if not self._end.alive:
             raise InputError(f"this tracker is closed: make a new one on {self._run.folder}")
         try:
             self._status.doing("scoring", self._step + 1)
             with own_randomness(), cpu_by_default():
-                self._add(model, data)
+                self._add(model, data, features)
         except BaseException as error:
             self._status.report(error)
             raise
@@ -141,51 +146,96 @@ class Tracker:
         finally:
             self._let_go()
 
+    def _open(self) -> None:
+        """Take the folder, and hold it until this tracker is closed or collected."""
+        run = self._run
+        earlier = _OPEN.get(run.folder)
+        if earlier:  # as when a notebook's cell is run again
+            earlier._let_go()
+        self._status = Status(run)
+        self._end = weakref.finalize(self, self._status.end)
+        _OPEN[run.folder] = self
+        steps = self._recorded()
+        if not steps:
+            run.save(self._without_steps())
+        run.log("start")
+        self._status.doing("training", len(steps) + 1)
+
     def _let_go(self) -> None:
         self._data = {}
         self._end()
 
-    def _add(self, model: Callable[..., Any], data: Any) -> None:
-        recorded = self._recorded()
-        with measurable(model) as f:
-            newest = Scored.of(data, f)
-            steps = self._steps_until(newest, recorded)
-            passes = self._passes(f, newest, steps)
-            device = str(f.placed(newest.mean).device)
-            _check_single_image(f, newest.mean)
+    def _add(self, model: _Function, data: Any, features: _Function | None) -> None:
+        images, device = self._read(model, data, features)  # it refuses before anything is written
+        steps = images.steps
         t = len(steps)
         network = Foreign(model, labels_of(steps))
-        store = Probes.of(self._run, self._probing)
-        images = LoaderImages(steps, passes, self._baseline_for(newest, t), store)
-
-        is_recorded = t <= len(recorded) and recorded[t - 1].fingerprint == steps[-1].fingerprint
-        is_repeat = is_recorded and self._recorder(steps, images, 0).holds(t, network)
+        is_repeat = self._is_repeat(network, images)
         if not is_repeat:
             self._make_room(steps, images)
 
-        self._run.log("start", device=device)
-        with progress_bar.showing(network, images.baseline, self._probing, t) as listen:
+        self._run.log("start", device=str(device))
+        with progress_bar.showing(t) as listen:
             recorder = self._recorder(steps, images, t - 1, listen)
             recorder.add_step(network)
-        if not is_repeat:
+        if is_repeat:
+            self._update_step(images)
+        else:
+            self._store.flush(t)
             self._run.save(self._saved(steps, images))
             self._run.publish(recorder.results())
         self._step = t
-        self._data = {k: each.data for k, each in enumerate(passes, 1)}
+        self._data = {k: each.data for k, each in enumerate(images.passes, 1)}
+
+    def _read(
+        self, model: _Function, data: Any, features: _Function | None
+    ) -> tuple[TrackedImages, torch.device]:
+        """Pass the model over the test data of every step so far. Also gives the model's device."""
+        recorded = self._recorded()
+        with measurable(model) as f:
+            newest = DataPass.of(data, f)
+            steps = self._steps_until(newest, recorded)
+            passes = self._passes(f, newest, steps)
+            device = f.placed(newest.mean).device
+            _check_single_image(f, newest.mean)
+        refitted = None
+        if features is not None:
+            refitted = refitted_accuracies(features, steps, passes, device)
+        baseline = self._baseline_for(newest, len(steps))
+        return TrackedImages(steps, passes, baseline, self._store, refitted), device
+
+    def _is_repeat(self, network: Foreign, images: TrackedImages) -> bool:
+        """Does the folder already hold the newest step, from this network and this data?"""
+        steps = images.steps
+        t = len(steps)
+        recorded = self._recorded()
+        if t > len(recorded) or recorded[t - 1].fingerprint != steps[-1].fingerprint:
+            return False
+        saved = self._saved(steps, images)
+        return Recorder(self._run, saved, images, Progress(self._run, 0, 1)).holds(t, network)
+
+    def _update_step(self, images: TrackedImages) -> None:
+        """A repeated step may come with its data in another order, and with features."""
+        images.renumber(self._saved(images.steps, images).probing)
+        self._store.flush(len(images.steps))
+        if images.refitted:
+            stored = self._run.scored()
+            refitted = with_refitted(stored, images.refitted)
+            self._run.publish(replace(stored, refitted_accuracy=refitted))
 
     def _recorder(
         self,
         steps: list[TrackedStep],
-        images: LoaderImages,
+        images: TrackedImages,
         done: int,
         listen: Listener | None = None,
     ) -> Recorder:
         saved = self._saved(steps, images)
         recorder = Recorder(self._run, saved, images, Progress(self._run, 0, 1, listen))
-        recorder.go_on_after(done)
+        recorder.go_on_after(done, self._means)
         return recorder
 
-    def _make_room(self, steps: list[TrackedStep], images: LoaderImages) -> None:
+    def _make_room(self, steps: list[TrackedStep], images: TrackedImages) -> None:
         """Take the folder back to before the last of these steps, keeping a copy of its run."""
         run = self._run
         kept = steps[:-1]
@@ -208,39 +258,50 @@ class Tracker:
 
     def _check_folder(self) -> None:
         """Earlier networks are gone, so they cannot be measured in another way."""
-        run, name = self._run, self._config.name
+        run = self._run
+        name = self._config.name
         if not run.has_begun():
             run.check(self._config, "")
-        elif not (saved := run.saved()).config.tracked:
+        elif not run.saved().config.tracked:
             raise InputError(f"{run.folder} holds a run that is no tracker's: use another folder")
         elif run.results():
-            name = name or saved.config.name
-            stored = {"name": saved.config.name, "seed": saved.config.seed}
-            other = differences(stored, {"name": name, "seed": self._config.seed})
-            asked = replace(saved.probing, classes_drawn_from=None)  # that follows from the steps
-            other = other or differences(vars(asked), vars(self._probing))
-            if other or saved.fingerprint.split()[0] != self._masking:
+            name = name or run.saved().config.name
+            other = self._other_settings(run.saved(), name)
+            if other:
                 raise InputError(
-                    f"{run.folder} holds a run with other settings ({other or 'the baseline'}): "
-                    "use another folder"
+                    f"{run.folder} holds a run with other settings ({other}): use another folder"
                 )
         self._config = replace(self._config, name=name or run.folder.name)
 
+    def _other_settings(self, saved: SavedSettings, name: str | None) -> str:
+        """How a stored run differs from this tracker's, in words."""
+        stored = {"name": saved.config.name, "seed": saved.config.seed}
+        probing = replace(saved.probing, classes_drawn_from=None)  # that follows from the steps
+        same_masking = saved.fingerprint.split()[0] == self._masking
+        return (
+            differences(stored, {"name": name, "seed": self._config.seed})
+            or differences(vars(probing), vars(self._probing))
+            or ("" if same_masking else "the baseline")
+        )
+
     def _recorded(self) -> list[TrackedStep]:
-        if not (results := self._run.has_begun() and self._run.results()):
+        results = self._run.results() if self._run.has_begun() else None
+        if not results:
             return []
-        labels, names = results.config.labels or (), results.classes
-        parts = [slice(new.start, new.stop) for new in step_classes(results.steps)]
+        labels = results.config.labels or ()
         fingerprints = self._run.saved().fingerprint.split()[1:]
-        pairs = zip(parts, fingerprints, strict=False)
-        return [TrackedStep(labels[part], names[part], each) for part, each in pairs]
+        steps = []
+        for new, fingerprint in zip(step_classes(results.steps), fingerprints, strict=False):
+            own = slice(new.start, new.stop)
+            steps.append(TrackedStep(labels[own], results.classes[own], fingerprint))
+        return steps
 
     def _without_steps(self) -> SavedSettings:
         return SavedSettings(
             replace(self._config, labels=()), self._probing, Options(), self._masking
         )
 
-    def _saved(self, steps: list[TrackedStep], images: LoaderImages) -> SavedSettings:
+    def _saved(self, steps: list[TrackedStep], images: TrackedImages) -> SavedSettings:
         """The folder's run with these steps. It goes on drawing its probes as it began."""
         config = replace(
             self._config,
@@ -256,7 +317,7 @@ class Tracker:
             config, probing, Options(), fingerprint, images.digest_until(len(steps))
         )
 
-    def _steps_until(self, newest: Scored, recorded: list[TrackedStep]) -> list[TrackedStep]:
+    def _steps_until(self, newest: DataPass, recorded: list[TrackedStep]) -> list[TrackedStep]:
         """The steps up to the one that this data is of."""
         labels = set(newest.labels.tolist())
         earlier = recorded[: self._step or _steps_before(labels, recorded)]
@@ -270,23 +331,26 @@ class Tracker:
         steps = [*earlier, TrackedStep(new, names, newest.fingerprint(new))]
         if len(steps[0].labels) < 2:
             raise InputError("the first step needs two classes: with one, log-odds are infinite")
-        if (highest := max(labels_of(steps))) >= (outputs := newest.logits.shape[1]):
+        highest = max(labels_of(steps))
+        outputs = newest.logits.shape[1]
+        if highest >= outputs:
             raise InputError(
                 f"a label is a column of the logits: there are {outputs}, and a label {highest}"
             )
         return steps
 
     def _passes(
-        self, f: Callable[..., Any], newest: Scored, steps: list[TrackedStep]
-    ) -> list[Scored]:
+        self, f: Callable[..., Any], newest: DataPass, steps: list[TrackedStep]
+    ) -> list[DataPass]:
         """For each step, a pass over data that holds it. The newest data is best: if it holds the
         older classes too, the older data need be neither read nor kept."""
-        passes, older = [], newest
+        passes = []
+        older = newest
         for k, step in enumerate(steps, 1):
             found = newest
             if newest.fingerprint(step.labels) != step.fingerprint and k in self._data:
                 if older.data is not self._data[k]:
-                    older = Scored.of(self._data[k], f)
+                    older = DataPass.of(self._data[k], f)
                 found = older
             if found.fingerprint(step.labels) == step.fingerprint:
                 passes.append(found)
@@ -303,10 +367,10 @@ class Tracker:
                 )
         return passes
 
-    def _baseline_for(self, newest: Scored, t: int) -> Tensor:
+    def _baseline_for(self, newest: DataPass, t: int) -> Tensor:
         """It is fixed at the first step."""
         if t > 1 and self._probing.probes:
-            return baseline_like(Probes.of(self._run, self._probing).baseline(), newest.mean)
+            return baseline_like(self._store.baseline(), newest.mean)
         return newest.mean if self._baseline is None else baseline_like(self._baseline, newest.mean)
 
     def _class_name(self, label: int) -> str:
@@ -336,71 +400,28 @@ def _check_single_image(f: Callable[[Tensor], Tensor], x: Tensor) -> None:
         ) from error
 
 
-class _Status:
-    """Of a run whose loop is someone else's. It is finished only if the loop says so.
-
-    It holds the run's lock until `end`, so the run is "running" between steps too.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._process = os.getpid()
-        self._held = ExitStack()
-        self._held.enter_context(run.writing(patience=2))
-        self._old_error = _uncaught()
-        self._step = 0  # the latest for which `add` has returned
-        self._reported = False  # does the latest event already say how it ended?
-        run.tidy()
-
-    def is_finished(self) -> bool:
-        """Did an earlier loop finish, with the steps that the folder holds now?"""
-        results = self._run.earlier_results()
-        return results is not None and results.finished
-
-    def doing(self, what: str, step: int) -> None:
-        """How many steps there will be is not known, so neither is the time left."""
-        self._reported = False
-        self._run.log("progress", step=step, doing=what, done=None, left=None)
-
-    def added(self, step: int) -> None:
-        self._step = step
-        self._old_error = _uncaught()
-        self.doing("training", step + 1)
-
-    def conclude(self, error: BaseException | None) -> None:
-        """The loop says that it is over, with this error or with none."""
-        if self._reported or os.getpid() != self._process:
-            return
-        took_every_step = 0 < self._step == self._run.steps_done()
-        if error is None and took_every_step and not self.is_finished():
-            finish(self._run, self._run.scored())
-        self.report(error)
-
-    def report(self, error: BaseException | None) -> None:
-        """Log how the loop, or one call of `add`, has ended."""
-        self._reported = True
-        with suppress(OSError, InputError):  # the folder may be gone, or its disk full
-            if self.is_finished():
-                self._run.log("finished")
-            else:
-                self._run.log_failure(error or KeyboardInterrupt())
-
-    def end(self) -> None:
-        """Let go of the folder. A loop that has said nothing is stopped, with whole results."""
-        if os.getpid() != self._process:  # a DataLoader's forked worker has a copy
-            return
-        with self._held:
-            if self._reported:
-                return
-            with suppress(OSError, InputError):
-                if self._step and not self.is_finished():
-                    self._run.publish(readings.completed(self._run, self._run.scored()))
-            self.report(None if _uncaught() is self._old_error else _uncaught())
+def _options(precision: str, **numbers: int | None) -> Options:
+    """The keywords as flags, which know their limits."""
+    whole: dict[str, Any] = {
+        name: operator.index(number) for name, number in numbers.items() if number is not None
+    }
+    try:
+        return Options(precision=precision, **whole)
+    except InputError as error:
+        as_keywords = re.sub(r"--([\w-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
+        raise InputError(as_keywords) from None
 
 
-def _uncaught() -> BaseException | None:
-    """The exception that is ending the program, or that last ended a notebook's cell."""
-    return getattr(sys, "last_value", None)
+def _probing(options: Options, patches: Sequence[int | Sequence[int]] | None) -> Probing:
+    if options.regions and patches is not None:
+        raise InputError("regions replaces patches and variables: give only one")
+    return Probing(
+        probes=options.probes or 0,
+        patches=options.measured_patches if patches is None else _checked(patches),
+        seed=options.probe_seed,
+        precision=options.precision,
+        max_order=options.max_order,
+    )
 
 
 def _checked(patches: Sequence[int | Sequence[int]]) -> tuple[Any, ...]:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from cilref.measuring.student import student
 from cilref.reports.blocks import Chart, Table
 from cilref.reports.pool import Pool, rounded_orders, unmeasured_orders
 from cilref.runs.results import for_json
@@ -24,16 +24,7 @@ def interval(values: np.ndarray) -> tuple[Any, Any]:
     if seeds < 2:
         return mean, np.full_like(mean, np.nan)
     with np.errstate(invalid="ignore"):  # an infinite ratio has no spread
-        return mean, _student(seeds - 1) * values.std(axis=0, ddof=1) / math.sqrt(seeds)
-
-
-@cache
-def _student(degrees: int) -> float:
-    """The t that |T| passes with probability 0.05. With T = √ν tan θ, θ has density ∝ cos^(ν−1)."""
-    theta = np.linspace(0, math.pi / 2, 200_001)
-    density = np.cos(theta).clip(min=0) ** (degrees - 1)
-    mass = np.cumsum((density[:-1] + density[1:]) / 2)
-    return math.sqrt(degrees) * math.tan(theta[1:][np.searchsorted(mass, 0.95 * mass[-1])])
+        return mean, student(seeds - 1) * values.std(axis=0, ddof=1) / math.sqrt(seeds)
 
 
 def judge(values: np.ndarray, least: float = 0, most: float = math.inf) -> str:

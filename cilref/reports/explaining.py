@@ -15,10 +15,11 @@ from cilref.data.storage import replacing
 from cilref.evaluation import parts_by_order
 from cilref.forgetting import forgotten_and_preserved
 from cilref.interactions import harsanyi, orders, patch_cells, patch_variables
-from cilref.measuring.probes import Probes, as_parts
+from cilref.measuring.means import as_parts
 from cilref.reports.blocks import Report, Table, cell_text, printable
 from cilref.reports.one_run import forgetting_chart
 from cilref.reports.portrait import Term
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.results import Intervals, for_json
 from cilref.runs.store import Run
 from cilref.splits import draw_patches
@@ -38,7 +39,7 @@ class Explanation:
         k, t = self.steps = tuple(steps or (1, last))
         if (k, t) not in pairs:
             raise InputError(f"steps {k} and {t} are not measured: they need 1 ≤ K < T ≤ {last}")
-        store, count = Probes.of(run, results.probing), pairs[k, t].probes
+        store, count = SavedOutputs.of(run, results.probing), pairs[k, t].probes
         if probe is not None and not 1 <= probe <= count:
             raise InputError(f"there is no probe {probe}: step {k} has 1 to {count}")
         i = probe - 1 if probe else max(range(count), key=lambda i: _fall(store, k, i, t))
@@ -137,7 +138,7 @@ class Explanation:
         return Report(name, self.title, results.data, results.scale, [theorem, bars], notes)
 
 
-def _fall(store: Probes, k: int, i: int, t: int) -> tuple[bool, bool, float]:
+def _fall(store: SavedOutputs, k: int, i: int, t: int) -> tuple[bool, bool, float]:
     """Was it right, is it wrong now, and how much probability has its class lost?"""
     before, after = (float(store.values(k, i, step)[-1].sigmoid()) for step in (k, t))
     return store.is_correct(k, i, k), not store.is_correct(k, i, t), before - after

@@ -9,7 +9,8 @@ import torch
 
 from cilref.config import InputError, Probing
 from cilref.forgetting import forgetting_measure
-from cilref.measuring.probes import Probes, Tally, tensor
+from cilref.measuring.means import PairMeans, tensor
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.results import Fall, Intervals, Parts, Results, for_json
 from cilref.runs.settings import SavedSettings, differences
 from cilref.runs.store import Run
@@ -130,7 +131,7 @@ def _is_another_tracked_order(one: Member, other: Member) -> bool:
 def _baselines(*members: Member) -> list[torch.Tensor]:
     """What a masked patch takes in each run. It is empty if one of them has no probes."""
     with suppress(InputError):
-        return [Probes.of(each.run, each.results.probing).baseline() for each in members]
+        return [SavedOutputs.of(each.run, each.results.probing).baseline() for each in members]
     return []
 
 
@@ -173,8 +174,8 @@ def _on_pairs(member: Member, of_each_run: Sequence[set[tuple[int, int, int]]]) 
     kept = [p for p in results.pairs if all((p.k, p.t, p.probes) in own for own in of_each_run)]
     if kept == results.pairs:
         return results
-    store = Probes.of(member.run, results.probing)
-    tally = Tally(store)
+    store = SavedOutputs.of(member.run, results.probing)
+    tally = PairMeans(store)
     # Results hold all of Eq. 4. The other pairs need the saved outputs, which a copy may lack.
     tally.take(pair for pair in kept if pair.k < pair.t or store.has(pair.k, 0, pair.t))
     undefined: dict[str, Any] = dict.fromkeys(["strength", "learned", "salient", "matching_error"])

@@ -183,12 +183,12 @@ def seed_note(results: Results, controls: Controls) -> list[str]:
 
 
 def with_chance(run: Run, results: Results) -> Results:
-    """A folder that has no chance level gets it from its outputs. Only that case imports torch."""
-    if results.chance or not results.forget:
+    """A folder that lacks chance or intervals gets them from its outputs, which imports torch."""
+    if not results.is_incomplete:
         return results
     from cilref.measuring import readings
 
-    return readings.with_chance(run, results)
+    return readings.completed(run, results)
 
 
 def seed_controls(run: Run, results: Results) -> Controls:
@@ -196,9 +196,10 @@ def seed_controls(run: Run, results: Results) -> Controls:
     if not results.later_pairs or not (sibling := _other_seed(run, results)):
         return {}
     from cilref.measuring import seeds
-    from cilref.measuring.probes import Probes, as_parts
+    from cilref.measuring.means import as_parts
+    from cilref.runs.outputs import SavedOutputs
 
-    own, other = (Probes.of(each, results.probing) for each in (run, sibling))
+    own, other = (SavedOutputs.of(each, results.probing) for each in (run, sibling))
     try:
         means = seeds.seed_controls(own, other, results)
     except InputError:  # a copy without its probes

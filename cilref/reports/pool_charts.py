@@ -11,12 +11,13 @@ from torch import Tensor
 
 from cilref import forgetting
 from cilref.measuring import readings, seeds
-from cilref.measuring.probes import Probes, as_parts
+from cilref.measuring.means import as_parts
 from cilref.reports import charts
 from cilref.reports.bands import BANDS, band, divided, is_unreliable, lead_of_low_orders
 from cilref.reports.blocks import ACCURACIES, Chart, Table
 from cilref.reports.estimates import OPEN, chart, judge, table
 from cilref.reports.pool import Pool, array
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.results import VIEWS, Results, Values, for_json
 
 Blocks = Iterator[Table | Chart]
@@ -176,13 +177,13 @@ def _by(equation: Callable[..., Tensor], *arrays: np.ndarray) -> np.ndarray:
     return equation(*map(torch.from_numpy, arrays)).numpy()
 
 
-def _saved_outputs(pool: Pool) -> list[tuple[Probes, Results]]:
+def _saved_outputs(pool: Pool) -> list[tuple[SavedOutputs, Results]]:
     """Each seed's. It is empty if a run failed, or was copied without them."""
     found = []
     for run, results in zip(pool.runs, pool.results, strict=True):
         if not (results and results.pairs):
             return []
-        store = Probes.of(run, results.probing)
+        store = SavedOutputs.of(run, results.probing)
         if not store.has(1, 0, 1):
             return []
         found.append((store, results))
@@ -196,7 +197,10 @@ def _seed_control(pool: Pool, view: str) -> Values | None:
         return None
     each = []
     for (one, results), (other, _) in zip(saved, [*saved[1:], saved[0]], strict=True):
-        means = seeds.seed_controls(one, other, results)[None][:, : pool.probing.orders]
+        controls = seeds.seed_controls(one, other, results)
+        if not controls:
+            return None
+        means = controls[None][:, : pool.probing.orders]
         forgotten, _, _ = as_parts(means, len(pool.probing.patches)).view(view)
         each.append(forgotten or [None] * pool.probing.orders)
     return for_json(array(each).mean(axis=0))

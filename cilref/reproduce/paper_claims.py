@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 from cilref.config import PENALTIES
-from cilref.measuring.probes import as_parts, tensor
+from cilref.measuring.means import as_parts, tensor
 from cilref.reports.bands import BANDS, band, divided, is_unreliable, lead_of_low_orders
 from cilref.reports.pool import Pool
 from cilref.reports.pool_charts import fm_rise, less_forgotten, more_learned, ratio

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
-from cilref.config import Config, Probing
+from cilref.config import Config, InputError, Probing
 
 Values = list[float | None]  # what is undefined is None
 VIEWS = {"share": "share of the strength", "mean": "mean per subset", "total": "total over subsets"}
@@ -13,6 +14,7 @@ RULINGS = {  # those that saved outputs can be read again under; ours come first
     "probes": ("all", "correct"),
     "interactions": ("all", "salient"),
 }
+FEWEST_PROBES = 10  # of a step, for which there are intervals
 _ALWAYS = {"k", "t", "probes", "normaliser"}  # the keys of a pair that Eq. 4 does not apply to
 _REQUIRED = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "probing", "pairs"}
 
@@ -124,7 +126,7 @@ class Pair(Parts, Fall, Intervals):
     normaliser: float | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Results(Parts, Fall, Intervals):
     """Its own `Parts` and `Fall` are means over all the pairs, as in Eq. 5."""
 
@@ -157,6 +159,60 @@ class Results(Parts, Fall, Intervals):
     readings: list[Reading] = field(default_factory=list)
     pairs: list[Pair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    outputs_folder: Path | None = field(default=None, compare=False)  # where the probes are saved
+
+    def __repr__(self) -> str:
+        name = self.config.name or self.learner
+        lines = [f"Results of {name} on {self.data}, after step {self.steps_done}"]
+        shown = {
+            "last_accuracy": self.last_accuracy,
+            "fm": self.fm,
+            "fm_within_step": self.fm_within_step,
+            "forget_share": self.forget_share,
+        }
+        lines += [f"  {key}: {_brief(value)}" for key, value in shown.items() if value is not None]
+        return "\n".join(lines)
+
+    def interactions(self, k: int, t: int) -> dict[str, Any]:
+        """Step k's probes under networks k and t, as NumPy arrays with a row for each probe.
+
+        Steps count from 1. The keys are "index", "source", "label", "right_before", "right_after",
+        and the normalised interactions "before" and "after" (docs/library.md). It loads torch.
+        """
+        from cilref.enumeration.modes import cpu_by_default
+        from cilref.runs.outputs import SavedOutputs
+
+        pair = self._later_pair(k, t)
+        assert self.outputs_folder
+        store = SavedOutputs(self.outputs_folder, len(self.probing.patches), self.probing.orders)
+        with cpu_by_default():
+            normaliser = float(store.normaliser(pair.k, pair.t, pair.probes))
+            if not math.isclose(normaliser, pair.normaliser or 0):
+                raise InputError(f"{store.folder.parent} now holds other outputs: load it again")
+            rows = store.rows(pair.k, pair.t, pair.probes)
+        if self.config.labels:  # a tracker's user knows a class by its column of the logits
+            rows["label"][:] = [self.config.labels[place] for place in rows["label"]]
+        return rows
+
+    def _later_pair(self, k: int, t: int) -> Pair:
+        pairs = self.later_pairs
+        if not pairs:
+            raise InputError("this run has no interactions to compare: it needs probes and 2 steps")
+        for steps, pair in pairs.items():
+            if steps == (k, t):
+                return pair
+        last = max(later for _, later in pairs)
+        raise InputError(
+            f"k={k!r} and t={t!r} are not measured: steps count from 1, and need k < t ≤ {last}"
+        )
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Does it lack the chance level or the intervals, which its saved outputs could give?"""
+        if not self.forget:
+            return False
+        has_enough = all(pair.probes >= FEWEST_PROBES for pair in self.later_pairs.values())
+        return not self.chance or (has_enough and not self.forget_interval)
 
     @property
     def causes(self) -> Causes | None:
@@ -179,28 +235,39 @@ class Results(Parts, Fall, Intervals):
         return {pair.k: pair.probes for pair in self.pairs if pair.k == pair.t}
 
     def to_json(self) -> dict[str, Any]:
-        raw = {name: value for name, value in vars(self).items() if name != "config"}
+        raw = dict(vars(self))
+        del raw["config"], raw["outputs_folder"]
         raw["probing"] = vars(self.probing)
         raw["readings"] = [vars(reading) for reading in self.readings]
-        raw["pairs"] = [
-            {
-                name: value
-                for name, value in vars(pair).items()
-                if pair.k < pair.t or name in _ALWAYS
-            }
-            for pair in self.pairs
-        ]
+        raw["pairs"] = [_pair_to_json(pair) for pair in self.pairs]
         return raw
 
     @classmethod
     def from_json(cls, raw: dict[str, Any], config: Config) -> "Results":
         """Keys that a later release has added are passed over."""
-        if missing := _REQUIRED - raw.keys():
+        missing = _REQUIRED - raw.keys()
+        if missing:
             raise TypeError(f"it lacks {min(missing)!r}")
-        pairs, probing = [_known(Pair, p) for p in raw["pairs"]], _known(Probing, raw["probing"])
-        readings = [_known(Reading, reading) for reading in raw.get("readings", [])]
-        typed = {"config": config, "probing": probing, "pairs": pairs, "readings": readings}
+        typed = {
+            "config": config,
+            "probing": _known(Probing, raw["probing"]),
+            "pairs": [_known(Pair, pair) for pair in raw["pairs"]],
+            "readings": [_known(Reading, reading) for reading in raw.get("readings", [])],
+            "outputs_folder": None,
+        }
         return _known(cls, raw | typed)
+
+
+def _pair_to_json(pair: Pair) -> dict[str, Any]:
+    if pair.k < pair.t:
+        return dict(vars(pair))
+    return {name: value for name, value in vars(pair).items() if name in _ALWAYS}
+
+
+def _brief(value: float | Values | None) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_brief, value))
+    return "None" if value is None else f"{value:.2f}"
 
 
 def _then_and_now(matrix: list[Values] | None, steps: int) -> tuple[float, float] | None:
@@ -225,7 +292,8 @@ def _known(kind: Any, raw: dict[str, Any]) -> Any:
 
 def for_json(value: Any) -> Any:
     """Numbers, or tensors of them, as JSON should hold them: what is undefined is None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, list):
         items = [for_json(item) for item in value]
         return items if any(item is not None for item in items) else None

@@ -135,7 +135,8 @@ class Run:
         try:
             raw = self.read(file.name)
             raw = upgrade.results(raw, self.read("config.json"), lambda: self.events()[0])
-            return Results.from_json(raw, config)
+            results = Results.from_json(raw, config)
+            return replace(results, outputs_folder=self.probes(results.probing).absolute())
         except (TypeError, KeyError) as error:
             raise InputError(f"{file} is damaged: {error}") from error
 

@@ -21,7 +21,7 @@ sys.path.insert(0, str(HERE.parents[1]))
 from cilref import extract_interactions  # noqa: E402
 from cilref.experiments import devices  # noqa: E402
 from cilref.interactions import matching_error, salient  # noqa: E402
-from cilref.measuring.probes import Probes  # noqa: E402
+from cilref.runs.outputs import SavedOutputs  # noqa: E402
 from cilref.runs.store import Run  # noqa: E402
 
 RANKS = sorted({min(round(2 ** (i / 4)), 4095) for i in range(49)})
@@ -30,7 +30,7 @@ RANKS = sorted({min(round(2 ** (i / 4)), 4095) for i in range(49)})
 def of_run(run: Run) -> Tensor:
     """Each probe under the network that has just learned its class. -> [probes, 2**n]."""
     results = run.scored()
-    store, counts = Probes.of(run, results.probing), results.probe_counts
+    store, counts = SavedOutputs.of(run, results.probing), results.probe_counts
     return torch.cat([store.unnormalised(k, k, range(count)) for k, count in counts.items()])
 
 

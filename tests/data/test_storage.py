@@ -9,6 +9,8 @@ import torch
 
 from cilref.data.storage import (
     Damaged,
+    read_array,
+    read_arrays,
     read_checked,
     read_tensors,
     write_array,
@@ -28,7 +30,7 @@ def test_a_missing_and_a_cut_file_are_damaged():
 @pytest.mark.parametrize("name", ["a.npy", "a.npz"])
 def test_no_changed_byte_gives_other_numbers(name):
     file, array = Path(name), np.random.RandomState(0).randn(8)
-    write_array(file, array) if name == "a.npy" else write_arrays(file, {"a": array}, True)
+    write_array(file, array) if name == "a.npy" else write_arrays(file, {"a": array})
     assert np.array_equal(np.load(file) if name == "a.npy" else np.load(file)["a"], array)
     whole = file.read_bytes()
     for i in range(len(whole)):
@@ -36,6 +38,9 @@ def test_no_changed_byte_gives_other_numbers(name):
         with suppress(Damaged):
             found = np.load(read_checked(file))
             assert np.array_equal(found if name == "a.npy" else found["a"], array)
+        with suppress(Damaged):
+            found = read_array(file) if name == "a.npy" else read_arrays(file, ["a"])["a"]
+            assert np.array_equal(found, array)
 
 
 @pytest.mark.parametrize("bits", [0x01, 0x10, 0xFF])

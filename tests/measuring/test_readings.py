@@ -11,7 +11,7 @@ from conftest import ROOT, snapshot
 import cilref
 from cilref.interactions import harsanyi_literal
 from cilref.measuring import readings
-from cilref.measuring.probes import Probes
+from cilref.runs.outputs import SavedOutputs
 from cilref.runs.store import Run
 
 
@@ -31,7 +31,7 @@ def tracked(tmp_path):
 def test_every_reading_equals_its_definition(tracked):
     run, models = tracked
     results = readings.completed(run, run.scored())
-    store = Probes.of(run, results.probing)
+    store = SavedOutputs.of(run, results.probing)
 
     def scale(ruling, k, t):
         steps = {"step": [k], "seen": range(1, t + 1), "newest": [t]}[ruling]

@@ -23,12 +23,12 @@ from torch.utils import data as D
 
 import cilref
 from cilref.config import InputError
-from cilref.measuring import probes as probe_files
 from cilref.own_models import progress_bar
 from cilref.runs.store import Run
 
 STEPS = [[5, 2], [0], [6, 3]]  # of a head with 8 outputs
 PATCHES = [9, 27, 46]
+HALVES = range(4), range(4, 8)
 pytestmark = pytest.mark.filterwarnings("ignore:.*near chance")
 
 
@@ -144,16 +144,28 @@ def test_low_orders_alone_equal_those_of_all_orders():
 def test_distances_in_place_of_scores_draw_a_warning():
     model = network(0).eval()
     with pytest.warns(UserWarning, match="near chance.*distances"):
-        start().add(lambda x: -model(x), data_of(range(8)))
+        found = start().add(lambda x: -model(x), data_of(range(8)))
+    assert "--" not in found.notes[0]
 
 
-def test_a_long_step_is_announced_before_its_first_probe(monkeypatch, capsys):
+def test_a_long_step_is_announced_once(monkeypatch, capsys):
+    monkeypatch.setattr("cilref.runs.progress._REPORT_EVERY", 0)
     track("quick", (0,))
     assert not capsys.readouterr().err
-    monkeypatch.setattr(progress_bar, "_seconds_a_probe", lambda *_: 600)
-    track("slow", (0, 1))
+    monkeypatch.setattr(progress_bar, "LONG", -1)
+    track("slow", (0,))
     said = capsys.readouterr().err
-    assert "step 2 will take up to 40 min" in said and "max_order" in said
+    assert said.count("step 1 will take about") == 1 and "max_order" in said
+
+
+def test_regions_and_float64():
+    quadrants = [
+        [8 * r + c for r in rows for c in columns] for rows in HALVES for columns in HALVES
+    ]
+    found = track("run", (0, 1), patches=None, regions=2, precision="float64")
+    single = track("by hand", (0, 1), patches=quadrants)
+    assert found.forget == pytest.approx(single.forget, abs=1e-4) and found.forget != single.forget
+    assert found.probing.patches == single.probing.patches and found.rounding is None
 
 
 class Endless:
@@ -303,6 +315,9 @@ def test_seeds_of_one_name_give_a_seed_control():
     assert not seed_controls(Run(Path("one")), first)
     track("two", (0, 1), seed=2, model=lambda t: network(t + 5))
     assert min(seed_controls(Run(Path("one")), first)[None].forget) > 0
+    first_probe, second_probe = sorted(Path("two").glob("probes-*/step-1/?.npz"))
+    first_probe.write_bytes(second_probe.read_bytes())  # as from another draw
+    assert not seed_controls(Run(Path("one")), first)
 
 
 def test_the_status_from_start_to_end():
@@ -378,11 +393,11 @@ def crashed(steps=(0, 1)):
         raise KeyError
 
 
-def test_a_loop_that_starts_again_measures_only_what_is_new(unbroken, monkeypatch):
+def test_a_loop_that_starts_again_measures_only_what_is_new(unbroken):
     crashed()
-    written, write = [], probe_files.Probes.write
-    monkeypatch.setattr(probe_files.Probes, "write", lambda *a: written.append(a[3]) or write(*a))
-    assert track("run") == unbroken and set(written) == {3} and status() == "finished"
+    stamps = {file: file.stat().st_mtime_ns for file in Path("run").rglob("*.np?")}
+    assert track("run") == unbroken and status() == "finished"
+    assert stamps == {file: file.stat().st_mtime_ns for file in stamps}
 
 
 @pytest.mark.parametrize("steps", [(2,), (1, 2)])
@@ -582,10 +597,19 @@ def test_a_step_needs_new_classes():
 
 @pytest.mark.parametrize(
     "bad",
-    [{"name": "a\x1b[2J"}, {"name": " "}, {"patches": [1, 1]}, {"probes": -1}, {"classes": 4}],
+    [
+        {"name": "a\x1b[2J"},
+        {"name": " "},
+        {"patches": [1, 1]},
+        {"probes": -1},
+        {"classes": 4},
+        {"regions": 3},
+        {"regions": 5, "patches": None},
+        {"precision": "float16"},
+    ],
 )
 def test_bad_settings_write_nothing(bad):
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match=r"^(?!.*--)"):
         start(**bad)
     assert not Path("run").exists()
 

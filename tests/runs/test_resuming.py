@@ -150,7 +150,7 @@ def test_a_finished_run_stands_until_it_has_been_measured_again(end, train, cli,
     before = results("run"), stored("run")
     error, code = (OSError("No space left"), 1) if end == "failed" else (KeyboardInterrupt, 130)
     with monkeypatch.context() as patch:
-        patch.setattr("cilref.measuring.probes.write_array", raising(error))
+        patch.setattr("cilref.runs.outputs.write_array", raising(error))
         patch.setattr("cilref.reports.saving.can_plot", lambda: False)
         if end == "killed":  # it has no time to log anything
             patch.setattr(Run, "log_failure", lambda *_: None)
