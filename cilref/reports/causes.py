@@ -110,7 +110,7 @@ def draw(causes: Causes | None) -> RenderableType:
 
 @dataclass
 class CauseBars:
-    """A bar for each row of `table`, with what the cause means where there is room for that."""
+    """A bar for each row of `table`, with what the cause means beside it or under it."""
 
     table: Table
 
@@ -120,13 +120,16 @@ class CauseBars:
         name_width = max(map(len, names))
         room = options.max_width - name_width - 8
         beside_remedies = room - max(map(len, remedies)) - 1
-        has_remedies = beside_remedies >= 8
-        room = min(max(beside_remedies if has_remedies else room, 2), 40)
+        fits_beside = beside_remedies >= 20
+        room = min(max(beside_remedies if fits_beside else room, 2), 40)
         for name, value, remedy in self.table.rows:
             line = Text(f"{name:<{name_width}} {cell_text(value):>5} ", no_wrap=True)
             line += Bar(value, colours.FALL).draw(scale, room)
-            if has_remedies and round(value, 2) > 0:
+            has_remedy = round(value, 2) > 0
+            if has_remedy and fits_beside:
                 line.append(f" {remedy}", "dim")
             yield line
+            if has_remedy and not fits_beside and len(remedy) + 2 <= options.max_width:
+                yield Text(f"  {remedy}", "dim")
         if round(min(values), 2) < 0:
             yield Text("A cause below 0 won some accuracy back.", "dim")

@@ -17,6 +17,7 @@ from cilref.reports.causes import CauseBars
 from cilref.runs.results import Results
 
 _SHORTEST_BAR = 8  # cells, with its zero line and the gap after it
+_MATRIX_HEAD = "after step".rjust(17)
 _UNDEFINED = "This is undefined. It needs two steps, probes, a normaliser above 0, and no failure."
 
 
@@ -177,7 +178,7 @@ def _stacked(chart: Chart, width: int) -> Iterator[Text]:
     lines = _lines(chart)
     numbers = _numbers(chart, "preserved", lines)
     number_width = max(6, *map(len, numbers))
-    head = "order   |I_k|" + " kept".ljust(number_width) + "chance "
+    head = "order strength" + " kept".ljust(number_width) + "chance "
     room = min(max(width - len(head) - 1, 4), 60)
     kept_key = "━ preserved  " if room > 24 else "━kept ", colours.PRESERVED
     forgotten_key = "─ forgotten" if room > 24 else "─forgotten", colours.FORGOTTEN
@@ -187,7 +188,7 @@ def _stacked(chart: Chart, width: int) -> Iterator[Text]:
         chance = at(chart.chance, line)
         control = at(chart.control, line)
         text = Text.assemble((chart.label(line).rjust(5), "dim"))
-        text.append(f" {_amount(at(chart.whole, line)):>7}{number:<{number_width}}")
+        text.append(f" {_amount(at(chart.whole, line)):>8}{number:<{number_width}}")
         text.append(f"{_percent(chance):>6} ")
         if kept is not None:
             span = chart.span("preserved", line)
@@ -217,19 +218,18 @@ class Matrix:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         results = self.results
         steps = len(results.accuracy)
-        if 3 + 5 * steps <= options.max_width:
+        if len(_MATRIX_HEAD) + 5 * steps <= options.max_width:
             yield from self._whole()
         else:
             yield from self._first_and_last(options.max_width)
-        if said := fm_sentence(results):
-            yield Text(said)
 
     def _whole(self) -> Iterator[Text]:
         rows = self.results.accuracy
-        heads = (f"f{t}".rjust(5) for t in range(1, len(rows) + 1))
-        yield Text(" k " + "".join(heads), "dim", no_wrap=True)
+        heads = (str(t).rjust(5) for t in range(1, len(rows) + 1))
+        yield Text(_MATRIX_HEAD + "".join(heads), "dim", no_wrap=True)
         for k, row in enumerate(rows):
-            line = Text.assemble((f"{k + 1:>2} ", "dim"), no_wrap=True)
+            name = f"step {k + 1}'s classes".ljust(len(_MATRIX_HEAD))
+            line = Text.assemble((name, "dim"), no_wrap=True)
             for t, accuracy in enumerate(row):
                 text = "·" if accuracy is None else cell_text(accuracy)
                 line.append(text.rjust(5), "bold" if t == k else "")
@@ -241,7 +241,7 @@ class Matrix:
         for k, row in enumerate(self.results.accuracy[:done]):
             change = f"{cell_text(row[k])}→{cell_text(row[done - 1])}"
             entries.append(Text.assemble((f"{k + 1:>2} ", "dim"), change))
-        yield Text(" k when learned→now", "dim")
+        yield Text("each step's classes, when learned→now", "dim")
         lines = ceil(len(entries) / max((width + 1) // 13, 1))
         for first in range(lines):
             yield Text(" ").join(entries[first::lines])

@@ -36,9 +36,9 @@ def test_shares_read_alike_at_any_strength_and_the_chance_mark_leaves_no_hole():
     marks = {"chance": [0.26, 0.51], "intervals": {"preserved": [[0.4, 0.6], [None, None]]}}
     chart = Chart("", {"preserved": [0.5, 0.2]}, "", "share of the strength", **marks)
     chart.whole = [1, 0.001]
-    assert lines(chart, 52)[1:4] == [
-        "    1 1.00000 50% 40–60    26% │━━━━━╋━━╍╍╌╌────────",
-        "    2 0.00100 20%          51% │━━━━──────╂─────────",
+    assert lines(chart, 53)[1:4] == [
+        "    1  1.00000 50% 40–60    26% │━━━━━╋━━╍╍╌╌────────",
+        "    2  0.00100 20%          51% │━━━━──────╂─────────",
         "┃ chance; ╍╌ 95% interval over the probes",
     ]
 
