@@ -4,60 +4,85 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from cilref.config import InputError
+from cilref.config import InputError, Probing
 from cilref.data.storage import replacing
-from cilref.evaluation import parts_by_order
+from cilref.evaluation import normalised_interactions, parts_by_order
 from cilref.forgetting import forgotten_and_preserved
-from cilref.interactions import harsanyi, orders, patch_cells, patch_variables
+from cilref.interactions import GRID, harsanyi, orders, patch_cells, patch_variables
 from cilref.measuring.means import as_parts
 from cilref.reports.blocks import Report, Table, cell_text, printable
 from cilref.reports.one_run import forgetting_chart
-from cilref.reports.portrait import Term
+from cilref.reports.portrait import GREY, Term, pixels_of, signed
 from cilref.runs.outputs import SavedOutputs
-from cilref.runs.results import Intervals, for_json
+from cilref.runs.results import Intervals, Results, for_json
 from cilref.runs.store import Run
 from cilref.splits import draw_patches
+
+
+class Verdict(NamedTuple):
+    """What the network of one step says of a masked image."""
+
+    mark: str  # ✓ if it is right, ✗ if it is wrong, and ? if the run does not tell
+    text: str
 
 
 class Explanation:
     """A probe of step k under networks k and t, from what its run folder holds.
 
-    By default, it is the probe of step 1 that the last network took furthest from right to wrong.
+    By default, it is the probe that network t took furthest from right to wrong. `probing` is
+    another way in which the folder's probes were measured than that of its results.
     """
 
-    def __init__(self, run: Run, steps: Sequence[int] | None, probe: int | None) -> None:
-        results = run.results()
-        if not results or not (pairs := results.later_pairs):
-            raise InputError(f"{run.folder} has no interactions yet: it needs two steps and probes")
-        last = max(t for _, t in pairs)
-        k, t = self.steps = tuple(steps or (1, last))
-        if (k, t) not in pairs:
-            raise InputError(f"steps {k} and {t} are not measured: they need 1 ≤ K < T ≤ {last}")
-        store, count = SavedOutputs.of(run, results.probing), pairs[k, t].probes
-        if probe is not None and not 1 <= probe <= count:
-            raise InputError(f"there is no probe {probe}: step {k} has 1 to {count}")
-        i = probe - 1 if probe else max(range(count), key=lambda i: _fall(store, k, i, t))
+    def __init__(
+        self,
+        run: Run,
+        steps: Sequence[int] | None,
+        probe: int | None,
+        probing: Probing | None = None,
+    ) -> None:
+        self.results = _measured_results(run)
+        self.probing = probing or self.results.probing
+        self.patches = dict(zip(ascii_uppercase, self.probing.patches, strict=False))
+        k, t = self.steps = _checked_steps(self.results, steps)
+        self.probes = self.results.later_pairs[k, t].probes
+        if probe is not None and not 1 <= probe <= self.probes:
+            raise InputError(f"there is no probe {probe}: step {k} has 1 to {self.probes}")
+
+        store = SavedOutputs.of(run, self.probing)
+        self.probe = probe or 1 + max(range(self.probes), key=lambda i: _fall(store, k, i, t))
+        i = self.probe - 1
         saved = store.probe(k, i)
-        self.results, self.probe, self.probes = results, i + 1, count
-        self.image, self.label = saved.get("image"), int(saved["label"])
-        self.name = printable(results.classes[self.label])
-        self.title = f"{self.name}: probe {i + 1}/{count}, step {k} → {t}"
-        self.patches = dict(zip(ascii_uppercase, results.probing.patches, strict=False))
-        self._predictions = [store.predictions(k, i, step) for step in (k, t)]
-        self._outputs = torch.stack([store.values(k, i, step) for step in (k, t)])  # [2, 2**n]
-        self._effects = harsanyi(self._outputs)
-        scales = torch.stack([store.normaliser(k, step, count) for step in (k, t)])
-        self._normalised = self._effects / scales[:, None]
-        self.unit = (
-            f"The numbers are log-odds of {self.name}. Eq. 4 first divides them by each "
-            f"network's normaliser, {scales[0]:.2f} and {scales[1]:.2f}."
-        )
+        self.image = self._as_seen(saved["image"]) if "image" in saved else None
+        self.label = int(saved["label"])
+        self.name = printable(self.results.classes[self.label])
+        self.title = f"{self.name}: image {self.probe} of {self.probes} from step {k}"
+
+        networks = [n for n in range(k, self.results.steps_done + 1) if store.has(k, i, n)]
+        self._values = {n: store.values(k, i, n) for n in sorted({k, t, *networks})}
+        self._predictions = {n: store.predictions(k, i, n) for n in self._values}
+
+        # Each of these has a row for network k and one for network t.
+        self.outputs = torch.stack([self._values[k], self._values[t]])
+        self.normalisers = torch.stack([store.normaliser(k, n, self.probes) for n in (k, t)])
+        self.raw = harsanyi(self.outputs)
+        self.normalised = normalised_interactions(self.outputs, self.normalisers[:, None])
+
+    def _as_seen(self, image: np.ndarray) -> np.ndarray:
+        if self.probing.other_cells == "visible":
+            return image
+        shown = pixels_of(self._cells, *image.shape[:2])
+        return np.where(shown[..., None], image, np.uint8(GREY))
+
+    @property
+    def _cells(self) -> list[int]:
+        return [cell for patch in self.probing.patches for cell in patch_cells(patch)]
 
     def subset(self, letters: str | None) -> int:
         """From "ACD" to its bits. None is all the patches."""
@@ -66,76 +91,148 @@ class Explanation:
             raise InputError(f"{min(unknown)!r} is not one of the patches {''.join(self.patches)}")
         return sum(2**i for i, letter in enumerate(self.patches) if letter in chosen)
 
-    def terms(self, visible: int, count: int) -> list[Term]:
-        """Theorem 2 on x_S: I(∅), the `count` strongest interactions, the rest, and the output."""
-        subsets, effects = torch.arange(self._outputs.shape[1]), self._effects
-        inside = subsets[(subsets & visible) == subsets][1:]
-        measured = inside[effects[0, inside].isfinite()]
-        ranked = measured[effects[:, measured].abs().amax(dim=0).argsort(descending=True)]
-        output, rest = self._outputs[:, visible], ranked[count:]
+    def letters(self, subset: int) -> str:
+        return "".join(letter for i, letter in enumerate(self.patches) if subset & 2**i)
 
-        def term(name: str, values: Tensor, meaning: str) -> Term:
-            return Term(name, [*map(for_json, values)], meaning)
+    def digits(self, normalised: bool) -> int:
+        """How many decimals it takes to read the strongest interaction of both networks."""
+        effects = self.normalised if normalised else self.raw
+        strongest = effects[:, 1:].nan_to_num().abs().amax(dim=1)
+        return 2 if strongest.min() >= 0.5 else 3
 
-        empty = "I(∅) is the output with every patch masked. It has no order, so Eq. 5 omits it."
-        terms = [term("I(∅)", effects[:, 0], empty), *map(self._interaction, ranked[:count])]
-        if len(rest):
-            weaker = f"This is the sum of the other {len(rest)} interactions."
-            terms.append(term("the rest", effects[:, rest].sum(dim=1), weaker))
+    def split(self, subset: int) -> tuple[float, float]:
+        """Eq. 4 on one interaction: what is forgotten, and what is preserved."""
+        forgotten, preserved = forgotten_and_preserved(*self.normalised[:, subset])
+        return float(forgotten), float(preserved)
+
+    def terms(self, visible: int, count: int, normalised: bool = False) -> list[Term]:
+        """Theorem 2 on x_S: I(∅), the `count` strongest interactions, the others, and the output.
+
+        They come in the same order whether they are normalised or not.
+        """
+        effects = self.normalised if normalised else self.raw
+        output = self.outputs[:, visible]
+        if normalised:
+            output = output / self.normalisers
+
+        subsets = torch.arange(1, effects.shape[1])
+        inside = subsets[(subsets & visible) == subsets]
+        measured = inside[self.raw[0, inside].isfinite()]
+        ranked = measured[self.raw[0, measured].abs().argsort(descending=True, stable=True)]
+        weaker = ranked[count:]
+
+        terms = [self._empty(effects[:, 0])]
+        terms += [self._interaction(S, normalised) for S in ranked[:count].tolist()]
+        if len(weaker):
+            meaning = f"This is the sum of the {len(weaker)} weaker interactions."
+            terms.append(_term("all others", effects[:, weaker].sum(dim=1), meaning))
         if len(measured) < len(inside):
             gap = output - effects[:, 0] - effects[:, measured].sum(dim=1)
-            lowest = self.results.probing.orders + 1
-            unknown = (
-                f"Orders {lowest} and up were not measured, except as a sum on the whole image."
+            meaning = (
+                f"Orders {self.probing.orders + 1} and up were not measured, except as a sum on "
+                "the whole image."
             )
-            terms.append(term("unmeasured", gap, unknown))
-        whole = "f(x)" if visible == subsets[-1] else "f(x_S)"
-        theorem = f"{whole} is the network's output. By Theorem 2, the lines above add up to it."
-        return [*terms, term(f"= {whole}", output, theorem)]
+            terms.append(_term("unmeasured", gap, meaning))
+        whole = "f(x)" if visible == self.subset(None) else "f(x_S)"
+        meaning = f"{whole} is the network's output. By Theorem 2, the lines above add up to it."
+        return [*terms, _term(f"= {whole}", output, meaning)]
 
-    def _interaction(self, S: Tensor) -> Term:
-        letters = "".join(letter for i, letter in enumerate(self.patches) if S >> i & 1)
-        before, after = self._normalised[:, S]
-        forgotten, preserved = forgotten_and_preserved(before, after)
-        share = cell_text(for_json(forgotten / (forgotten + preserved)), ".0%")
-        first, last = (cell_text(for_json(value), ".2f") for value in (before, after))
-        meaning = (
-            f"I({letters}) has order {len(letters)}. Normalised, it goes {first} → {last}, "
-            f"so {share} is forgotten."
+    def _empty(self, values: Tensor) -> Term:
+        if self.image is None:
+            name, seen = "I(∅)", "the input with every patch masked"
+        elif self.probing.other_cells == "masked" or len(self._cells) == GRID**2:
+            name, seen = "blank image", "a blank image"
+        else:
+            name, seen = "rest of photo", "the rest of the photo, with every patch masked"
+        meaning = f"I(∅) is what the network makes of {seen}. It has no order, so Eq. 5 omits it."
+        return _term(name, values, meaning)
+
+    def _interaction(self, subset: int, normalised: bool) -> Term:
+        letters = self.letters(subset)
+        values = (self.normalised if normalised else self.raw)[:, subset]
+        first, later = (signed(for_json(value), self.digits(normalised)) for value in values)
+        if len(letters) == 1:
+            meaning = f"I({letters}) is what {letters} adds by itself."
+        else:
+            meaning = f"I({letters}) is what these {len(letters)} add only when they are together."
+        meaning += f" It went from {first} to {later}"
+        if normalised:
+            forgotten, preserved = self.split(subset)
+            strength = forgotten + preserved
+            share = forgotten / strength if strength > 0 else None
+            meaning += f", so Eq. 4 calls {cell_text(share, '.0%')} of it forgotten"
+        return _term(f"I({letters})", values, meaning + ".", letters)
+
+    def unit(self, normalised: bool = False) -> str:
+        """What the numbers are, and why the raw and the normalised ones differ."""
+        first, later = self.normalisers.tolist()
+        scale = (
+            "how far masking all patches moves that network's output on average: "
+            f"{first:.2f} after step {self.steps[0]}, and {later:.2f} after step {self.steps[1]}."
         )
-        return Term(f"I({letters})", self._effects[:, S].tolist(), meaning, letters)
+        if normalised:
+            return f"Each column is divided by {scale} So Eq. 4 ignores a change of scale."
+        return f"These are raw log-odds. Before Eq. 4 compares them, it divides each by {scale}"
 
-    def verdicts(self, visible: int) -> list[str]:
-        """What each network says of x_S. Older runs know only the true class's probability."""
-        said = []
-        both = zip(self.steps, self._outputs[:, visible], self._predictions, strict=True)
-        for step, f, predictions in both:
-            text = f"{self.name} {f.sigmoid():.0%}"
-            if f.isnan():
-                text = "this masked image was not measured"
-            elif predictions and (top := predictions["top"][visible]) != self.label:
-                other = printable(self.results.classes[top])
-                text = f"✗ {other} {predictions['percent'][visible]}%, {text}"
-            elif predictions or f > 0:
-                text = f"✓ {text}"
-            said.append(f"After step {step}: {text}")
-        return said
+    def verdicts(self, visible: int) -> dict[int, Verdict]:
+        """Of the network of each step from k on."""
+        return {step: self._verdict(step, visible) for step in self._values}
+
+    def _verdict(self, step: int, visible: int) -> Verdict:
+        f = self._values[step][visible]
+        predictions = self._predictions[step]
+        own = f"{self.name} {f.sigmoid():.0%}"
+        if f.isnan():
+            return Verdict("?", "this masked image was not measured")
+        if not predictions:  # only a probability over one half shows that it is right
+            return Verdict("✓" if f > 0 else "?", own)
+        top = predictions["top"][visible]
+        if top == self.label:
+            return Verdict("✓", own)
+        other = printable(self.results.classes[top])
+        return Verdict("✗", f"{other} {predictions['percent'][visible]}%, {own}")
+
+    def verdict_lines(self, visible: int) -> list[str]:
+        """Of networks k and t."""
+        verdicts = self.verdicts(visible)
+        return [f"After step {step}: {' '.join(verdicts[step])}" for step in self.steps]
 
     def report(self, visible: int) -> Report:
-        results, (k, t) = self.results, self.steps
+        results = self.results
+        k, t = self.steps
         rows = [[term.name, *term.values] for term in self.terms(visible, 12)]
         columns = ["term", f"after step {k}", f"after step {t}"]
-        seen = "".join(letter for i, letter in enumerate(self.patches) if visible >> i & 1)
-        heading = f"Theorem 2, with {seen or 'no patch'} visible"
+        heading = f"Theorem 2, with {self.letters(visible) or 'no patch'} visible"
         theorem = Table(heading, columns, rows, "interactions", ".3f")
-        means = parts_by_order(*self._normalised)[:, : results.probing.orders]
+
+        means = parts_by_order(*self.normalised)[:, : self.probing.orders]
         own = replace(results, **vars(as_parts(means)), **vars(Intervals()))
         bars = replace(forgetting_chart(own, {}), title="Eq. 4 on this image")
-        notes = [*self.verdicts(visible), self.unit]
+
+        notes = [*self.verdict_lines(visible), self.unit()]
         if self.image is None and results.config.backbone == "audiovisual":
             notes.append("A to H are the video's time slices, and I to L the audio's slices.")
         name = f"explain-{k}-{t}-{self.probe}"
         return Report(name, self.title, results.data, results.scale, [theorem, bars], notes)
+
+
+def _measured_results(run: Run) -> Results:
+    results = run.results()
+    if not results or not results.later_pairs:
+        raise InputError(f"{run.folder} has no interactions yet: it needs two steps and probes")
+    return results
+
+
+def _checked_steps(results: Results, steps: Sequence[int] | None) -> tuple[int, int]:
+    last = max(t for _, t in results.later_pairs)
+    k, t = steps or (1, last)
+    if (k, t) not in results.later_pairs:
+        raise InputError(f"steps {k} and {t} are not measured: they need 1 ≤ K < T ≤ {last}")
+    return k, t
+
+
+def _term(name: str, values: Tensor, meaning: str, letters: str = "") -> Term:
+    return Term(name, [for_json(value) for value in values], meaning, letters)
 
 
 def _fall(store: SavedOutputs, k: int, i: int, t: int) -> tuple[bool, bool, float]:

@@ -1,6 +1,6 @@
 """One prediction in the terminal: its image, and its interactions adding up. No torch here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
@@ -10,15 +10,23 @@ from rich.color import Color
 from rich.style import Style
 from rich.text import Text
 
-_YELLOW, _GREY = np.array([255, 215, 95]), 120
-_FOR, _AGAINST = "#3fa45b", "#d9574e"
+from cilref.reports import colours
+
+GREY = 120  # stands for the mean image, which is what a masked cell shows
+_LIT = "#ffd75f"
+CHOSEN = f"bold #000000 on {_LIT}"  # the name of the interaction whose patches are lit
+_THIN = "┌─┐│ │└─┘"  # an outline, row by row
+_HEAVY = "┏━┓┃ ┃┗━┛"
+_NAME_WIDTH = 13
+_Place = tuple[int, int]  # the line and the column of a character
+_Span = tuple[float, float]  # where a bar starts, and where it ends
 
 
 class Term(NamedTuple):
-    """A line of the sum that makes a prediction. Its values are log-odds, or None if unknown."""
+    """A line of the sum that makes a prediction."""
 
     name: str
-    values: list[float | None]  # under the earlier and the later network
+    values: list[float | None]  # under the earlier and the later network; None is unknown
     meaning: str
     letters: str = ""  # the patches of an interaction
 
@@ -26,63 +34,131 @@ class Term(NamedTuple):
 def portrait(
     image: np.ndarray, patches: dict[str, Any], lit: str = "", masked: str = "", cell: int = 4
 ) -> Text:
-    """Two pixels to a character. A lit patch is yellow and reads [A], and a masked one is grey.
+    """The image with its patches outlined. A lit one is heavy and yellow, and a masked one grey.
 
     `cell` is the width of a grid cell in characters, and is even.
     """
     side = 8 * cell
-    labels: dict[tuple[int, int], str] = {}
     pixels = np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
-    for letter, number in ((name, int(c)) for name in patches for c in np.ravel(patches[name])):
-        top, left = (cell * place for place in divmod(number, 8))
-        square, name = pixels[top : top + cell, left : left + cell], letter
+    marks = {}
+    for letter, cells in patches.items():
+        inside = pixels_of(cells, side, side)
         if letter in masked:
-            square[:] = _GREY
-        elif letter in lit:
-            square[:] = (square + _YELLOW) // 2
-            name = f"[{letter}]" if cell > 2 else f"{letter}*"
-        labels |= {(top, left + i): character for i, character in enumerate(name)}
-    lines = [Text() for _ in range(side // 2)]
-    for y, x in product(range(0, side, 2), range(side)):
-        upper, lower = Color.from_rgb(*pixels[y, x]), Color.from_rgb(*pixels[y + 1, x])
-        if (y, x) in labels:
-            ink = "#000000" if pixels[y, x].mean() > 128 else "#ffffff"
-            lines[y // 2].append(labels[y, x], Style(color=ink, bgcolor=upper, bold=True))
+            pixels[inside] = GREY
+        for (line, column), sign in _outline(inside[::2], letter, letter in lit):
+            behind = pixels[2 * line : 2 * line + 2, column].mean(axis=0)
+            marks[line, column] = Text(sign, _ink_on(behind, letter in lit))
+    return half_blocks(pixels, marks)
+
+
+def pixels_of(cells: Any, height: int, width: int) -> np.ndarray:
+    """Which pixels of a picture lie in these cells of its 8×8 grid. -> bool [height, width]."""
+    rows = 8 * np.arange(height) // height
+    columns = 8 * np.arange(width) // width
+    return np.isin(8 * rows[:, None] + columns, cells)
+
+
+def half_blocks(pixels: np.ndarray, marks: dict[_Place, Text] | None = None) -> Text:
+    """Two pixels to a character, except where one of the `marks` takes its place."""
+    height, width, _ = pixels.shape
+    lines = [Text() for _ in range(height // 2)]
+    for line, column in product(range(height // 2), range(width)):
+        if marks and (line, column) in marks:
+            lines[line].append(marks[line, column])
         else:
-            lines[y // 2].append("▀", Style(color=upper, bgcolor=lower))
+            upper, lower = pixels[2 * line : 2 * line + 2, column]
+            style = Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
+            lines[line].append("▀", style)
     return Text("\n", no_wrap=True, overflow="crop").join(lines)
 
 
-def waterfall(terms: Sequence[Term], heads: Sequence[str], width: int, chosen: int = -1) -> Text:
+def _outline(inside: np.ndarray, letter: str, lit: bool) -> Iterator[tuple[_Place, str]]:
+    """The characters at the edge of a patch. Its letter stands beside each top left corner."""
+    signs = _HEAVY if lit else _THIN
+    padded = np.pad(inside, 1)
+    corners = []
+    for line, column in np.argwhere(inside).tolist():
+        around = padded[line : line + 3, column : column + 3]
+        row = _side(around[:, 1])
+        place = _side(around[1])
+        sign = signs[3 * row + place]
+        if sign == signs[0]:
+            corners.append((line, column + 1))
+        if sign != " ":
+            yield (line, column), sign
+    for corner in corners:
+        yield corner, letter
+
+
+def _side(three: np.ndarray) -> int:
+    """Of the middle one of three characters: 0 if the patch begins there, 2 if it ends, else 1."""
+    if not three[0]:
+        return 0
+    return 1 if three[2] else 2
+
+
+def _ink_on(colour: np.ndarray, lit: bool) -> Style:
+    """One that shows on this colour. Yellow would not show on every one, so it darkens it."""
+    if lit:
+        return Style(color=_LIT, bgcolor=Color.from_rgb(*(colour // 3)), bold=True)
+    brightness = colour @ [0.3, 0.6, 0.1]
+    ink = "#000000" if brightness > 128 else "#ffffff"
+    return Style(color=ink, bgcolor=Color.from_rgb(*colour), bold=True)
+
+
+def waterfall(
+    terms: Sequence[Term], heads: Sequence[str], width: int, chosen: int = -1, digits: int = 2
+) -> Text:
     """Each bar starts where the one above it ends. The last term is their sum, and starts at 0."""
-    spans = []
-    for network in range(len(heads)):
-        *parts, total = (term.values[network] or 0 for term in terms)
-        spans.append([*pairwise(accumulate(parts, initial=0)), (0, total)])
-    ends = [end for column in spans for span in column for end in span]
-    room = max((width - 10) // len(heads) - 8, 2)
-    lines = [Text(" " * 10 + "".join(f"  {head}".ljust(room + 8) for head in heads), "bold")]
+    columns = [_spans(terms, network) for network in range(len(heads))]
+    ends = [end for column in columns for span in column for end in span]
+    scale = min(ends), max(ends)
+    column_width = (width - _NAME_WIDTH) // len(heads)
+    number_width = digits + 5
+    room = max(column_width - number_width - 1, 2)
+
+    heading = "".join(f"  {head}".ljust(column_width) for head in heads)
+    lines = [Text(" " * _NAME_WIDTH + heading, "bold")]
     for i, term in enumerate(terms):
-        line = Text(term.name, "reverse" if i == chosen else "")
-        line.truncate(10, overflow="ellipsis", pad=True)
-        line = Text.assemble(line, style="bold" if term is terms[-1] else "")
-        for value, column in zip(term.values, spans, strict=True):
-            line += "      – " if value is None else f"{value:+z7.2f} "
-            line += _floating_bar(*column[i], min(ends), max(ends), room)
+        name = Text(term.name, CHOSEN if i == chosen else "")
+        name.truncate(_NAME_WIDTH, overflow="ellipsis", pad=True)
+        line = Text.assemble(name, style="bold" if term is terms[-1] else "")
+        for value, column in zip(term.values, columns, strict=True):
+            line += signed(value, digits).rjust(number_width) + " "
+            line += _floating_bar(column[i], scale, room)
         lines.append(line)
     return Text("\n", no_wrap=True, overflow="crop").join(lines)
 
 
-def _floating_bar(start: float, end: float, low: float, high: float, room: int) -> Text:
-    """`room` characters cover low..high, in halves. A bar is never too short to see."""
-    halves = (2 * room - 1) / (high - low or 1)
-    first, last, zero = (round((value - low) * halves) for value in (*sorted([start, end]), 0))
-    filled = range(first, last + 1) if start != end else range(0)
+def signed(value: float | None, digits: int) -> str:
+    return "–" if value is None else f"{value:+z.{digits}f}"
+
+
+def _spans(terms: Sequence[Term], network: int) -> list[_Span]:
+    *parts, total = (term.values[network] or 0 for term in terms)
+    return [*pairwise(accumulate(parts, initial=0)), (0, total)]
+
+
+def _floating_bar(span: _Span, scale: _Span, room: int) -> Text:
+    """`room` characters cover the scale, in halves. A bar is never too short to see."""
+    low, high = scale
+
+    def half_of(value: float) -> int:
+        return round((value - low) * (2 * room - 1) / (high - low or 1))
+
+    start, end = span
+    filled = range(half_of(min(span)), half_of(max(span)) + 1) if start != end else range(0)
+    blocks = {(True, True): "━", (True, False): "╸", (False, True): "╺"}
     bar = Text()
     for i in range(room):
-        block = " ▌▐█"[(2 * i in filled) + 2 * (2 * i + 1 in filled)]
-        if block == " " and i == zero // 2:
-            bar.append("│", "dim")
+        halves = 2 * i in filled, 2 * i + 1 in filled
+        if halves in blocks:
+            bar.append(blocks[halves], sign_colour(end - start))
         else:
-            bar.append(block, _FOR if end > start else _AGAINST)
+            bar.append("│" if i == half_of(0) // 2 else " ", "dim")
     return bar
+
+
+def sign_colour(effect: float) -> str:
+    """What speaks against the image's class has the colour of lost accuracy."""
+    return colours.FALL if effect < 0 else ""

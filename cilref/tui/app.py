@@ -1,4 +1,4 @@
-"""The application, and the keys that work everywhere: help, the equations, and quitting."""
+"""The application, and the keys that work everywhere: playground, help, equation and quit."""
 
 import asyncio
 import os
@@ -22,11 +22,13 @@ from textual.widgets import Static
 from cilref.config import InputError
 from cilref.reports.blocks import Report
 from cilref.runs.store import Run, find_runs
-from cilref.tui.listing import Home, JobPage
-from cilref.tui.page import Launcher, Sheet, Target
+from cilref.tui.home import Home
+from cilref.tui.job_page import JobPage
+from cilref.tui.page import Launcher, Page, Sheet, Target
+from cilref.tui.playground import Playground
 from cilref.tui.report_page import ReportPage
+from cilref.tui.run_page import RunPage
 from cilref.tui.topics import TOPICS, Topic
-from cilref.tui.watch import RunPage
 
 
 def _end_with_the_terminal() -> None:
@@ -51,18 +53,19 @@ class Quitting(ModalScreen[bool | None]):
     def compose(self) -> ComposeResult:
         yield Static(
             "[b]Something is still running.[/]\n\n"
-            "[b $accent]s[/]    stop it and quit; it can resume\n"
-            "[b $accent]l[/]    leave it going and quit\n"
-            "[b $accent]Esc[/]  stay"
+            "[b]s[/]    stop it and quit; it can resume\n"
+            "[b]l[/]    leave it going and quit\n"
+            "[b]Esc[/]  stay"
         )
 
 
 class CilrefApp(Launcher):
     TITLE = "cilref"
     CSS_PATH = "app.tcss"
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (80, "wide")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (80, "wide"), (138, "vast")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "short"), (40, "tall")]  # noqa: RUF012
     BINDINGS: ClassVar = [
+        Binding("p,f2", "playground", "Playground", tooltip="A toy network whose rules you set"),
         Binding("question_mark,f1", "help", "Help", tooltip="This screen, and its keys"),
         Binding("t", "light_or_dark", "Theme", show=False, tooltip="Light or dark"),
         Binding("q", "quit", "Quit", tooltip="Quit; it asks if something is running"),
@@ -71,6 +74,8 @@ class CilrefApp(Launcher):
     def on_mount(self) -> None:
         if not self.is_headless:
             Thread(target=_end_with_the_terminal, daemon=True).start()
+        if not find_runs(self.out) and not any(self.out.glob("*.json")):
+            self.action_playground()
 
     def get_default_screen(self) -> Screen[None]:
         return Home()
@@ -82,6 +87,12 @@ class CilrefApp(Launcher):
             return RunPage(target)
         return RunPage(target.runs[0]) if target.runs and not target.report else JobPage(target)
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "playground" or not isinstance(self.screen, Playground)
+
+    def action_playground(self) -> None:
+        self.push_screen(Playground())
+
     async def action_quit(self) -> None:
         if not isinstance(self.screen, Quitting):
             self._quit()
@@ -91,14 +102,18 @@ class CilrefApp(Launcher):
         async with self._launching:
             live = await asyncio.to_thread(self._live_runs)
         if live or any(job.status == "running" for job in self.jobs):
-            if (stop := await self.push_screen_wait(Quitting())) is None:
+            stop = await self.push_screen_wait(Quitting())
+            if stop is None:
                 return
             if stop:
-                await asyncio.gather(*(asyncio.to_thread(job.stop) for job in self.jobs))
-                for run in live:
-                    with suppress(OSError):  # someone else's
-                        run.request_stop()
+                await self._stop_all(live)
         self.exit()
+
+    async def _stop_all(self, live: list[Run]) -> None:
+        await asyncio.gather(*(asyncio.to_thread(job.stop) for job in self.jobs))
+        for run in live:
+            with suppress(OSError):  # someone else's
+                run.request_stop()
 
     def _live_runs(self) -> list[Run]:
         live = []
@@ -112,18 +127,24 @@ class CilrefApp(Launcher):
         keys = Table.grid(padding=(0, 2))
         for _, key in self._keys(self.screen):
             keys.add_row(Text(self.get_key_display(key), "bold"), key.tooltip or key.description)
-        topic, about = self._topic(), getattr(self.screen, "ABOUT", "")
+        about = self.screen.ABOUT if isinstance(self.screen, Page) else ""
+        topic = self._topic()
         chart = [Text(), Text(topic.title, "bold"), Text(topic.meaning)] if topic else []
         self.push_screen(Sheet("Help", Group(Text(about), "", keys, *chart)))
 
     def action_equation(self) -> None:
         from rich.syntax import Syntax  # Pygments would delay the first paint
 
-        if topic := self._topic():
-            theme = "monokai" if self.current_theme.dark else "friendly"
-            source = Syntax(topic.source(), "python", theme=theme, word_wrap=True)
-            parts = Text(topic.meaning), "", Text(topic.equation, "bold"), "", source
-            self.push_screen(Sheet(topic.title, Group(*parts)))
+        topic = self._topic()
+        if not (topic and isinstance(self.screen, Page)):
+            return
+        parts = [Text(topic.meaning), Text(topic.equation, "bold")]
+        worked = self.screen.worked()
+        if worked:
+            parts.append(Text(f"With the chosen interaction's numbers:\n{worked}"))
+        theme = "monokai" if self.current_theme.dark else "friendly"
+        source = Syntax(topic.source(), "python", theme=theme, word_wrap=True)
+        self.push_screen(Sheet(topic.title, Group(Text("\n\n").join(parts), "", source)))
 
     def action_light_or_dark(self) -> None:
         self.theme = "textual-light" if self.current_theme.dark else "textual-dark"
@@ -134,12 +155,13 @@ class CilrefApp(Launcher):
             yield SystemCommand(binding.description, binding.tooltip, run)
 
     def _topic(self) -> Topic | None:
-        return TOPICS.get(getattr(self.focused, "topic", ""))
+        return TOPICS.get(self.screen.topic()) if isinstance(self.screen, Page) else None
 
     def _keys(self, screen: Screen[Any]) -> list[tuple[Any, Binding]]:
         """For each action that works now, its first key and the widget that owns it."""
-        declared = (b for owner in (screen, self) for b in Binding.make_bindings(owner.BINDINGS))
-        active, keys = screen.active_bindings, dict[str, tuple[Any, Binding]]()
-        for binding in (b for b in declared if b.key in active):
-            keys.setdefault(binding.action, (active[binding.key].node, binding))
+        active = screen.active_bindings
+        keys: dict[str, tuple[Any, Binding]] = {}
+        for binding in Binding.make_bindings([*screen.BINDINGS, *self.BINDINGS]):
+            if binding.key in active:
+                keys.setdefault(binding.action, (active[binding.key].node, binding))
         return list(keys.values())

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from cilref.data.choosing import open_source
 from cilref.reproduce import targets
 from cilref.runs import naming, planning
 from cilref.runs.store import Run, find_runs
+from cilref.tui import variables
 
 REMEDY = "der"
 # On Windows a job gets a hidden console of its own, so closing ours leaves it going. With no
@@ -32,7 +34,9 @@ class Job:
     runs: list[Run] = field(default_factory=list)
     report: Path | None = None  # where a table or figure is saved at the end
     base: Run | None = None  # the baseline that its run is compared with at the end
+    plans: list[planning.Plan] = field(default_factory=list)  # of its runs, if it is new
     stopped: bool = False
+    started_at: float = 0.0
     _process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -42,6 +46,7 @@ class Job:
             log.write(f"$ {shell.command(self.words)}\n".encode(errors="replace"))
             log.flush()
             self.stopped = False
+            self.started_at = time.time()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "cilref", *self.words],
                 stdin=subprocess.DEVNULL,
@@ -67,12 +72,15 @@ class Job:
         code = self._process.poll() if self._process else 130
         if code is None:
             return "running"
-        return "finished" if code == 0 else "stopped" if self.stopped or code == 130 else "failed"
+        if code == 0:
+            return "finished"
+        return "stopped" if self.stopped or code == 130 else "failed"
 
     @property
     def cause(self) -> str:
         """Why it failed."""
-        if self._process and (code := self._process.returncode or 0) < 0:
+        code = self._process.returncode if self._process else None
+        if code and code < 0:
             return f"It was killed by signal {-code}, perhaps for want of memory."
         return tail(self.log, 1)
 
@@ -94,22 +102,29 @@ def prepare(words: list[str], out: Path) -> Job:
         raise InputError("CIFAR-100 is not on disk: press d in the list of runs, or use shapes")
     if arguments.command == "train":
         plan = planning.plan(options, open_source(options), out)
-        return _training(words, naming.title(plan.config), plan.run)
+        return replace(_training(words, naming.title(plan.config), plan.run), plans=[plan])
     request = grammar.request(arguments)
     plans, _ = targets.runs_of(request, out)
     report = targets.heading(request, plans)
     stem = (report.with_sd() if arguments.sd else report).stem
-    words = [*words, *_out(out)]
-    runs = [plan.run for plan in plans]
-    return Job(request.name.capitalize(), words, out / f"{stem}.log", runs, out / f"{stem}.json")
+    return Job(
+        title=request.name.capitalize(),
+        words=[*words, *_out(out)],
+        log=out / f"{stem}.log",
+        runs=[plan.run for plan in plans],
+        report=out / f"{stem}.json",
+        plans=list(plans),
+    )
 
 
 def quick(options: Options, out: Path) -> Job:
     """The baseline at the first seed that is not finished, so that there is something to watch."""
     options = replace(options, data=options.data or data_at_hand(out))
-    while (job := prepare(["train", *options.flags()], out)).runs[0].status() == "finished":
+    while True:
+        job = prepare(["train", *options.flags()], out)
+        if job.runs[0].status() != "finished":
+            return job
         options = replace(options, seed=options.seed + 1)
-    return job
 
 
 def remedy(run: Run, out: Path) -> Job:
@@ -117,6 +132,13 @@ def remedy(run: Run, out: Path) -> Job:
     check_resumable(run)
     options = replace(run.saved().options, learner=REMEDY, penalty=None)
     return replace(prepare(["train", *options.flags()], out), base=run)
+
+
+def other_variables(run: Run) -> Job:
+    """Measure a finished run on nine regions, or on its patches again. Nothing is trained."""
+    check_resumable(run)
+    words = ["train", *variables.other_options(run).flags()]
+    return _training(words, naming.title(run.saved().config), run)
 
 
 def data_at_hand(out: Path) -> str:
@@ -139,9 +161,9 @@ def resumption(run: Run) -> Job:
 
 def check_resumable(run: Run) -> None:
     """A run folder may be someone else's, so the UI never runs code that the folder names."""
-    saved, words = run.saved(), resumption(run).words
-    if not saved.config.trained_here:
+    if not run.saved().config.trained_here:
         raise InputError("These networks were trained elsewhere: repeat your analyze command.")
+    words = resumption(run).words
     options = grammar.options(grammar.parser().parse_args(words))
     if options.learner not in LEARNERS or options.trust_pickle:
         raise InputError(f"This run loads code. If you trust it, run: {shell.command(words)}")

@@ -1,4 +1,4 @@
-"""What all screens share: a heading, a footer, panels, launching, and reading in a thread."""
+"""What all screens share: a heading, a footer, tabs, panels, launching, and reading in a thread."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.screen import ModalScreen, Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Footer, Static, Tab, Tabs
 
 from cilref.commands.options import Options
 from cilref.reports.blocks import printable
@@ -22,13 +22,12 @@ from cilref.tui.jobs import Job
 _T = TypeVar("_T")
 Target = Run | Job | Path  # what a page shows; a Path is a saved report
 BACK = Binding("escape", "app.pop_screen", "Back", tooltip="Go back; runs keep going")
-EQUATION = Binding("e", "app.equation", "Equation", tooltip="The focused chart's equation and code")
-STATUS_STYLES = {
-    "running": "bold #3b8fd4",
-    "failed": "bold #d9574e",
-    "damaged": "bold #d9574e",
-    "stopped": "#d9801f",
-}
+EQUATION = Binding("e", "app.equation", "Equation", tooltip="This chart's equation, and its code")
+TAB_KEYS = [
+    Binding("right,tab", "next_tab(1)", "Tab", key_display="←→", tooltip="The next tab"),
+    Binding("left,shift+tab", "next_tab(-1)", "Previous tab", show=False),
+]
+STATUS_STYLES = {"running": "bold", "failed": "bold reverse", "damaged": "bold reverse"}
 
 
 class Launcher(App[None]):
@@ -36,7 +35,8 @@ class Launcher(App[None]):
 
     def __init__(self, out: Path, options: Options) -> None:
         super().__init__()
-        self.out, self.options = out, options
+        self.out = out
+        self.options = options
         self.jobs: list[Job] = []
         self._launching = asyncio.Lock()
 
@@ -45,24 +45,31 @@ class Launcher(App[None]):
 
     @work
     async def launch(self, prepare: Callable[[], Job], instead_of: "Page | None" = None) -> None:
-        """Start the job and show it. What is already running is shown, and not started twice."""
-        if self._launching.locked():
-            return
-        async with self._launching:
-            try:
-                job = await asyncio.to_thread(self._start, prepare)
-            except Exception as error:
-                return self.complain(error)
+        """Start the job, and show it."""
+        job = await self.start(prepare)
+        if job:
             show = self.switch_screen if self.screen is instead_of else self.push_screen
             await show(self.page_of(job))
+
+    async def start(self, prepare: Callable[[], Job]) -> Job | None:
+        """What is already running is not started twice. None if it is refused, and it says why."""
+        if self._launching.locked():
+            return None
+        async with self._launching:
+            try:
+                return await asyncio.to_thread(self._start, prepare)
+            except Exception as error:
+                self.complain(error)
+                return None
 
     def complain(self, error: Exception) -> None:
         self.notify(in_words(error), severity="error", markup=False, timeout=15)
 
     def _start(self, prepare: Callable[[], Job]) -> Job:
         job = prepare()
-        if same := next((j for j in self.jobs if j.log == job.log and j.status == "running"), None):
-            return same
+        for earlier in self.jobs:
+            if earlier.log == job.log and earlier.status == "running":
+                return earlier
         if job.report or not any(run.status() == "running" for run in job.runs):
             job.start()
             self.jobs[:] = [*(other for other in self.jobs if other.log != job.log), job]
@@ -75,6 +82,14 @@ class Page(Screen[None]):
     @property
     def ui(self) -> Launcher:
         return cast(Launcher, self.app)
+
+    def topic(self) -> str:
+        """What help and the equation key explain: one of `TOPICS`, if any."""
+        return ""
+
+    def worked(self) -> str:
+        """That topic's equation, with the numbers that are on the screen."""
+        return ""
 
     def compose(self) -> ComposeResult:
         yield Static(Text("cilref", "bold"), id="heading")
@@ -92,7 +107,14 @@ class Page(Screen[None]):
             content = as_text(content)
         else:
             self.app.console.render_lines(content)  # damaged data must fail here, not when painted
-        (self.query_one(target, Static) if isinstance(target, str) else target).update(content)
+        widget = self.query_one(target, Static) if isinstance(target, str) else target
+        widget.update(content)
+
+    def say(self, message: str) -> None:
+        """Above the page's content, until something is next drawn."""
+        for line in self.query("#message").results(Static):
+            line.update(as_text(message))
+            line.display = True
 
     def follow(
         self,
@@ -110,38 +132,70 @@ class Page(Screen[None]):
             drawn: Any = self  # nothing yet
             await asyncio.sleep(after)
             while True:
-                if self.is_active:
-                    found = await asyncio.to_thread(_attempt, read)
-                    if self.is_active:
-                        drawn = self._present(found, draw) if found != drawn else drawn
-                        if every is None:
-                            return
-                await asyncio.sleep(every or 0.1)
+                await self._until_active()
+                found = await asyncio.to_thread(_attempt, read)
+                await self._until_active()
+                if found != drawn:
+                    drawn = self._present(found, draw)
+                if every is None:
+                    return
+                await asyncio.sleep(every)
 
         self.run_worker(cast(Any, loop), group="follow", exclusive=True)
 
+    async def _until_active(self) -> None:
+        while not self.is_active:
+            await asyncio.sleep(0.1)
+
     def _present(self, found: Any, draw: Callable[[Any], Any]) -> Any:
+        """Draw it, and give it back. If reading or drawing has failed, that gives the error."""
+        error = found
         if not isinstance(found, Exception):
             self.query("#message").set(display=False)
-            if not isinstance(outcome := _attempt(lambda: draw(found)), Exception):
-                return found
-            found = outcome
-        self.failed(found)
+            error = _attempt(lambda: draw(found))
+        if isinstance(error, Exception):
+            self.failed(error)
+            return error
         return found
 
     def failed(self, error: Exception) -> None:
         """Reading or drawing failed: the screen stays up, and says why."""
-        for message in self.query("#message").results(Static):
-            message.update(Text(in_words(error), "bold"))
-            message.display = True
+        self.say(in_words(error))
 
 
-class Panel(Static, can_focus=True):
-    """A framed chart or table. Its topic is what help and the equation key explain."""
+class TabbedPage(Page):
+    TABS: ClassVar[dict[str, str]] = {}  # each tab's id, and its name
 
-    def __init__(self, topic: str, title: str = "", foot: str = "", id: str | None = None) -> None:
-        super().__init__(id=id, markup=False)
-        self.topic, self.border_title, self.border_subtitle = topic, Text(title), foot
+    def __init__(self) -> None:
+        super().__init__()
+        self.tab = next(iter(self.TABS))
+
+    def tab_bar(self) -> Tabs:
+        tabs = Tabs(*(Tab(name, id=f"tab-{tab}") for tab, name in self.TABS.items()))
+        tabs.can_focus = False
+        return tabs
+
+    def open_tab(self, tab: str) -> None:
+        self.query_one(Tabs).active = f"tab-{tab}"
+
+    def action_next_tab(self, by: int) -> None:
+        tabs = list(self.TABS)
+        self.open_tab(tabs[(tabs.index(self.tab) + by) % len(tabs)])
+
+    def on_tabs_tab_activated(self, event: Tabs.TabActivated) -> None:
+        self.tab = str(event.tab.id).removeprefix("tab-")
+        self.tab_changed()
+
+    def tab_changed(self) -> None:
+        raise NotImplementedError
+
+
+class Panel(Static):
+    """A framed chart or table."""
+
+    def __init__(self, title: str = "", id: str | None = None, classes: str | None = None) -> None:
+        super().__init__(id=id, classes=classes, markup=False)
+        self.border_title = Text(title)
 
 
 class Sheet(ModalScreen[None]):
@@ -155,11 +209,13 @@ class Sheet(ModalScreen[None]):
 
     def __init__(self, title: str, content: RenderableType) -> None:
         super().__init__()
-        self._title, self._content = title, content
+        self._title = title
+        self._content = content
 
     def compose(self) -> ComposeResult:
         with VerticalScroll() as sheet:
-            sheet.border_title, sheet.border_subtitle = Text(self._title), "↑↓ scroll, Esc closes"
+            sheet.border_title = Text(self._title)
+            sheet.border_subtitle = "↑↓ scroll, Esc closes"
             yield Static(self._content)
 
     def action_scroll(self, lines: int) -> None:

@@ -1,4 +1,4 @@
-"""What each chart means, its equation, and the functions that compute it."""
+"""What each chart means, with its equation and its code, and what each learner does."""
 
 import ast
 from dataclasses import dataclass
@@ -17,12 +17,17 @@ class Topic:
         parts = []
         for path, names in self.functions.items():
             text = files("cilref").joinpath(path).read_text(encoding="utf-8")
-            nodes = {getattr(node, "name", None): node for node in ast.parse(text).body}
-            for node in (nodes[name] for name in names.split()):
-                first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
-                lines = text.splitlines()[first - 1 : node.end_lineno]
-                parts.append("\n".join([f"# cilref/{path}", *lines]))
+            parts += [f"# cilref/{path}\n{_definition(text, name)}" for name in names.split()]
         return "\n\n\n".join(parts)
+
+
+def _definition(text: str, name: str) -> str:
+    """Of a function or a class in a file's text, with its decorators."""
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
+            first = min(each.lineno for each in [node, *node.decorator_list])
+            return "\n".join(text.splitlines()[first - 1 : node.end_lineno])
+    raise LookupError(name)
 
 
 TOPICS = {
@@ -31,8 +36,8 @@ TOPICS = {
         "An interaction of order m is an effect that needs m patches together. Network k learned "
         "some for its own classes. The part that a later network t shares, in sign and in size, is "
         "preserved, and the rest is forgotten. The paper draws the mean per subset. Shares divide "
-        "that by the order's strength |I_k|, and totals multiply it by the number of subsets.\n\n"
-        "○ is what would count as preserved if the later network's signs were coin flips. ◆ "
+        "that by the order's strength |I_k|.\n\n"
+        "┃ is what would count as preserved if the later network's signs were coin flips. ◆ "
         "appears when a second seed has been run. It is Eq. 4 between two networks of one step "
         "that were trained independently.",
         "preserve(S) = Γ · min(|I_k(S)|, |I_t(S)|),  Γ = 1 if signs agree, else 0\n"
@@ -41,18 +46,21 @@ TOPICS = {
         "I_forget(m) = mean over t, k < t, images and |S| = m of forget(S)",
         {
             "forgetting.py": "forgotten_and_preserved preserved_by_chance mean_by_order "
-            "mean_over_steps totals shares",
+            "mean_over_steps shares",
             "measuring/seeds.py": "seed_control",
         },
     ),
-    "among_old": Topic(
-        "What was lost, and what was only outvoted",
-        "In Eq. 1, new classes compete with the true one. So even a network that has not changed "
-        "seems to forget when it gains classes. The second series takes the later network's "
-        "log-odds among the classes that the earlier one knew. It is not in the paper.",
-        "all classes:      f_t = z_y − logsumexp(z of every other class)\n"
-        "old classes only: f_t = z_y − logsumexp(z of network k's other classes)",
-        {"interactions.py": "log_odds", "forgetting.py": "forgotten_and_preserved shares"},
+    "causes": Topic(
+        "The three causes of a fall in accuracy",
+        "Each old step is scored in three ways: among all the classes, among its own classes "
+        "alone, and by a new head that is fitted on the network's features. What the second wins "
+        "back was only outvoted by other classes. What the third wins back was lost by a stale "
+        "head. The rest is lost from the features. This is not in the paper.",
+        "fall          = accuracy when learned − accuracy now\n"
+        "outvoted      = fall among all classes − fall within the step\n"
+        "stale head    = fall within the step − fall with a refitted head\n"
+        "lost features = fall with a refitted head",
+        {"evaluation.py": "accuracy within_step_accuracy refitted_accuracy"},
     ),
     "delta_forget": Topic(
         "The difference in forgotten interactions (Eq. 6)",
@@ -98,10 +106,9 @@ TOPICS = {
     ),
     "fm": Topic(
         "Accuracy and the forgetting measure (Eq. 11)",
-        "Row k is the accuracy on step k's classes, and column i is the network after step i. FM "
-        "is the mean fall from a row's best accuracy to its last. A model that learns less seems "
-        "to forget less, so read FM beside the just-learned accuracy. 'Within step' is FM when a "
-        "network may choose only among the classes of the image's own step.",
+        "Acc(k, i) is the accuracy on step k's classes of the network after step i. FM is the "
+        "mean fall from a step's best accuracy to its last. A model that learns less seems to "
+        "forget less, so read FM beside the accuracy when the classes were learned.",
         "FM = mean over k < T of  max_{k ≤ i < T} Acc(k, i) − Acc(k, T)",
         {"forgetting.py": "forgetting_measure best_and_final delta_fm"},
     ),
@@ -112,13 +119,24 @@ TOPICS = {
         "inconclusive. The verdict is under our reading of the paper, and its sentence says "
         "whether other readings change it. Low orders are up to 0.3n, and high ones from 0.7n.",
         "interval = mean ± t(0.975, seeds − 1) · sd / √seeds",
-        {"measuring/seeds.py": "interval", "reproduce/paper_claims.py": "Part verdict deciding"},
+        {"reports/estimates.py": "interval judge", "reproduce/verdicts.py": "verdict"},
     ),
-    "loss": Topic(
-        "The training loss (Eq. 9 and 10)",
-        "This is the mean loss of each epoch. It jumps when new classes arrive. A penalised run "
-        "subtracts the entropy of Eq. 9, so its loss can be negative.",
-        "L = L_classification − α · L_inter(m₁, m₂)",
-        {"penalty.py": "penalised_loss interaction_loss", "training.py": "fit"},
-    ),
+}
+TOPICS["forgotten_share"] = TOPICS["forgetting"]
+
+LEARNER_LINES = {
+    "finetune": "Finetuning, the baseline, trains on the new classes alone.",
+    "joint": "Joint training, the reference, trains on all the images so far.",
+    "replay": "Replay mixes a few stored images of old classes in with the new.",
+    "lwf": "LwF stores no image, and tries to keep the old classes' outputs.",
+    "icarl": "iCaRL replays stored images, and tries to keep the old outputs.",
+    "wa": "WA does as iCaRL does, then rescales the new classes' weights.",
+    "der": "DER freezes its old features, adds new ones, and replays images.",
+    "memo": "MEMO does as DER does, but adds only a backbone's last stage.",
+    "foster": "FOSTER adds a second backbone, then compresses the two into one.",
+    "tagfex": "TagFex is DER, helped by a backbone that learns without labels.",
+    "dsal": "DS-AL freezes its first features, and solves for the head exactly.",
+    "bsil": "BSIL stores no image, and tilts its softmax toward old classes.",
+    "dslda": "DSLDA freezes its features, and keeps each class's mean.",
+    "fetril": "FeTrIL freezes its features, and makes some up for old classes.",
 }

@@ -18,7 +18,7 @@ from cilref.tui.app import CilrefApp
 
 every_size = pytest.mark.parametrize(
     "size",
-    [(80, 24), *(pytest.param(size, marks=pytest.mark.slow) for size in [(60, 20), (120, 40)])],
+    [(80, 24), *(pytest.param(size, marks=pytest.mark.slow) for size in [(60, 20), (140, 45)])],
     ids=str,
 )
 
@@ -27,8 +27,13 @@ every_size = pytest.mark.parametrize(
 def recorded(tmp_path_factory, npz):
     out = tmp_path_factory.mktemp("recorded")
     data = shutil.copy(npz, out / "[b]x.npz")
-    for name, flags in {"a": [], "b": ["--learner", "lwf"], "c": ["--split", "4+4"]}.items():
-        words = ["--data", str(data), "--split", "4+2+2", *SMALL, "--variables", "12", *flags]
+    runs = {
+        "a": ["--variables", "12"],
+        "b": ["--variables", "12", "--learner", "lwf"],
+        "c": ["--split", "4+4"],
+    }
+    for name, flags in runs.items():
+        words = ["--data", str(data), "--split", "4+2+2", *SMALL, *flags]
         assert main(["train", *words, "--out", str(out / name)]) == 0
     return out
 
@@ -40,11 +45,18 @@ def out(recorded):
 
 class Driver:
     def __init__(self, pilot):
-        self.pilot, self.app, self.press = pilot, pilot.app, pilot.press
+        self.pilot = pilot
+        self.app = pilot.app
+        self.press = pilot.press
 
     @property
     def text(self):
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def words(self):
+        """The text with single spaces, however it wraps."""
+        return " ".join(self.text.split())
 
     async def until(self, condition):
         deadline = time.monotonic() + 30
@@ -53,11 +65,11 @@ class Driver:
             await self.pilot.pause(0.03)
 
     async def sees(self, *texts):
-        await self.until(lambda: all(text in self.text for text in texts))
+        await self.until(lambda: all(text in self.words for text in texts))
 
     def orders(self):
         """Those that the charts on the screen have a line for."""
-        return [int(m) for m in re.findall(r"^│ +~?(\d+) +-?\d+\.\d+\S* .*│", self.text, re.M)]
+        return [int(m) for m in re.findall(r"(?:^|││) +~?(\d+) +\d\.\d+\S* .*│", self.text, re.M)]
 
 
 @asynccontextmanager

@@ -1,7 +1,6 @@
 """Starting, following, stopping and resuming runs from the terminal UI."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -12,50 +11,57 @@ from textual.widgets import Input, Select
 from cilref.commands.options import LEARNERS
 from cilref.runs.store import Run
 from cilref.tui import jobs
+from cilref.tui.topics import LEARNER_LINES
 
 
 @in_a_loop
 async def test_launching(launched):
     async with ui("out") as d:
-        await d.sees("start a quick run")
+        await d.sees("Playground")
         await d.press("r")
         await d.sees("finetune, resnet8w8")
         assert launched[0][:3] == ["train", "--data", "shapes"]
         await d.press("escape", "n")
-        await d.sees("✓")
+        await d.sees("✓", "Learner finetune", "Split b0-5", "Backbone resnet8w8", "Seed 1")
         form = d.app.screen
-        assert [value for _, value in form.query_one("#learner", Select)._options[1:]] == list(
-            LEARNERS
-        )
-        form.query_one("#split", Input).focus()
-        await d.press(*"[b")
-        await d.sees("✗ split '[b'")
-        await d.press("backspace", "backspace", *"b0-4")
+        form.query_one("#learner", Select).value = "joint"
+        form.query_one("#penalty", Input).value = "high"
+        await d.sees("trains on all the images so far", "--learner joint", "--penalty 0 0.3")
+        form.query_one("#penalty", Input).value = "low"
+        await d.sees("--penalty 0.7 1")
+        form.query_one("#penalty", Input).value = "some"
+        await d.sees("✗ The penalty is none, low, high")
+
+        form.query_one("#learner", Select).clear()
         form.query_one("#what", Select).value = "table 1"
+        form.query_one("#split", Input).value = "[b"
+        await d.sees("✗ split '[b'")
+        form.query_one("#split", Input).value = "b0-4"
         await d.sees("3 runs", "reproduce --table 1 --data shapes")
-        await d.press("enter")
+        await d.press("ctrl+r")
         await d.sees("0 of 3 runs done")
-        assert (
-            " ".join(launched[1])
-            == "reproduce --table 1 --data shapes --split b0-4 --scale demo --out out"
-        )
+        command = "reproduce --table 1 --data shapes --split b0-4 --scale demo --out out"
+        assert launched[1] == command.split()
+
+
+def test_every_learner_is_described():
+    assert list(LEARNER_LINES) == list(LEARNERS)
 
 
 @every_size
 @in_a_loop
 async def test_following_stopping_resuming_and_failing(size, out, launched):
-    run, whole = Run(out / "a"), results(out / "a")
+    run = Run(out / "a")
+    whole = results(run.folder)
     (run.folder / "results.json").unlink()
     async with ui(out, size) as d:
         with run.writing(1):
             run.log("progress", step=2, doing="epoch 3/8", done=0.3, left=42)
             await d.sees("running")
-            await d.press("enter")
-            await d.sees("epoch 3/8, 42 s left", "An interaction is an effect")
-            await d.until(lambda: re.search(r"Bars(\W+|.*\n\W*)appear", d.text))  # it may wrap
+            await d.press("enter", "right", "right")
+            await d.sees("epoch 3/8, 42 s left", "An interaction of order m")
             (run.folder / "results.json").write_text(json.dumps(whole))
-            charts = 2 if size == (120, 40) else 1
-            await d.until(lambda: d.orders() == charts * [*range(1, 13)])
+            await d.until(lambda: d.orders()[:10] == [*range(1, 11)])
             await d.press("q")
             await d.sees("leave it going")
             await d.press("escape", "s")
@@ -74,11 +80,11 @@ async def test_following_stopping_resuming_and_failing(size, out, launched):
 @in_a_loop
 async def test_one_real_run(npz):
     async with ui("out", data=str(npz)) as d:
-        await d.press("n")
+        await d.press("escape", "n")
         await d.sees("✓")
         d.app.screen.query_one("#more", Input).value = "--size 16 --epochs 25 --probes 2"
         await d.press("ctrl+r")
-        await d.until(lambda: len(d.orders()) == 12)
+        await d.sees("Accuracy on the old classes")
         await d.press("s")
         await d.sees("stopped")
         await d.press("r")
@@ -107,7 +113,7 @@ async def test_a_download_can_be_cancelled(monkeypatch):
     words = ["train", "--data", "shapes"]  # a long command that needs no network stands in for it
     monkeypatch.setattr(jobs, "download", lambda: jobs.Job("Download", words, Path("log")))
     async with ui("out") as d:
-        await d.press("d")
-        await d.sees("Download  running")
+        await d.press("escape", "d")
+        await d.sees("Download running")
         await d.press("s")
-        await d.sees("Download  stopped")
+        await d.sees("Download stopped")

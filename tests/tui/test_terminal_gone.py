@@ -18,7 +18,7 @@ def test_it_ends_when_its_terminal_goes_away_with_no_signal():
     try:
         os.close(theirs)
         drawn = b""
-        while b"quick run" not in drawn:
+        while b"toy network" not in drawn:
             drawn += os.read(ours, 4096)
         os.close(ours)
         assert process.wait(60) == 129
