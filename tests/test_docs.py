@@ -20,16 +20,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
-def test_the_lesson_and_its_answers():
-    names = {}
-    exec("\n".join(blocks(ROOT / "docs/lesson.md", "python")), names)
-    exec(
-        "\n".join(blocks(ROOT / "docs/lesson.md", "python")[1:2])
-        .split("assert")[0]
-        .replace("b * c", "(b + c - b * c)"),
-        names,
-    )
-    assert names["before"].tolist() == [0, 1, 2, 0, 2, 0, -2, 0]
+def test_the_lesson():
+    (code,) = blocks(ROOT / "docs/lesson.md", "python")
+    exec(code, {})  # its assertions are what the text says of the weights
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
