@@ -25,7 +25,7 @@ class Shared(Tensor):
     value: FeatureMap | Convolution | Tensor  # a Tensor once it has gone dense
     # A view has its own table. So that a write reaches both, both first go dense.
     viewed: "Shared | None" = None
-    take: Callable[[Tensor], Tensor]  # from `viewed` to this view
+    view_again: Callable[[Tensor], Tensor]  # takes this view of `viewed`, once that is dense
     has_views = False
 
     @classmethod
@@ -79,7 +79,7 @@ class Shared(Tensor):
 
     def as_view(self, base: "Shared", take: Callable[[Tensor], Tensor]) -> "Shared":
         self.viewed = base
-        self.take = take
+        self.view_again = take
         base.has_views = True
         return self
 
@@ -111,7 +111,7 @@ def dense(x: Any) -> Any:
     if isinstance(x, Shared):
         if not isinstance(x.value, Tensor):
             x.run.all_ruled = False
-            x.value = _ordinary_batch(x) if x.viewed is None else x.take(dense(x.viewed))
+            x.value = _ordinary_batch(x) if x.viewed is None else x.view_again(dense(x.viewed))
         return x.value
     if type(x) in (list, tuple):
         return type(x)(dense(item) for item in x)
