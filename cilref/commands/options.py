@@ -50,7 +50,7 @@ class Scale:
 
 
 SCALES = {
-    "demo": Scale(("resnet8w8",), 20, 150, 8, 32, 10, 10),
+    "demo": Scale(("resnet8w8",), 20, 150, 8, 32, 10, 50),
     "small": Scale(("resnet8",), None, None, 8, 64, 20, 40),
     "paper": Scale(("resnet18", "resnet34"), None, None, None, 128, 20, 100),
 }

@@ -71,6 +71,8 @@ class Ave(Source):
         """AV-CIL's settings in place of those for images."""
         if config.learner not in ("finetune", "icarl") or config.penalty:
             raise InputError("AVE has two learners, finetune and icarl, and no penalty")
+        if options.regions:
+            raise InputError("AVE's variables are slices of video and audio: leave out --regions")
         config = replace(
             config,
             backbone="audiovisual",

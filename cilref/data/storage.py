@@ -8,6 +8,7 @@ import csv
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import time
@@ -16,6 +17,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from pickle import UnpicklingError
 from tokenize import TokenError
@@ -36,7 +38,7 @@ def replacing(path: Path, wait: bool = True) -> Iterator[IO[bytes]]:
 
     Without the wait, a killed program still leaves no half of a file, but a power cut can.
     """
-    if not path.parent.is_dir():
+    if not path.parent.is_dir():  # asking is quicker than trying
         path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
@@ -103,43 +105,47 @@ def write_array(path: Path, array: Any) -> None:
 
     Arrays are many, and a damaged one is made again. So we do not wait for the disk.
     """
-    import numpy as np
-
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    content = buffer.getvalue()
+    content = _as_npy(array)
     with replacing(path, wait=False) as stream:
         stream.write(content + _checksum(content))
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """An .npz file. As in `write_array`, we do not wait for the disk."""
-    import numpy as np
-
     buffer = io.BytesIO()
-    with ThreadPoolExecutor(1) as pool:  # out of reach of Ctrl+C, which zipfile turns into an error
-        pool.submit(np.savez, buffer, **arrays).result()
+    archive = _InterruptibleZip(buffer, "w")
+    for name, array in arrays.items():
+        archive.writestr(zipfile.ZipInfo(f"{name}.npy"), _as_npy(array))
+    archive.close()
     with replacing(path, wait=False) as stream:
         stream.write(buffer.getbuffer())
 
 
-def read_array(path: Path) -> Any:
-    """The array of an .npy file, if it is sound."""
+class _InterruptibleZip(zipfile.ZipFile):
+    def __del__(self) -> None:
+        """It is not closed after Ctrl+C, which closing would turn into an error, as in np.savez."""
+
+
+def _as_npy(array: Any) -> bytes:
     import numpy as np
 
-    with _reading(path) as content:
-        array = np.lib.format.read_array(content)
-        end = content.tell()
-        stored = content.read()
-        if stored and stored != _checksum(content.getvalue()[:end]):  # a plain .npy file has none
-            raise Damaged(path)
+    buffer = io.BytesIO()
+    np.lib.format.write_array(buffer, np.asanyarray(array), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def read_array(path: Path) -> Any:
+    """The array of an .npy file, if it is sound."""
+    with _reading(path) as stream:
+        content = stream.getvalue()
+        array, end = _from_npy(content)
+    if content[end:] not in (_checksum(content[:end]), b""):  # a plain .npy file has none
+        raise Damaged(path)
     return array
 
 
 def read_arrays(path: Path, names: Collection[str] = ()) -> dict[str, Any]:
     """The arrays of an .npz file, if they are sound: all, or those of these `names` that it has."""
-    import numpy as np
-
     arrays = {}
     with _reading(path) as content:
         archive = _archive(content)
@@ -147,8 +153,27 @@ def read_arrays(path: Path, names: Collection[str] = ()) -> dict[str, Any]:
             name = entry.filename.removesuffix(".npy")
             with archive.open(entry) as stream:  # opening checks its name, and reading the rest
                 if name in names or not names:
-                    arrays[name] = np.lib.format.read_array(io.BytesIO(stream.read()))
+                    arrays[name], _ = _from_npy(stream.read())
     return arrays
+
+
+def _from_npy(content: bytes) -> tuple[Any, int]:
+    """The array, and where it ends. NumPy's own reader spends most of its time on the header."""
+    import numpy as np
+
+    start = 10 + int.from_bytes(content[8:10], "little")
+    shape, is_fortran, dtype = _parsed_header(content[:start])
+    flat = np.frombuffer(content, dtype, math.prod(shape), start).copy()
+    return flat.reshape(shape, order="F" if is_fortran else "C"), start + flat.nbytes
+
+
+@lru_cache(64)
+def _parsed_header(header: bytes) -> tuple[Any, ...]:
+    import numpy as np
+
+    stream = io.BytesIO(header)
+    np.lib.format.read_magic(stream)
+    return tuple(np.lib.format.read_array_header_1_0(stream))
 
 
 def read_checked(path: Path) -> io.BytesIO:

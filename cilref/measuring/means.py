@@ -12,7 +12,7 @@ from cilref import forgetting
 from cilref.config import InputError
 from cilref.evaluation import parts_by_order
 from cilref.measuring.resampling import Resampling, intervals
-from cilref.runs.outputs import SavedOutputs
+from cilref.runs.outputs import SavedOutputs, StepOutputs
 from cilref.runs.results import FEWEST_PROBES, Fall, Intervals, Pair, Parts, for_json
 
 
@@ -94,54 +94,66 @@ class PairMeans:
 
     def _read(self, k: int, t: int, count: int) -> None:
         store = self._store
+        own = store.step(k, k, count)
+        other = own if t == k else store.step(k, t, count)
         fields = {}
         if t == k:
-            self._by_order[k, t] = mean_strength(store, k, count)
+            self._by_order[k, t] = mean_strength(own)[: store.orders]
         elif t < k:
-            self._by_order[k, t] = _mean_learned(store, k, count)
+            self._by_order[k, t] = _mean_learned(other, own)[: store.orders]
         else:
-            self._forgetting[k, t] = _mean_forgetting(store, k, t, count)
+            among_old = store.step(k, t, count, among_old=True)
+            self._forgetting[k, t] = _mean_forgetting(own, other, among_old, k, store.orders)
             fields = self._forgetting[k, t].fields(store.n)
-        normaliser = for_json(store.normaliser(k, t, count))
+        normaliser = for_json(other.normaliser)
         self._pairs[k, t] = Pair(k=k, t=t, probes=count, normaliser=normaliser, **fields)
 
 
-def mean_strength(store: SavedOutputs, k: int, count: int) -> Tensor:
-    """Figure 5, on step k's probes under its own network. -> [orders]."""
-    each = [forgetting.strength(effects) for effects in store.effects(k, k, count)]
-    return torch.cat(each).mean(dim=0)[: store.orders]
+def mean_strength(own: StepOutputs) -> Tensor:
+    """Figure 5, on a step's probes under its own network. -> [n]."""
+    return torch.cat([forgetting.strength(effects) for effects in own.effects()]).mean(dim=0)
 
 
-def _mean_learned(store: SavedOutputs, k: int, count: int) -> Tensor:
-    """Eq. 21, on step k's probes. -> [orders]."""
-    both = zip(store.effects(k, k - 1, count), store.effects(k, k, count), strict=True)
+def _mean_learned(previous: StepOutputs, own: StepOutputs) -> Tensor:
+    """Eq. 21, on a step's probes. -> [n]."""
+    both = zip(previous.effects(), own.effects(), strict=True)
     each = [forgetting.mean_by_order(forgetting.newly_learned(*effects)) for effects in both]
-    return torch.cat(each).mean(dim=0)[: store.orders]
+    return torch.cat(each).mean(dim=0)
 
 
-def _mean_forgetting(store: SavedOutputs, k: int, t: int, count: int) -> _Forgetting:
-    """Eq. 4, on step k's probes under network t."""
-    own = store.step(k, k, count)
-    later = store.step(k, t, count)
-    later_among_old = store.step(k, t, count, among_old=True)
+def _mean_forgetting(
+    own: StepOutputs, later: StepOutputs, later_among_old: StepOutputs, k: int, orders: int
+) -> _Forgetting:
+    """Eq. 4, on step k's probes under a later network."""
+    count = own.count
     resampling = Resampling(own.ends, later.ends, seed=k) if count >= FEWEST_PROBES else None
-
     parts = []
-    among_old = []
+    among_old = torch.zeros((), dtype=torch.float64)
     batches = zip(own.effects(), later.effects(), later_among_old.effects(), strict=True)
     for before, after, after_among_old in batches:
         parts.append(parts_by_order(before, after))
-        among_old.append(parts_by_order(before, after_among_old))
+        among_old = among_old + summed_parts(before, after_among_old, torch.ones(len(before)))
         if resampling:
             resampling.add(before, after)
     of_each_probe = torch.cat(parts)
     return _Forgetting(
-        parts=of_each_probe.mean(dim=0)[:, : store.orders],
-        among_old=torch.cat(among_old).mean(dim=0)[:2, : store.orders],
+        parts=of_each_probe.mean(dim=0)[:, :orders],
+        among_old=forgetting.mean_by_order(among_old)[:2, :orders] / count,
         fall=(own.ends - later.ends).mean(dim=0),
-        resampled=resampling.means(of_each_probe)[..., : store.orders] if resampling else None,
+        resampled=resampling.means(of_each_probe)[..., :orders] if resampling else None,
         probes=count,
     )
+
+
+def summed_parts(before: Tensor, after: Tensor, weights: Tensor) -> Tensor:
+    """What is forgotten, preserved and preserved by chance, as weighted sums over the probes.
+
+    The mean by order comes later, since it is far cheaper on a sum than on each probe.
+    [probes, 2**n] twice and [..., probes] -> [..., 3, 2**n].
+    """
+    forget, preserve = forgetting.forgotten_and_preserved(before, after)
+    chance = forgetting.preserved_by_chance(before, after)
+    return torch.stack([weights.double() @ part for part in (forget, preserve, chance)], dim=-2)
 
 
 def _as_stored(pair: Pair, orders: int) -> _Forgetting:

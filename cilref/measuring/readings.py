@@ -14,9 +14,8 @@ from torch import Tensor
 from cilref import forgetting, interactions
 from cilref.config import InputError
 from cilref.enumeration.modes import cpu_by_default
-from cilref.evaluation import parts_by_order
 from cilref.measuring import rounding
-from cilref.measuring.means import PairMeans, mean_strength, tensor
+from cilref.measuring.means import PairMeans, mean_strength, summed_parts, tensor
 from cilref.runs.outputs import SavedOutputs, StepOutputs
 from cilref.runs.results import RULINGS, Reading, Results, for_json
 from cilref.runs.store import Run
@@ -52,10 +51,10 @@ def with_other_way(run: Run, results: Results) -> Results:
     is_measured = counts and all(store.has(k, count - 1, k) for k, count in counts.items())
     if results.other_strength or not is_measured:
         return results
-    strength = torch.stack([mean_strength(store, k, count) for k, count in counts.items()])
+    each = [mean_strength(store.step(k, k, count)) for k, count in counts.items()]
     return replace(
         results,
-        other_strength=for_json(strength.mean(dim=0)),
+        other_strength=for_json(torch.stack(each).mean(dim=0)[: store.orders]),
         other_rounding=for_json(rounding.rounding_floor(run, probing, results)),
     )
 
@@ -85,32 +84,38 @@ def _every_reading(store: SavedOutputs, results: Results) -> list[Reading]:
     for k, count in results.probe_counts.items():
         own = store.step(k, k, count)
         correct = torch.tensor([store.is_correct(k, i, k) for i in range(count)])
+        taken = torch.stack([torch.ones_like(correct), correct])  # as in RULINGS["probes"]
         other_networks = [pair.t for pair in results.pairs if pair.k == k and pair.t != k]
         for t in other_networks:
-            each_way = _of_each_probe(own, store.step(k, t, count), results, k, t)
-            for (normaliser, kept), parts in each_way.items():
-                parts = parts[..., : store.orders]
-                means[normaliser, "all", kept][k, t] = parts.mean(dim=0)
+            sums = _sums(own, store.step(k, t, count), taken, results, k, t)
+            for (normaliser, kept), total in sums.items():
+                every, of_correct = forgetting.mean_by_order(total)[..., : store.orders]
+                means[normaliser, "all", kept][k, t] = every / count
                 if correct.any():
-                    means[normaliser, "correct", kept][k, t] = parts[correct].mean(dim=0)
+                    means[normaliser, "correct", kept][k, t] = of_correct / correct.sum()
     return [_reading(choices, pairs, store.orders) for choices, pairs in means.items()]
 
 
-def _of_each_probe(
-    own: StepOutputs, other: StepOutputs, results: Results, k: int, t: int
+def _sums(
+    own: StepOutputs, other: StepOutputs, taken: Tensor, results: Results, k: int, t: int
 ) -> dict[tuple[str, str], Tensor]:
-    """Eq. 4 from network k to t, by normaliser and interactions taken. -> [probes, 3, n]."""
-    found = defaultdict(list)
+    """Eq. 4 from network k to t, by normaliser and by which interactions are kept.
+
+    Each is summed over the probes that a row of `taken` marks. -> [rows, 3, 2**n].
+    """
+    sums: dict[tuple[str, str], Tensor] = defaultdict(lambda: torch.zeros(()))
     for own_values, other_values in zip(own.values(), other.values(), strict=True):
+        weights, taken = taken.tensor_split([len(own_values)], dim=1)
         before = interactions.harsanyi(own_values)
         after = interactions.harsanyi(other_values)
         salient = before * interactions.salient(before.nan_to_num())
         for ruling in RULINGS["normaliser"]:
             scale = _normaliser(results, ruling, k, k)
             normalised = after / _normaliser(results, ruling, k, t)
-            found[ruling, "all"].append(parts_by_order(before / scale, normalised))
-            found[ruling, "salient"].append(parts_by_order(salient / scale, normalised))
-    return {choices: torch.cat(parts) for choices, parts in found.items()}
+            for kept, effects in (("all", before), ("salient", salient)):
+                parts = summed_parts(effects / scale, normalised, weights)
+                sums[ruling, kept] = sums[ruling, kept] + parts
+    return sums
 
 
 def _normaliser(results: Results, ruling: str, k: int, t: int) -> Tensor:

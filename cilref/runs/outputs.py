@@ -21,7 +21,7 @@ from cilref.config import InputError, Probing, RunError
 from cilref.data.storage import Damaged, flush, read_array, read_arrays, write_array, write_arrays
 from cilref.evaluation import normalised_interactions
 
-_BATCH = 2**17  # numbers that are worked on at once
+_BATCH = 2**15  # numbers that are worked on at once, which stay in the processor's cache
 _KEPT = 2**21  # numbers of one step and network that stay in memory; the rest are read again
 
 
@@ -148,6 +148,7 @@ class StepOutputs:
     """f_t(x_S) of the first `count` probes of step k, a few probes at a time."""
 
     def __init__(self, store: SavedOutputs, k: int, t: int, count: int, among_old: bool) -> None:
+        self.count = count
         self._read = lambda i: store.values(k, i, t, among_old)
         size = max(_BATCH // 2**store.n, 1)
         self._batches = [range(i, min(i + size, count)) for i in range(0, count, size)]
@@ -179,12 +180,13 @@ class StepOutputs:
 
 
 def _predictions(logits: Tensor) -> dict[str, np.ndarray]:
-    by_class = logits.float().T.contiguous()  # a sum over few classes is far faster this way round
-    p = by_class.softmax(dim=0).amax(dim=0)
-    top = logits.float().numpy().argmax(axis=1)
+    """The top class and its softmax probability. Sums over few classes are fastest as rows."""
+    z = logits.float().numpy()
+    by_class = np.ascontiguousarray(z.T)
+    p = 1 / np.exp(by_class - by_class.max(axis=0)).sum(axis=0)
     return {
-        "top": top.astype(np.min_scalar_type(logits.shape[1])),
-        "percent": (100 * p.nan_to_num()).round().byte().numpy(),
+        "top": z.argmax(axis=1).astype(np.min_scalar_type(z.shape[1])),
+        "percent": np.nan_to_num(100 * p).round().astype(np.uint8),
     }
 
 

@@ -109,7 +109,7 @@ def in_folder(fresh: Plan) -> Plan:
     return replace(
         fresh,
         config=config,
-        probing=upgrade.probing_for(config, fresh.probing, stored),
+        probing=upgrade.probing_for(config, fresh.probing, fresh.options, stored),
         takes_every_file=is_this_run and stored.takes_every_file,
     )
 

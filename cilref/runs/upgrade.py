@@ -77,14 +77,20 @@ def under_every_name(config: Config, options: Options) -> list[Config]:
     return [config, *(replace(config, source=code + plus + weights) for code in digests)]
 
 
-def probing_for(config: Config, probing: Probing, stored: SavedSettings) -> Probing:
+def probing_for(
+    config: Config, probing: Probing, options: Options, stored: SavedSettings
+) -> Probing:
     """How `config` is measured in the stored run's folder.
 
     Up to release 0.3, a step with more classes than probes measured only its first classes. Such a
-    run keeps its probes, until it is given another probe seed or other images.
+    run keeps its probes, until it is given another probe seed or other images. The demo then had 10
+    probes, and a run that began with its scale's number keeps that too.
     """
     own = stored.probing
     is_this_run = config.in_effect() == stored.config.in_effect()
+    both_default = options.probes is None and stored.options.probes is None
+    if is_this_run and both_default and options.scale == stored.options.scale:
+        probing = replace(probing, probes=own.probes)
     same_images = probing.seed == own.seed and probing.images == own.images
     if took_first_classes(stored) and is_this_run and same_images:
         return replace(probing, classes_drawn_from=None)

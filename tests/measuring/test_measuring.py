@@ -1,5 +1,6 @@
 """From checkpoints to results.json."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -156,3 +157,15 @@ def test_progress_ends_whole(train, monkeypatch):
     train("run")
     done = [event["done"] for event in Run(Path("run")).events()[0] if "done" in event]
     assert done == sorted(done) and done[0] < 0.9 and done[-1] == 1
+
+
+def test_a_run_keeps_the_number_of_probes_that_was_its_default(cli, npz, no_plots):
+    flags = "--data", npz, "--split", "2+2", "--size", 8, "--epochs", 1, "--variables", 1
+    cli("train", *flags, "--out", "run")
+    assert cilref.load("run").probing.probes == 50
+    for file in (Path("run/config.json"), Path("run/results.json")):
+        content = json.loads(file.read_text())
+        content["probing"]["probes"] = 10
+        file.write_text(json.dumps(content))
+    cli("train", *flags, "--out", "run")
+    assert cilref.load("run").probing.probes == 10
