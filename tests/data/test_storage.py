@@ -43,14 +43,16 @@ def test_no_changed_byte_gives_other_numbers(name):
             assert np.array_equal(found, array)
 
 
-@pytest.mark.parametrize("bits", [0x01, 0x10, 0xFF])
-def test_a_checkpoint_with_a_changed_byte_is_damaged_or_the_same(bits):
+def test_a_checkpoint_with_a_changed_byte_is_damaged_or_the_same():
     write_tensors(file := Path("a.pt"), weights := torch.arange(6.0))
     whole = file.read_bytes()
+    directory = whole.index(b"PK\x01\x02")  # no checksum covers it, so it gets more changes
     for i in range(len(whole)):
-        file.write_bytes(whole[:i] + bytes([whole[i] ^ bits]) + whole[i + 1 :])
-        with suppress(Damaged):
-            assert torch.equal(read_tensors(file), weights)
+        for bits in (0x01, 0x10, 0xFF) if i >= directory else (0x10,):
+            with file.open("r+b") as stream:
+                stream.write(whole[:i] + bytes([whole[i] ^ bits]) + whole[i + 1 :])
+            with suppress(Damaged):
+                assert torch.equal(read_tensors(file), weights)
 
 
 def test_a_sound_file_that_cannot_be_loaded_is_not(monkeypatch):

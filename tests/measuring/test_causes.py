@@ -13,7 +13,10 @@ from torch import nn
 import cilref
 from cilref.config import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*near chance")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*near chance"),
+    pytest.mark.usefixtures("no_plots"),
+]
 
 
 def data_of(step):

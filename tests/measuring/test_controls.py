@@ -14,6 +14,8 @@ from cilref.measuring import rounding
 from cilref.reports.blocks import Report
 from cilref.reports.estimates import interval
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 @pytest.mark.parametrize("seeds", [2, 3, 10, 1000])
 def test_the_interval_is_scipys(seeds):

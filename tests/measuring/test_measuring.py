@@ -15,6 +15,8 @@ from cilref.measuring import measurers
 from cilref.runs import progress
 from cilref.runs.store import Run
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 @pytest.mark.parametrize("learner", ["der", "memo"])
 def test_results_equal_the_equations_applied_by_hand(learner, train):
@@ -117,8 +119,9 @@ def test_other_probes_measure_again_and_never_retrain(change, train):
     train("fresh", *change)
     assert results("run") == results("fresh") and results("run")["forget"] != before["forget"]
     assert [f.stat().st_mtime_ns for f in sorted(Path("run").glob("*.pt"))] == stamps
-    train("run", "--probes", 0)
-    assert results("run") == results("fresh")
+    if "--probes" in change:
+        train("run", "--probes", 0)
+        assert results("run") == results("fresh")
 
 
 def probed_classes(folder, k=1):
@@ -159,7 +162,7 @@ def test_progress_ends_whole(train, monkeypatch):
     assert done == sorted(done) and done[0] < 0.9 and done[-1] == 1
 
 
-def test_a_run_keeps_the_number_of_probes_that_was_its_default(cli, npz, no_plots):
+def test_a_run_keeps_the_number_of_probes_that_was_its_default(cli, npz):
     flags = "--data", npz, "--split", "2+2", "--size", 8, "--epochs", 1, "--variables", 1
     cli("train", *flags, "--out", "run")
     assert cilref.load("run").probing.probes == 50

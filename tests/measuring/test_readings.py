@@ -14,6 +14,8 @@ from cilref.measuring import readings
 from cilref.runs.outputs import SavedOutputs
 from cilref.runs.store import Run
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 @pytest.fixture
 def tracked(tmp_path):

@@ -16,7 +16,10 @@ from torch.utils import data as D
 import cilref
 from cilref.config import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*near chance")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*near chance"),
+    pytest.mark.usefixtures("no_plots"),
+]
 X = torch.randn(40, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 Y = torch.tensor([3, 0, 1, 2] * 10)
 STEPS = [1, 3], [0, 2]

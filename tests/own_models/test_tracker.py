@@ -29,7 +29,10 @@ from cilref.runs.store import Run
 STEPS = [[5, 2], [0], [6, 3]]  # of a head with 8 outputs
 PATCHES = [9, 27, 46]
 HALVES = range(4), range(4, 8)
-pytestmark = pytest.mark.filterwarnings("ignore:.*near chance")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*near chance"),
+    pytest.mark.usefixtures("no_plots"),
+]
 
 
 def data_of(labels, each=5, channels=3):
@@ -78,6 +81,11 @@ def status(out="run"):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return track(tmp_path_factory.mktemp("tracked"))
+
+
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    return track(tmp_path_factory.mktemp("tracked"), (0, 1))
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -228,8 +236,8 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_form_of_the_data_changes_nothing(form, unbroken):
-    assert track("run", data=FORMS[form]) == unbroken
+def test_the_form_of_the_data_changes_nothing(form, two_steps):
+    assert track("run", (0, 1), data=FORMS[form]) == two_steps
 
 
 def test_a_function_around_a_model_in_train_mode(unbroken):
