@@ -13,7 +13,7 @@ from cilref.config import InputError
 from cilref.evaluation import parts_by_order
 from cilref.measuring.resampling import Resampling, intervals
 from cilref.runs.outputs import SavedOutputs, StepOutputs
-from cilref.runs.results import FEWEST_PROBES, Fall, Intervals, Pair, Parts, for_json
+from cilref.runs.results import FEWEST_PROBES, Fall, Intervals, Pair, PartsByOrder, for_json
 
 
 @dataclass(frozen=True)
@@ -185,12 +185,12 @@ def _over_steps(pairs: dict[tuple[int, int], _Forgetting]) -> _Forgetting:
     )
 
 
-def as_parts(means: Tensor, n: int | None = None) -> Parts:
+def as_parts(means: Tensor, n: int | None = None) -> PartsByOrder:
     """From `parts_by_order`, [3, orders], to all three views. Give n if it has fewer orders."""
     forget, preserve, chance = means
     forget_total, preserve_total, chance_total = forgetting.totals(means, n)
     forget_share, preserve_share = forgetting.shares(forget, preserve)
-    return Parts(
+    return PartsByOrder(
         forget=for_json(forget),
         preserve=for_json(preserve),
         chance=for_json(chance),

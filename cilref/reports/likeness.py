@@ -11,7 +11,7 @@ from cilref.config import InputError, Probing
 from cilref.forgetting import forgetting_measure
 from cilref.measuring.means import PairMeans, tensor
 from cilref.runs.outputs import SavedOutputs
-from cilref.runs.results import Fall, Intervals, Parts, Results, for_json
+from cilref.runs.results import Fall, Intervals, PartsByOrder, Results, for_json
 from cilref.runs.settings import SavedSettings, differences
 from cilref.runs.store import Run
 
@@ -179,5 +179,5 @@ def _on_pairs(member: Member, of_each_run: Sequence[set[tuple[int, int, int]]]) 
     # Results hold all of Eq. 4. The other pairs need the saved outputs, which a copy may lack.
     tally.take(pair for pair in kept if pair.k < pair.t or store.has(pair.k, 0, pair.t))
     undefined: dict[str, Any] = dict.fromkeys(["strength", "learned", "salient", "matching_error"])
-    undefined |= vars(Parts()) | vars(Fall()) | vars(Intervals())
+    undefined |= vars(PartsByOrder()) | vars(Fall()) | vars(Intervals())
     return replace(results, **undefined | tally.by_order())

@@ -14,12 +14,12 @@ from cilref.reports.blocks import Chart, Report, Table
 from cilref.reports.pool import Pool, rounded_orders
 from cilref.reports.terminal import fm_sentence
 from cilref.runs.naming import model_name, title
-from cilref.runs.results import Intervals, Parts, Results
+from cilref.runs.results import Intervals, PartsByOrder, Results
 from cilref.runs.store import Run
 from cilref.splits import step_classes
 
 Steps = tuple[int, int] | None  # a pair of steps, or None for all of them
-Controls = dict[Steps, Parts]
+Controls = dict[Steps, PartsByOrder]
 NEAR_ZERO = 0.1  # an accuracy on old classes that counts as a collapse
 _WIDEST_MATRIX = 10  # steps that fit in 80 columns
 
@@ -80,7 +80,7 @@ def forgetting_chart(
     results: Results, controls: Controls, pair: Steps = None, view: str = "share"
 ) -> Chart:
     """Figure 2, of one pair of steps or of all."""
-    control, _, _ = controls.get(pair, Parts()).view(view)
+    control, _, _ = controls.get(pair, PartsByOrder()).view(view)
     chart = charts.forgetting(Pool.of_one(_between(results, pair)), view, control)
     heading = f"{charts.FIGURE_2[view]}, {_name_of(pair)}, on {results.probing.variables_name}"
     return replace(chart, title=heading)
@@ -95,7 +95,7 @@ def _between(results: Results, pair: Steps) -> Results:
     if pair is None:
         return results
     own = vars(results.later_pairs[pair])
-    names = [each.name for each in fields(Parts) + fields(Intervals)]
+    names = [each.name for each in fields(PartsByOrder) + fields(Intervals)]
     return replace(results, **{name: own[name] for name in names})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cilref.config import Config, Probing
 from cilref.runs.naming import model_name
-from cilref.runs.results import Causes, Parts, Results, Values, for_json
+from cilref.runs.results import Causes, PartsByOrder, Results, Values, for_json
 from cilref.runs.store import Run
 
 ROUNDING_LIMIT = 0.1  # of an order's strength
@@ -50,7 +50,7 @@ class Pool:
 
     def parts(self, view: str = "mean") -> np.ndarray:
         """What is forgotten, preserved and preserved by chance. -> [3, seeds, measured orders]."""
-        views = [(results or Parts()).view(view) for results in self.results]
+        views = [(results or PartsByOrder()).view(view) for results in self.results]
         return array([[self._measured(part) for part in parts] for parts in views]).swapaxes(0, 1)
 
     @property

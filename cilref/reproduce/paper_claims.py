@@ -17,7 +17,7 @@ from cilref.reports.pool import Pool
 from cilref.reports.pool_charts import fm_rise, less_forgotten, more_learned, ratio
 from cilref.reproduce.targets import BASELINE, Model
 from cilref.reproduce.verdicts import Choices, Statistic
-from cilref.runs.results import RULINGS, Parts, Results
+from cilref.runs.results import RULINGS, PartsByOrder, Results
 
 Column = dict[Model, Pool]  # the models of one backbone and split
 _AS_AMOUNT_OR_SHARE = RULINGS | {"measure": ("amount", "share")}
@@ -155,7 +155,7 @@ def _read_as(results: Results, reading: Choices) -> Results:
 def _with_stored_reading(results: Results, reading: Choices) -> Results:
     matching = [each for each in results.readings if each.choices.items() <= reading.items()]
     if not matching or not matching[0].forget:
-        return replace(results, **vars(Parts()), learned=None)
+        return replace(results, **vars(PartsByOrder()), learned=None)
     stored = matching[0]
     parts = as_parts(tensor([stored.forget, stored.preserve, stored.chance]))
     results = replace(results, **vars(parts), learned=stored.learned)

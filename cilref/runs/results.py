@@ -20,7 +20,7 @@ _REQUIRED = {"finished", "classes", "steps", "steps_done", "accuracy", "fm", "pr
 
 
 @dataclass(frozen=True)
-class Parts:
+class PartsByOrder:
     """What is forgotten, preserved (Eq. 4) and preserved by chance, by order, in each view."""
 
     forget: Values | None = None
@@ -117,8 +117,8 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair(Parts, Fall, Intervals):
-    """Step k's probes under network t. It has `Parts` and a `Fall` only if t > k."""
+class Pair(PartsByOrder, Fall, Intervals):
+    """Step k's probes under network t. It has `PartsByOrder` and a `Fall` only if t > k."""
 
     k: int
     t: int
@@ -127,8 +127,8 @@ class Pair(Parts, Fall, Intervals):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Results(Parts, Fall, Intervals):
-    """Its own `Parts` and `Fall` are means over all the pairs, as in Eq. 5."""
+class Results(PartsByOrder, Fall, Intervals):
+    """Its own `PartsByOrder` and `Fall` are means over all the pairs, as in Eq. 5."""
 
     config: Config  # from config.json
     probing: Probing
