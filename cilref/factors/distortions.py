@@ -14,10 +14,16 @@ def change(images: Tensor, chosen: Tensor, how: Callable[..., Tensor], *amounts:
 
     `chosen` and the amounts are [B] and on the CPU, so that choosing never waits for a GPU.
     """
-    if len(rows := chosen.nonzero()[:, 0]):
-        own = rows, *(amount[rows, None, None, None] for amount in amounts)
-        rows, *sent = (each.to(images.device, non_blocking=images.is_cuda) for each in own)
-        images[rows] = how(images.index_select(0, rows), *sent)
+    rows = chosen.nonzero()[:, 0]
+    if len(rows) == 0:
+        return
+
+    def sent(tensor: Tensor) -> Tensor:
+        return tensor.to(images.device, non_blocking=images.is_cuda)
+
+    own_amounts = [sent(amount[rows, None, None, None]) for amount in amounts]
+    rows = sent(rows)
+    images[rows] = how(images.index_select(0, rows), *own_amounts)
 
 
 def grey(images: Tensor) -> Tensor:
@@ -67,7 +73,8 @@ def zoom(images: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tenso
 
 def blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
     """Gaussian, with the image reflected at its edges."""
-    last, taps = images.shape[1] - 1, torch.arange(-radius, radius + 1, device=images.device)
+    last = images.shape[1] - 1
+    taps = torch.arange(-radius, radius + 1, device=images.device)
     pixel = torch.arange(last + 1, device=images.device)
     source = last - (last - (taps[:, None] + pixel).abs()).abs()
     kernel = (-((taps / sigma.flatten(1)) ** 2) / 2).softmax(dim=1)

@@ -47,7 +47,8 @@ class BSIL(ExemplarFree):
     def loss(self, x: Tensor, y: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """CE(s + log m, y) + λ (1 − cos(z, z′)), with m the class counts, and z the features."""
         z = self.network.features(x)
-        s, m = self.head(z), step.data.send(step.counts).to(z.dtype)
+        s = self.head(z)
+        m = step.data.send(step.counts).to(z.dtype)
         m[: step.old] = self.config.pseudo_count
         base = 10 if self.config.size >= LARGE_IMAGES else 5
         weight = base * (step.old / (step.seen - step.old)) ** 0.5
@@ -75,7 +76,8 @@ class CosineHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("old", torch.zeros(0, width))
-        self.new, self.sigma = nn.Parameter(torch.zeros(0, width)), nn.Parameter(torch.ones(()))
+        self.new = nn.Parameter(torch.zeros(0, width))
+        self.sigma = nn.Parameter(torch.ones(()))
 
     @property
     def out_features(self) -> int:
@@ -85,7 +87,8 @@ class CosineHead(nn.Module):
         return self.sigma * F.normalize(z) @ F.normalize(torch.cat([self.old, self.new])).T
 
     def grow(self, n_new: int) -> None:
-        self.old, width = torch.cat([self.old, self.new.detach()]), self.old.shape[1]
+        self.old = torch.cat([self.old, self.new.detach()])
+        width = self.old.shape[1]
         rows = torch.empty(n_new, width).uniform_(-1, 1) / width**0.5
         self.new = nn.Parameter(rows.to(self.old))
 
@@ -105,7 +108,8 @@ class CosineHead(nn.Module):
 class _OnFrozenFeatures(ExemplarFree):
     """The backbone learns at the first step at most. After that, only the head changes."""
 
-    first, later = initial.SUPERVISED, Schedule(0)
+    first = initial.SUPERVISED
+    later = Schedule(0)
     unit_features = False
     means: Tensor
 
@@ -188,8 +192,10 @@ class DSLDA(_OnFrozenFeatures):
 
         δ is the sample minus the mean of its class's earlier samples, which starts at 0.
         """
-        count, earlier = int(self.count), torch.arange(len(z)).to(z)[:, None]
-        delta, n = z - (z.cumsum(dim=0) - z) / earlier.clamp(min=1), count + earlier
+        count = int(self.count)
+        earlier = torch.arange(len(z)).to(z)[:, None]
+        delta = z - (z.cumsum(dim=0) - z) / earlier.clamp(min=1)
+        n = count + earlier
         scatter = count * self.covariance + (n / (n + 1) * delta).T @ delta
         self.count += len(z)
         self.covariance = scatter / (count + len(z))
@@ -208,9 +214,11 @@ class FeTrIL(_OnFrozenFeatures):
         labels = torch.repeat_interleave(torch.tensor([len(z) for z in classes], device="cpu"))
         svm = LinearSVC(C=1, tol=1e-4, dual=False)
         svm.fit(F.normalize(torch.cat(classes)).cpu().numpy(), labels.numpy())
-        weight, bias = (torch.tensor(a).to(self.means) for a in (svm.coef_, svm.intercept_))
+        weight = torch.tensor(svm.coef_).to(self.means)
+        bias = torch.tensor(svm.intercept_).to(self.means)
         if len(classes) == 2:  # one SVM serves both
-            weight, bias = torch.cat([-weight, weight]), torch.cat([-bias, bias])
+            weight = torch.cat([-weight, weight])
+            bias = torch.cat([-bias, bias])
         return weight.contiguous(), bias
 
     def pseudo_features(self, features: list[Tensor], old: int) -> list[Tensor]:
@@ -222,6 +230,7 @@ class FeTrIL(_OnFrozenFeatures):
 
 
 def _new_features(learner: Learner, step: Step, keep: bool = True) -> list[Tensor]:
-    data, labels = step.data, step.data.train.labels[step.images]
+    data = step.data
+    labels = step.data.train.labels[step.images]
     classes = [step.images[labels == label] for label in range(step.old, step.seen)]
     return features_by_class(learner.network, data, "train", classes, learner.config, keep)

@@ -8,6 +8,7 @@ among the runs that would repeat it.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 from filelock import FileLock
@@ -72,22 +73,23 @@ def pretrain(network: Network, step: Step) -> None:
         from cilref.factors import moco
 
         backbone = network.branches[0]
-        _once(
-            backbone, step, True, lambda step: moco.train(backbone, step, MOCO_EPOCHS), labels=False
-        )
+        train = partial(moco.train, backbone, epochs=MOCO_EPOCHS)
+        _once(backbone, step, train, from_random=True, with_labels=False)
 
 
 def tune(network: Network, step: Step) -> None:
     """Cross-entropy on the first step. Partial tuning trains the head and the last stage only."""
-    config, backbone = step.config, network.branches[0]
+    config = step.config
+    backbone = network.branches[0]
     assert isinstance(backbone, nn.Sequential)
     if config.init.endswith(":partial"):
-        backbone.requires_grad_(False)[-2].requires_grad_(True)
+        backbone.requires_grad_(False)
+        backbone[-2].requires_grad_(True)
 
     def train(step: Step) -> None:
         fit(network, cross_entropy_of(network), step.batches(), schedule(network, config))
 
-    _once(network, step, config.init == "scratch", train)
+    _once(network, step, train, from_random=config.init == "scratch", with_labels=True)
     backbone.requires_grad_(True)
 
 
@@ -116,17 +118,12 @@ def _supervised(config: Config) -> Schedule:
 def _once(
     module: nn.Module,
     step: Step,
-    from_random: bool,
     train: Callable[[Step], None],
-    labels: bool = True,
+    from_random: bool,
+    with_labels: bool,
 ) -> None:
     """One `fit` of the module, or its outcome from the cache if any run has done the same."""
-    config = step.config
-    epochs = (from_random and config.init_epochs) or config.epochs
-    settings = replace(config, epochs=epochs, init_epochs=None, test_per_class=None)
-    settings = replace(settings, learner="", steps=(), pseudo_count=1, donor="euclidean")
-    if not labels:
-        settings = replace(settings, init="", lr=None, penalty=None, alpha=1.0, batchnorm="clean")
+    settings = _settings_that_matter(step.config, from_random, with_labels)
     start = digests(module.state_dict())
     inputs = [step.data.fingerprint, step.images.tolist(), step.data.device.type]
     file = cache() / "initial" / f"{digest([__version__, asdict(settings), start, inputs])}.pt"
@@ -139,3 +136,14 @@ def _once(
             return
         train(own)
         write_tensors(file, module.state_dict())
+
+
+def _settings_that_matter(config: Config, from_random: bool, with_labels: bool) -> Config:
+    """The run's settings, with those that this training does not depend on made alike."""
+    if from_random and config.init_epochs:
+        config = replace(config, epochs=config.init_epochs)
+    config = replace(config, init_epochs=None, test_per_class=None)
+    config = replace(config, learner="", steps=(), pseudo_count=1, donor="euclidean")
+    if not with_labels:
+        config = replace(config, init="", lr=None, penalty=None, alpha=1.0, batchnorm="clean")
+    return config

@@ -20,7 +20,8 @@ from cilref.training import Batches, Schedule, Step, fit
 
 
 def train(backbone: nn.Module, step: Step, epochs: int) -> None:
-    config, data = step.config, step.data
+    config = step.config
+    data = step.data
     with torch.no_grad():
         width = backbone.eval()(data.baseline[None]).shape[1]
     step.seed("moco")
@@ -43,7 +44,8 @@ class MoCo(nn.Module):
     def __init__(self, backbone: nn.Module, width: int, updates: int) -> None:
         super().__init__()
         self.encoder = nn.Sequential(backbone, _mlp(width), nn.BatchNorm1d(256, affine=False))
-        self.average, self.predictor = copy.deepcopy(self.encoder), _mlp(256)
+        self.average = copy.deepcopy(self.encoder)
+        self.predictor = _mlp(256)
         self.updates = updates
         self.register_buffer("done", torch.tensor(0))
 
@@ -87,7 +89,8 @@ class _View:
         return T.Compose(steps)(image)
 
     def batch(self, images: Tensor) -> Tensor:
-        count, (radius, sigma) = len(images), self._blurring()
+        count = len(images)
+        radius, sigma = self._blurring()
 
         def chance(p: float) -> Tensor:
             return torch.rand(count, device="cpu") < p
@@ -133,7 +136,8 @@ def _boxes(count: int, side: int) -> Tensor:
     sides[..., -1] = side
     first = (sides <= side).all(dim=0).byte().argmax(dim=1)
     sides = sides[:, torch.arange(count, device="cpu"), first]
-    return torch.cat([(torch.rand(2, count, device="cpu") * (side - sides + 1)).floor(), sides])
+    corners = (torch.rand(2, count, device="cpu") * (side - sides + 1)).floor()
+    return torch.cat([corners, sides])
 
 
 class Lars(torch.optim.SGD):
@@ -150,7 +154,9 @@ class Lars(torch.optim.SGD):
     def step(self, closure: Any = None) -> Any:
         for weight in self.param_groups[0]["params"]:
             if weight.grad is not None and weight.dim() > 1:
-                size, push = weight.norm(), weight.grad.add_(weight, alpha=self.decay).norm()
+                weight.grad.add_(weight, alpha=self.decay)
+                size = weight.norm()
+                push = weight.grad.norm()
                 weight.grad *= torch.where(size * push > 0, 0.001 * size / push, 1)
         return super().step(closure)
 

@@ -7,17 +7,14 @@ y, x0, x1, …, so a column's own name is never code.
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from math import comb, prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.formula.api import ols
-from statsmodels.graphics.gofplots import ProbPlot
 from statsmodels.stats.anova import anova_lm
 
 from cilref.config import InputError
-from cilref.data.storage import replacing
 from cilref.runs.results import for_json
 
 ALPHA = 0.05
@@ -91,7 +88,8 @@ class Regression:
     def coefficients(self) -> list[dict[str, Any]]:
         """Each level against its factor's first."""
         names = [("intercept", "")]
-        names += [(factor, level) for factor, own in self.levels.items() for level in own[1:]]
+        for factor, levels in self.levels.items():
+            names += [(factor, level) for level in levels[1:]]
         numbers = zip(self.fit.params, self.fit.bse, self.fit.pvalues, strict=True)
         return [
             {"factor": factor, "level": level, "value": value, "se": for_json(se), "p": for_json(p)}
@@ -100,7 +98,8 @@ class Regression:
 
     def anova(self) -> dict[str, dict[str, Any]]:
         """Type II sums of squares SS, with η² = SS / TSS and partial η² = SS / (SS + RSS)."""
-        table, terms = anova_lm(self.fit, typ=2), {}
+        table = anova_lm(self.fit, typ=2)
+        terms = {}
         for name in self.levels:
             ss, df, f, p = table.loc[self._terms[name], ["sum_sq", "df", "F", "PR(>F)"]]
             shares = {"eta2": ss / self.fit.centered_tss, "partial_eta2": ss / (ss + self.fit.ssr)}
@@ -114,7 +113,8 @@ class Regression:
         places = [i for i, c in enumerate(self.coefficients()[1:], 1) if c["factor"] == factor]
         beta = np.zeros((len(levels), len(self.fit.params)))  # the first level's is 0
         beta[range(1, len(levels)), places] = 1
-        pairs, found = comb(len(levels), 2), []
+        pairs = comb(len(levels), 2)
+        found = []
         for i in range(1, len(levels)):
             test = self.fit.t_test(beta[i] - beta[:i])
             numbers = map(np.ravel, (test.effect, test.sd, test.pvalue))
@@ -140,45 +140,19 @@ class Regression:
         """For each row. A row that alone fixes a coefficient has no studentised residual: NaN."""
         influence = self.fit.get_influence()
         with np.errstate(divide="ignore", invalid="ignore"):
-            studentised, cook = influence.resid_studentized_internal, influence.cooks_distance[0]
-        alone = np.isclose(leverage := influence.hat_matrix_diag, 1)
+            studentised = influence.resid_studentized_internal
+            cook, _ = influence.cooks_distance
+        leverage = influence.hat_matrix_diag
+        alone = np.isclose(leverage, 1)
         return {
             "leverage": leverage,
             "studentised": np.where(alone, np.nan, studentised),
             "cook": np.where(alone, np.nan, cook),
         }
 
-    def plot_diagnostics(self, title: str, path: Path) -> None:
-        """The four usual plots of a regression, as a PNG. This needs the `plots` extra."""
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-
-        from cilref.reports.figures import STYLE
-
-        rows, name = self.diagnostics(), "studentised residual"
-        r, fitted = rows["studentised"], self.fit.fittedvalues
-        qq = ProbPlot(r[np.isfinite(r)])
-        panels = [
-            ("Residuals", "fitted value", fitted, "residual", self.fit.resid),
-            ("Normal Q-Q", "normal quantile", qq.theoretical_quantiles, name, qq.sample_quantiles),
-            ("Scale and location", "fitted value", fitted, f"√|{name}|", abs(r) ** 0.5),
-            ("Leverage", "leverage", rows["leverage"].round(12), name, r),
-        ]
-        with rc_context(STYLE), replacing(path) as stream:
-            figure = Figure(figsize=(10, 7.5), layout="constrained")
-            figure.suptitle(title, fontweight="bold")
-            axes = figure.subplots(2, 2).ravel()
-            for panel, (heading, across, x, up, y) in zip(axes, panels, strict=True):
-                dots = panel.scatter(x, y, s=6, c=rows["cook"] if panel is axes[3] else None)
-                panel.set(title=heading, xlabel=across, ylabel=up)
-            axes[0].axhline(0, color="black", linewidth=0.6)
-            axes[1].axline((0, 0), slope=1, color="black", linewidth=0.6)
-            axes[3].locator_params(axis="x", nbins=5)
-            figure.colorbar(dots, label="Cook's distance")
-            figure.savefig(stream, format="png", dpi=110)
-
     def _fit_and_gains(self) -> dict[str, Any]:
-        fit, gains = self.fit, {factor: self.gains(factor) for factor in self.levels}
+        fit = self.fit
+        gains = {factor: self.gains(factor) for factor in self.levels}
         sizes = {"n": int(fit.nobs), "rss": fit.ssr, "df_resid": fit.df_resid}
         return {**sizes, **_quality(fit), "gains": gains}
 
@@ -194,18 +168,23 @@ class Regression:
         if self._frame["y"].nunique() < 2:
             raise InputError("the response has the same value in every row")
         names = list(self.levels)
-        for count, (name, levels) in enumerate(self.levels.items(), 1):
-            if len(levels) == 1:
-                raise InputError(f"the factor {name!r} has a single level, {levels[0]!r}")
-            if (n := len(levels)) > _MAX_LEVELS:
-                raise InputError(f"the factor {name!r} has {n} levels: the limit is {_MAX_LEVELS}")
-            if not _full_rank(self._model(names[:count])):
-                earlier = names[: count - 1]
-                twins = [other for other in earlier if not _full_rank(self._model([other, name]))]
-                others = " and ".join(map(repr, twins or earlier))
-                raise InputError(f"the factor {name!r} is collinear with {others}: leave one out")
+        for i, name in enumerate(names):
+            self._check_factor(name, earlier=names[:i])
         if self._model(names).df_resid < 1:
             raise InputError(f"{len(self._frame)} rows are too few for these factors' levels")
+
+    def _check_factor(self, name: str, earlier: list[str]) -> None:
+        levels = self.levels[name]
+        if len(levels) == 1:
+            raise InputError(f"the factor {name!r} has a single level, {levels[0]!r}")
+        if len(levels) > _MAX_LEVELS:
+            raise InputError(
+                f"the factor {name!r} has {len(levels)} levels: the limit is {_MAX_LEVELS}"
+            )
+        if not _full_rank(self._model([*earlier, name])):
+            twins = [other for other in earlier if not _full_rank(self._model([other, name]))]
+            others = " and ".join(map(repr, twins or earlier))
+            raise InputError(f"the factor {name!r} is collinear with {others}: leave one out")
 
 
 def _full_rank(model: Any) -> bool:

@@ -15,6 +15,7 @@ from cilref.data.text import normal
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "#div/0!", "#ref!", "#value!", "#name?"}
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _Cells = dict[int, str]  # by line number
+_Rows = dict[int, list[str]]  # likewise
 
 
 def read(
@@ -28,20 +29,17 @@ def read(
         raise InputError("a column is named twice among --response and --factors")
     if not body:
         raise InputError(f"{path} has no rows below its header")
-    if long := [line for line, row in body.items() if any(row[len(header) :])]:
-        raise InputError(f"{path}, line {long[0]}: there are more cells than the header has")
-    columns = [{line: "".join(row[i : i + 1]) for line, row in body.items()} for i in places]
-    for name, cells in zip(names, columns, strict=True):
-        for line, cell in cells.items():
-            if cell.lower() in _MISSING:
-                raise InputError(f"{path}, line {line}: the value of {name!r} is missing")
+    for line, row in body.items():
+        if any(row[len(header) :]):
+            raise InputError(f"{path}, line {line}: there are more cells than the header has")
+    columns = [_column(body, i, name, path) for i, name in zip(places, names, strict=True)]
     named = zip(factors, columns[1:], strict=True)
     levels = {name: _levels(cells, f"{path}: {name!r}") for name, cells in named}
     return _numbers(columns[0], delimiter, f"{path}: {response!r}"), levels
 
 
-def _table(path: Path, names: list[str]) -> tuple[str, list[str], dict[int, list[str]]]:
-    """The delimiter, the header and the rows below it, by line number.
+def _table(path: Path, names: list[str]) -> tuple[str, list[str], _Rows]:
+    """The delimiter, the header and the rows below it.
 
     The header is the first row that has the most of the names, so titles may stand above it.
     """
@@ -49,20 +47,38 @@ def _table(path: Path, names: list[str]) -> tuple[str, list[str], dict[int, list
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} ({error}): it must be a CSV file in UTF-8") from error
-    tables, wanted = {}, {name.casefold() for name in names}
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text or " "), delimiter=delimiter, skipinitialspace=True)
-        try:
-            tables[delimiter] = {reader.line_num: [*map(_tidy, row)] for row in reader}  # noqa: B035
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from error
-    delimiter, start, header = max(
-        ((d, line, row) for d, rows in tables.items() for line, row in rows.items()),
-        key=lambda each: (len(wanted & {cell.casefold() for cell in each[2]}), len(each[2]) > 1),
-    )
+    tables = {delimiter: _rows(text, delimiter, path) for delimiter in ",;\t|"}
+    wanted = {name.casefold() for name in names}
+
+    def likeness_to_a_header(place: tuple[str, int]) -> tuple[int, bool]:
+        delimiter, line = place
+        row = tables[delimiter][line]
+        return len(wanted & {cell.casefold() for cell in row}), len(row) > 1
+
+    places = [(delimiter, line) for delimiter, rows in tables.items() for line in rows]
+    delimiter, start = max(places, key=likeness_to_a_header)
+    header = tables[delimiter][start]
     below = {line: row for line, row in tables[delimiter].items() if line > start and any(row)}
     # Files that were joined end to end repeat the header.
     return delimiter, header, {line: row for line, row in below.items() if row != header}
+
+
+def _rows(text: str, delimiter: str, path: Path) -> _Rows:
+    reader = csv.reader(io.StringIO(text or " "), delimiter=delimiter, skipinitialspace=True)
+    rows = {}
+    try:
+        for row in reader:
+            rows[reader.line_num] = [_tidy(cell) for cell in row]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from error
+    return rows
+
+
+def _column(body: _Rows, place: int, name: str, path: Path) -> _Cells:
+    for line, row in body.items():
+        if place >= len(row) or row[place].lower() in _MISSING:
+            raise InputError(f"{path}, line {line}: the value of {name!r} is missing")
+    return {line: row[place] for line, row in body.items()}
 
 
 def _place(name: str, header: list[str], path: Path) -> int:
@@ -81,7 +97,8 @@ def _numbers(cells: _Cells, delimiter: str, where: str) -> list[float]:
     texts = {line: cell.replace("−", "-") for line, cell in cells.items()}
     commas = [text for text in texts.values() if "," in text]
     thousands = all(re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", text) for text in commas)
-    if not any("." in text for text in texts.values()) and (delimiter == ";" or not thousands):
+    has_points = any("." in text for text in texts.values())
+    if not has_points and (delimiter == ";" or not thousands):
         texts = {line: text.replace(",", ".") for line, text in texts.items()}
     for line, text in texts.items():
         if not _NUMBER.fullmatch(text):
@@ -97,7 +114,8 @@ def _levels(cells: _Cells, where: str) -> list[str]:
     spelled: dict[str | float, str] = {}
     for line, cell in cells.items():
         key = float(cell) if _NUMBER.fullmatch(cell) else cell.casefold()
-        if (first := spelled.setdefault(key, cell)) != cell:
+        first = spelled.setdefault(key, cell)
+        if first != cell:
             raise InputError(
                 f"{where} has both {first!r} and, on line {line}, {cell!r}: use one spelling"
             )

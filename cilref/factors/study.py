@@ -1,6 +1,6 @@
 """The study's grid, initial training × learner × data × scenario, and its table of runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -14,6 +14,7 @@ from cilref.data.choosing import chosen_classes, open_source
 from cilref.data.sources import Source
 from cilref.runs import planning
 from cilref.runs.planning import Plan
+from cilref.runs.store import Run
 
 
 @dataclass(frozen=True)
@@ -54,55 +55,92 @@ SCENARIOS = {"10% first": (0.1, 9), "50% first": (0.5, 10)}  # the first step's 
 
 
 @dataclass(frozen=True)
+class Design:
+    """What the study varies, besides the scenario."""
+
+    data: Sequence[str | None]
+    inits: Sequence[str]
+    learners: Sequence[str] = ()  # none stands for all three
+    subsets: int | None = None  # of each data set; None leaves it to the scale
+    seeds: int = 1
+
+
+@dataclass(frozen=True)
 class Cell:
+    """One run of the study, with its data set and its scenario as the analysis names them."""
+
     plan: Plan
     data: str
     scenario: str
 
 
-def grid(
-    options: Options,
-    data: Sequence[str | None],
-    inits: Sequence[str],
-    learners: Sequence[str],
-    subsets: int | None,
-    seeds: int,
-    out: Path,
-) -> list[Cell]:
+def grid(options: Options, design: Design, out: Path) -> list[Cell]:
     """The initial training varies fastest, so that workers seldom wait for the same backbone."""
-    inits = sorted(inits, key=lambda init: init.startswith("moco:"))  # well after MoCo itself
-    scale, cells, origins = SCALES[options.scale], dict[Any, Cell](), dict[str, str]()
-    wanted = {k: v for k, v in scale.defaults.items() if getattr(options, k) is None}
-    classes, names = wanted.pop("classes", options.classes), list[str]()
-    options = replace(options, **wanted, probes=options.probes or 0)
-    for path in data:
-        source = open_source(options := replace(options, data=path))
-        count = subsets or (scale.subsets if len(data) == 1 else 1)
+    # MoCo's tunings come well after MoCo itself.
+    inits = sorted(design.inits, key=lambda init: init.startswith("moco:"))
+    learners = design.learners or EXEMPLAR_FREE
+    seeds = range(options.seed, options.seed + design.seeds)
+    cells = []
+    for name, source, on_subset in _data_sets(options, design):
+        for seed, learner, scenario, init in product(seeds, learners, SCENARIOS, inits):
+            split = _split(scenario, on_subset.classes or 0)
+            own = replace(on_subset, seed=seed, learner=learner, init=init, split=split)
+            cells.append(Cell(planning.plan(own, source, out), name, scenario))
+    _check_init_names(cells)
+    return _without_repeats(cells)
+
+
+def _data_sets(options: Options, design: Design) -> Iterator[tuple[str, Source, Options]]:
+    """For each subset of each data set: its name, its source, and the options that select it."""
+    scale = SCALES[options.scale]
+    defaults = {key: v for key, v in scale.defaults.items() if getattr(options, key) is None}
+    classes = defaults.pop("classes", options.classes)
+    options = replace(options, **defaults, probes=options.probes or 0)
+    usual_count = scale.subsets if len(design.data) == 1 else 1
+    count = design.subsets or usual_count
+    names = []
+    for path in design.data:
+        options = replace(options, data=path)
+        source = open_source(options)
         name = source.name.rstrip("/")
         names.append(name)
         if names.count(name) > 1:
             name += f" ({names.count(name)})"
-        parts = _subsets(options, source, classes, count, exactly=bool(subsets))
-        for (i, part), seed, learner, scenario, init in product(
-            enumerate(parts, 1), range(seeds), learners or EXEMPLAR_FREE, SCENARIOS, inits
-        ):
-            own = replace(options, class_order=("names:", *part), classes=len(part))
-            own = replace(own, learner=learner, init=init, split=_split(scenario, len(part)))
-            plan = planning.plan(replace(own, seed=options.seed + seed), source, out)
-            cell = Cell(plan, f"{name} #{i}" if len(parts) > 1 else name, scenario)
-            if origins.setdefault(plan.config.init, plan.options.init) != plan.options.init:
-                raise InputError(f"two of --init are called {plan.config.init}: rename one")
-            if (twin := cells.setdefault(plan.run, cell)).data != cell.data:
-                raise InputError(
-                    f"{twin.plan.options.data} and {plan.options.data} have the same name and "
-                    "classes: give each data set once, under a name of its own"
-                )
-    return list(cells.values())
+        subsets = _subsets(options, source, classes, count, exactly=bool(design.subsets))
+        for i, subset in enumerate(subsets, 1):
+            numbered = f"{name} #{i}" if len(subsets) > 1 else name
+            on_subset = replace(options, class_order=("names:", *subset), classes=len(subset))
+            yield numbered, source, on_subset
+
+
+def _check_init_names(cells: list[Cell]) -> None:
+    """The analysis knows a file of weights by its name alone, without its folder."""
+    paths: dict[str, str] = {}
+    for cell in cells:
+        name = cell.plan.config.init
+        path = cell.plan.options.init
+        if paths.setdefault(name, path) != path:
+            raise InputError(f"two of --init are called {name}: rename one")
+
+
+def _without_repeats(cells: list[Cell]) -> list[Cell]:
+    """One cell for each run folder. Two data sets may not share one."""
+    by_run: dict[Run, Cell] = {}
+    for cell in cells:
+        first = by_run.setdefault(cell.plan.run, cell)
+        if first.data != cell.data:
+            raise InputError(
+                f"{first.plan.options.data} and {cell.plan.options.data} have the same name and "
+                "classes: give each data set once, under a name of its own"
+            )
+    return list(by_run.values())
 
 
 def row(cell: Cell) -> dict[str, Any]:
     """One finished run: its factors, its responses, and the other variables that are screened."""
-    config, source, results = cell.plan.config, cell.plan.source, cell.plan.run.scored()
+    config = cell.plan.config
+    source = cell.plan.source
+    results = cell.plan.run.scored()
     train = [source.items(name)[0][: config.per_class] for name in config.classes]
     width = fmean(source.width(item) or config.size for items in train for item in items[:10])
     return {
@@ -113,7 +151,7 @@ def row(cell: Cell) -> dict[str, Any]:
         "seed": config.seed,
         **metrics(results.accuracy, results.seen_accuracy, config.steps),
         "images_per_class": fmean(map(len, train)),
-        "upscaled": int(width < config.size),
+        "upscaled": 1 if width < config.size else 0,
         "width": width,
         "classes": len(config.classes),
         "first_classes": config.steps[0],
@@ -141,7 +179,8 @@ def metrics(a: list[Any], A: Any, steps: Sequence[int]) -> dict[str, float]:
 
     f_j = max_{k ≥ j} a[j][k] − a[j][K]. Unlike Eq. 11 of the main paper, it is never negative.
     """
-    f, b = [max(row[j:]) - row[-1] for j, row in enumerate(a)], steps[0] / sum(steps)
+    f = [max(row[j:]) - row[-1] for j, row in enumerate(a)]
+    b = steps[0] / sum(steps)  # the first step's share of the classes
     return {
         "accuracy": fmean(A[1:]),
         "forgetting": b * f[0] + (1 - b) * fmean(f[1:]),
@@ -157,16 +196,20 @@ def _subsets(
     """Runs of the class order that do not overlap: `count` of them, or as many as there can be."""
     order = chosen_classes(replace(options, classes=None, scale="paper"), source)
     each = min(classes, len(order)) if classes else len(order) // count
-    if (options.classes or 0) > len(order) or (exactly and count * each > len(order)) or each < 6:
+    too_many_classes = (options.classes or 0) > len(order)
+    too_many_subsets = exactly and count * each > len(order)
+    if too_many_classes or too_many_subsets or each < 6:
         raise InputError(
             f"{source.name} has {len(order)} classes: too few for {count} × "
             f"{options.classes or max(each, 6)} (--subsets × --classes, which is 6 at least)"
         )
-    return [tuple(order[i * each : (i + 1) * each]) for i in range(min(count, len(order) // each))]
+    count = min(count, len(order) // each)
+    return [tuple(order[i * each : (i + 1) * each]) for i in range(count)]
 
 
 def _split(scenario: str, classes: int) -> str:
     """A first step has two classes at least, and a later one has one."""
     share, steps = SCENARIOS[scenario]
-    rest = classes - (first := max(int(share * classes), 2))
+    first = max(int(share * classes), 2)
+    rest = classes - first
     return "+".join(map(str, [first, *splits.spread(rest, min(steps, rest))]))

@@ -118,7 +118,9 @@ def test_runs_go_column_by_column_with_the_longest_first(npz, taken):
 
 def test_runs_that_share_their_initial_training_take_turns(npz, taken):
     pytest.importorskip("sklearn")
-    cells = study.grid(Options(), [str(npz)], ["scratch", "moco:frozen"], [], 1, 1, Path())
+    cells = study.grid(
+        Options(), study.Design([str(npz)], ["scratch", "moco:frozen"], subsets=1), Path()
+    )
     workers.run_all([cell.plan for cell in cells], Console(), jobs=1)
     trainings = [(config.init, config.steps[0]) for config in taken]
     assert len(trainings) == 12 and trainings[0] != trainings[1]
