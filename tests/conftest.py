@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -90,6 +91,23 @@ def train(cli, npz):
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def unbroken_run(tmp_path_factory, npz):
+    """The folder that `train` gives without further flags. It is shared, so only read it."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CILREF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        words = "train", "--data", str(npz), "--split", "5+2+1", *SMALL, "--out", str(folder)
+        assert main(words) == 0
+    return folder
+
+
+@pytest.fixture
+def finished_run(unbroken_run):
+    """A copy of it in run/, as if the test had called `train("run")`."""
+    return shutil.copytree(unbroken_run, Path("run"))
 
 
 def needs(learner):

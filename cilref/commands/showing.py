@@ -40,7 +40,8 @@ def show(report: Report, console: Console, out: Path | None = None, picture: Any
     if out is None:
         return
     saving.save(report, out, picture)
-    stem, kinds = out / report.stem, "json,csv,png" if saving.can_plot() else "json,csv"
+    stem = out / report.stem
+    kinds = "json,csv,png" if saving.can_plot() else "json,csv"
     say(console, f"Saved the whole report as {stem}.{{{kinds}}}, and each piece in {stem}/")
     if not saving.can_plot():
         say(console, 'For PNG and PDF too, install the plots extra: pip install ".[plots]"')

@@ -39,6 +39,7 @@ def test_joint_is_offered_and_costs_more_than_finetuning(cli, capsys, npz, monke
     assert int(seconds["joint"]) - int(seconds["finetune"]) == pytest.approx(14.4, abs=1)
 
 
+@pytest.mark.slow
 def test_only_the_second_study_loads_its_folder(npz):
     flags = f"--data {npz.name} {' '.join(SMALL)} --split 2+2 --probes 1"
     commands = [
@@ -70,9 +71,9 @@ assert "cilref.factors" in sys.modules
     assert done.returncode == 0, done.stderr.decode()
 
 
-def test_help_and_the_ui_import_no_torch():
+def test_help_and_the_ui_import_neither_torch_nor_the_second_study():
     code = "import sys, cilref.cli, cilref.tui.app; cilref.cli.main([])"
-    code += "; sys.exit('torch' in sys.modules)"
+    code += "; sys.exit('torch' in sys.modules or 'cilref.factors' in sys.modules)"
     assert (
         b"reproduce"
         in subprocess.run(

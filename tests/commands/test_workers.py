@@ -66,6 +66,7 @@ def finished(out="runs"):
     return [results(run.folder) for run in find_runs(Path(out)) if run.status() == "finished"]
 
 
+@pytest.mark.slow
 def test_two_jobs_give_one_jobs_numbers_and_try_a_failing_run_once(cli, npz):
     learner = own_learner(
         "print('[b]é', os.getpid()); pathlib.Path(f'worker {os.getpid()}').touch()",
@@ -126,6 +127,7 @@ def test_runs_that_share_their_initial_training_take_turns(npz, taken):
     assert len(trainings) == 12 and trainings[0] != trainings[1]
 
 
+@pytest.mark.slow
 def test_splits_with_the_same_first_step_learn_it_once_and_get_the_same_numbers(cli, npz, no_plots):
     flags = "--data", npz, *SMALL, "--learner", "icarl", "--probes", 0
     cli("reproduce", "--table", 1, *flags, "--split", "b50-2", "b50-4")

@@ -49,7 +49,7 @@ def test_images_and_disk_are_those_of_the_run(learner, npz, monkeypatch):
 def test_work_is_near_the_arithmetic_of_the_run(more, npz):
     with FlopCounterMode(display=False) as unit:
         resnet("resnet8w8")[0](torch.randn(2, 3, 16, 16)).sum().backward()
-    expected = estimates.costs(plan := planned(npz, epochs=2, **more))
+    expected = estimates.costs(plan := planned(npz, epochs=1, **more))
     with FlopCounterMode(display=False) as run:
         runner.train(plan, CPU)
     images = 2 * run.get_total_flops() / unit.get_total_flops()

@@ -8,36 +8,42 @@ import pytest
 import torch
 from conftest import SMALL, results, snapshot, write_npz
 
-from cilref.cli import main
 from cilref.runs.store import Run
 
 
 def test_unequal_steps_are_shown(cli):
     data = write_npz(Path("twelve.npz"), 12, 4)
-    assert "4+3+3" in cli("train", "--data", data, "--classes", 10, "--split", "b0-3", *SMALL)
-    cli("train", "--data", data, "--split", "6+2+2+2", *SMALL, "--out", "run")
+    assert "4+3+3" in cli(
+        "train", "--data", data, "--classes", 10, "--split", "b0-3", *SMALL, "--probes", 0
+    )
+    cli("train", "--data", data, "--split", "6+2+2+2", *SMALL, "--probes", 0, "--out", "run")
     assert [row.count(None) for row in results("run")["accuracy"]] == [0, 1, 2, 3]
 
 
 def test_the_collapse_is_called_expected(train):
-    flags = "--split", "2+2+2", "--epochs", 12, "--batch-size", 8, "--cross-entropy", "all"
+    flags = (
+        "--split",
+        "2+2+2",
+        "--epochs",
+        12,
+        "--batch-size",
+        8,
+        "--cross-entropy",
+        "all",
+        "--probes",
+        1,
+    )
     assert "expected collapse" in train("run", *flags)
     assert results("run")["just_learned"] > 0.8
 
 
-def test_seeds(train):
-    for out, seed in [("a", 1), ("b", 1), ("c", 2)]:
+def test_seeds(train, unbroken_run):
+    shutil.copytree(unbroken_run, "a")
+    for out, seed in [("b", 1), ("c", 2)]:
         train(out, "--seed", seed)
     a, b, c = (torch.load(f"{f}/step-1.pt")["network.head.weight"] for f in "abc")
     assert results("a") == results("b") and torch.equal(a, b) and not torch.equal(a, c)
     assert results("a")["probing"] == results("c")["probing"]
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory, npz):
-    out = tmp_path_factory.mktemp("finished")
-    main(["train", "--data", str(npz), "--split", "5+2+1", *SMALL, "--probes=0", f"--out={out}"])
-    return out
 
 
 @pytest.mark.parametrize(
@@ -65,15 +71,14 @@ def finished(tmp_path_factory, npz):
         (["--data", "nowhere"], "no such folder"),
     ],
 )
-def test_bad_input_names_its_cause_and_harms_nothing(flags, cause, train, finished):
-    shutil.copytree(finished, "run")
+def test_bad_input_names_its_cause_and_harms_nothing(flags, cause, train, finished_run):
     before = snapshot("run")
     assert cause in train("run", *flags, code=2)
     assert snapshot("run") == before
 
 
 def test_changed_data_is_refused(train):
-    train("run", "--data", write_npz(Path("own.npz")))
+    train("run", "--data", write_npz(Path("own.npz")), "--probes", 0)
     assert "data has changed" in train("run", "--data", write_npz(Path("own.npz"), each=13), code=2)
 
 
@@ -85,7 +90,9 @@ def test_a_second_writer_is_told(train):
 def test_a_nan_loss_names_the_step_and_the_epoch(train):
     assert "at step 1, epoch 1" in train("run", "--lr", 1e30, "--batch-size", 8, code=1)
     assert Run(Path("run")).status() == "failed"
-    train("run")  # nothing had been learned, so the corrected command may have the folder
+    train(
+        "run", "--probes", 0
+    )  # nothing had been learned, so the corrected command may have the folder
 
 
 def test_a_loss_that_explodes_and_stays_finite_fails_too(train):
@@ -105,8 +112,7 @@ def test_it_says_what_it_leaves_out_of_the_data(cli, npz):
     assert "This uses" not in cli("train", *flags)
 
 
-def test_a_newer_format_is_refused_by_name(cli, train):
-    train("run")
+def test_a_newer_format_is_refused_by_name(cli, train, finished_run):
     config = json.loads(Path("run/config.json").read_text())
     Path("run/config.json").write_text(json.dumps(config | {"format": 7}))
     assert "format 7" in train("run", code=2) and "format 7" in cli("explain", "run", code=2)

@@ -97,7 +97,7 @@ def test_a_bare_transformer_is_refused(train):
 def test_any_learner_tunes_only_the_last_part_of_a_partial_backbone(learner, train):
     saved("dinov2")
     start = pretrained.backbone(str(Path("dinov2").absolute()), 16).state_dict()
-    train("run", "--learner", learner, "--init", "dinov2:partial", "--probes", 0)
+    train("run", "--learner", learner, "--init", "dinov2:partial", "--probes", 0, "--split", "2+2")
     last = backbones("run")[-1]
     assert {k[19] for k in last if not torch.equal(last[k], start[k[19:]])} == {"2"}
 
@@ -111,6 +111,7 @@ def test_a_learner_that_cannot_use_a_backbone_says_why(learner, init, cause, tra
     assert cause in train("run", "--learner", learner, "--init", init, code=2)
 
 
+@pytest.mark.slow
 def test_a_resnet_as_trainers_save_it(train):
     from safetensors.torch import save_file
     from torchvision.models import resnet18
@@ -149,7 +150,7 @@ def test_what_each_tuning_changes(kind, tuning, parts, train):
             "--init",
             f"{kind}:{tuning}",
             "--split",
-            "6+2",
+            "2+2",
             "--probes",
             int(tuning == "full"),
         )
@@ -192,7 +193,7 @@ def test_initial_training_is_shared_and_changes_no_result(train, monkeypatch):
             if e["event"] == "epoch" and e["step"] == 1
         ]
 
-    flags = "--init", "moco:partial", "--init-epochs", 2, "--probes", 0
+    flags = "--init", "moco:partial", "--init-epochs", 2, "--probes", 0, "--split", "2+2"
     for learner in ("dslda", "fetril", "bsil"):
         train(learner, "--learner", learner, *flags)
     assert [epochs(f) for f in ("dslda", "fetril", "bsil")] == [[1, 1, 2], [], [2]]

@@ -12,7 +12,7 @@ from cilref.commands.options import LEARNERS
 from cilref.runs import checkpoints
 from cilref.runs.store import Run
 
-ALIKE = LEARNERS.keys() - {"foster", "dsal"}  # they resume much as these two do
+ALIKE = LEARNERS.keys() - {"icarl", "dsal"}  # these two are the quick suite's
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_every_learner_resumes_mid_step_under_the_penalty(name, train, monkeypat
 
 
 def test_the_penalty_changes_training_and_a_frozen_branch_is_stored_once(train):
-    train("der", "--learner", "der")
-    train("penalised", "--learner", "der", "--penalty", 0.7, 1)
+    train("der", "--learner", "der", "--probes", 0)
+    train("penalised", "--learner", "der", "--probes", 0, "--penalty", 0.7, 1)
     plain, penalised = (
         torch.load(f"{f}/step-3.pt", weights_only=True) for f in ("der", "penalised")
     )
@@ -60,7 +60,7 @@ def test_the_learner_in_the_docs(train):
     page = (ROOT / "docs/learners.md").read_text("utf-8")
     code = re.search(r"```python\n(.*?)```", page, re.S)[1]
     Path("my_file.py").write_text(code, "utf-8")
-    flags = "--split", "4+4", "--epochs", 4, "--batch-size", 16, "--learner"
+    flags = "--split", "2+2", "--probes", 1, "--epochs", 2, "--batch-size", 16, "--learner"
     train("mine", *flags, "my_file.py:MaskKD,band=0.7,1")
     train("off", *flags, "my_file.py:MaskKD,lam=0")
     train("baseline", *flags, "finetune")

@@ -20,17 +20,17 @@ from cilref.runs.store import Run
 
 
 @pytest.mark.parametrize("name", ["step-2.pt", "results.json", "events.jsonl"])
-def test_a_truncated_file_is_made_again(name, train):
-    train("run", "--learner", "der")
+def test_a_truncated_file_is_made_again(name, train, finished_run):
     expected, first = results("run"), Path("run/step-1.pt").stat().st_mtime_ns
     file = Path("run", name)
     file.write_bytes(file.read_bytes()[:-20])
-    train("run", "--learner", "der")
+    train("run")
     assert results("run") == expected and Path("run/step-1.pt").stat().st_mtime_ns == first
     assert len(list(checkpoints.read(Run(Path("run"))))) == 3
     assert [json.loads(line) for line in Path("run/events.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_block_of_zeros_in_any_stored_file_is_found_and_mended(train):
     train("run", "--variables", 8)
     expected, folder = results("run"), next(Path("run").glob("probes-*/setup.npz")).parent
@@ -44,8 +44,7 @@ def test_a_block_of_zeros_in_any_stored_file_is_found_and_mended(train):
         assert results("run") == expected and not Run(Path("run")).damaged("*.pt", "probes-*/**/*")
 
 
-def test_lost_checkpoints_never_retrain(train):
-    train("run")
+def test_lost_checkpoints_never_retrain(train, finished_run):
     Path("run/step-1.pt").unlink()
     before = snapshot("run")
     train("run")
@@ -53,7 +52,7 @@ def test_lost_checkpoints_never_retrain(train):
     assert snapshot("run") == before
 
 
-def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
+def test_a_full_disk_keeps_finished_steps(train, monkeypatch, unbroken_run):
     def replace(source, target, real=os.replace):
         if Path(target).name == "step-2.pt":
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -64,12 +63,15 @@ def test_a_full_disk_keeps_finished_steps(train, monkeypatch):
         assert "No space left" in train("run", code=1)
     assert [f.name for f in Path("run").glob("step-*")] == ["step-1.pt"]
     train("run")
-    train("whole")
-    assert results("run") == results("whole")
+    assert results("run") == results(unbroken_run)
 
 
-@pytest.mark.parametrize("member", ["baseline.npy", "top.npy"])
-def test_a_stop_while_an_archive_is_half_written_is_a_stop(member, train, monkeypatch):
+@pytest.mark.parametrize(
+    "member", [pytest.param("baseline.npy", marks=pytest.mark.slow), "top.npy"]
+)
+def test_a_stop_while_an_archive_is_half_written_is_a_stop(
+    member, train, monkeypatch, unbroken_run
+):
     def interrupted(archive, name, *args, real=zipfile.ZipFile.open, **kwargs):
         handle = real(archive, name, *args, **kwargs)
         if name == member and archive.mode == "w":
@@ -80,12 +82,10 @@ def test_a_stop_while_an_archive_is_half_written_is_a_stop(member, train, monkey
         patch.setattr(zipfile.ZipFile, "open", interrupted)
         assert "stopped" in train("run", code=130)
     train("run")
-    train("whole")
-    assert results("run") == results("whole")
+    assert results("run") == results(unbroken_run)
 
 
-def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train):
-    train("run")
+def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(train, finished_run):
     expected = next(checkpoints.read(Run(Path("run"))))
     with zipfile.ZipFile("run/step-1.pt") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
@@ -139,14 +139,17 @@ def test_the_epochs_of_a_failed_run_are_kept_when_another_takes_its_folder(train
         patch.setattr(checkpoints.RunJournal, "save_step", raising(OSError("No space left")))
         train("run", code=1)
     epochs, config = Path("run/progress-1-1.pt").read_bytes(), stored("run")
-    train("run", "--seed", 2)
+    train("run", "--seed", 2, "--probes", 0)
     assert Path("run/earlier-1/progress-1-1.pt").read_bytes() == epochs
     assert stored("run/earlier-1") == config
 
 
-@pytest.mark.parametrize("end", ["failed", "stopped", "killed"])
-def test_a_finished_run_stands_until_it_has_been_measured_again(end, train, cli, monkeypatch):
-    train("run")
+@pytest.mark.parametrize(
+    "end", ["failed", pytest.param("stopped", marks=pytest.mark.slow), "killed"]
+)
+def test_a_finished_run_stands_until_it_has_been_measured_again(
+    end, train, cli, monkeypatch, finished_run
+):
     before = results("run"), stored("run")
     error, code = (OSError("No space left"), 1) if end == "failed" else (KeyboardInterrupt, 130)
     with monkeypatch.context() as patch:

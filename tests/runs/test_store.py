@@ -21,12 +21,11 @@ from cilref.runs import checkpoints
 from cilref.runs.store import Run
 
 
-def test_load_gives_results_json_and_the_settings(train):
-    train("run", "--learner", "lwf", "--seed", 3)
+def test_load_gives_results_json_and_the_settings(finished_run):
     found, raw = cilref.load("run"), results("run")
     assert {"format": 1, **json.loads(json.dumps(found.to_json()))} == raw
     assert (found.fm, found.accuracy, found.forget) == (raw["fm"], raw["accuracy"], raw["forget"])
-    assert (found.config.learner, found.config.seed, found.probing.probes) == ("lwf", 3, 2)
+    assert (found.config.learner, found.config.seed, found.probing.probes) == ("finetune", 1, 2)
     assert list(found.later_pairs) == [(1, 2), (1, 3), (2, 3)]
     with pytest.raises(dataclasses.FrozenInstanceError):
         found.fm = 0
@@ -56,8 +55,7 @@ def test_load_names_what_is_wrong():
         cilref.load("run")
 
 
-def test_only_its_own_files_are_removed(train):
-    train("run")
+def test_only_its_own_files_are_removed(train, finished_run):
     probes = next(Path("run").glob("probes-*/setup.npz")).parent.name
     theirs = [
         *("notes.2024.partial", "progress-my-notes.pt", "step-best.pt", "probes-mine/step-2/a.txt"),
@@ -82,7 +80,7 @@ def test_someone_elses_events_are_not_cut(train):
 
 
 def test_an_ignored_setting_makes_no_second_run(cli, npz):
-    words = "train", "--data", npz, *SMALL, "--split", "4+4"
+    words = "train", "--data", npz, *SMALL, "--split", "2+2", "--probes", 1
     cli(*words, "--memory", 100)
     (folder,), before = Path("runs").iterdir(), snapshot("runs")
     for more in ([], ["--memory", 100], ["--memory", 7, "--out", folder]):
@@ -90,7 +88,7 @@ def test_an_ignored_setting_makes_no_second_run(cli, npz):
     assert snapshot("runs") == before
     assert "◆" in cli(*words, "--seed", 2)  # and it is still the other seed's twin
     for memory in (8, 16):
-        assert "step 1/" in cli(*words, "--learner", "icarl", "--memory", memory)
+        assert "step 1/" in cli(*words, "--learner", "icarl", "--memory", memory, "--probes", 0)
 
 
 def test_the_memory_counts_for_just_the_learners_that_keep_one():
@@ -107,7 +105,18 @@ def test_the_memory_counts_for_just_the_learners_that_keep_one():
 )
 def test_what_frozen_learners_ignore_really_changes_nothing(init, ignored, train, monkeypatch):
     needs("dslda")
-    flags = "--learner", "dslda", "--init", init, "--init-epochs", 1, "--probes", 0
+    flags = (
+        "--learner",
+        "dslda",
+        "--init",
+        init,
+        "--init-epochs",
+        1,
+        "--probes",
+        0,
+        "--split",
+        "2+2",
+    )
     train("one", *flags)
     monkeypatch.setenv("CILREF_CACHE", "another cache")
     train("other", *flags, *ignored)
@@ -125,7 +134,7 @@ def test_what_frozen_learners_ignore_really_changes_nothing(init, ignored, train
 def test_a_learner_that_crashed_in_its_first_step_can_be_fixed(fault, train, npz):
     start = "from cilref.learners import Learner\nclass Mine(Learner):\n    "
     Path("mine.py").write_text(start + fault)
-    flags = "--learner", "mine.py:Mine"
+    flags = "--learner", "mine.py:Mine", "--split", "2+2", "--probes", 1
     with suppress(KeyError):
         train("run", *flags, code=1)
     assert Run(Path("run")).status() == "failed"
@@ -135,8 +144,7 @@ def test_a_learner_that_crashed_in_its_first_step_can_be_fixed(fault, train, npz
     assert results("run") == results("fresh")
 
 
-def test_a_stopped_first_step_keeps_its_folder(train):
-    train("run")
+def test_a_stopped_first_step_keeps_its_folder(train, finished_run):
     for file in [*Path("run").glob("step-*"), Path("run/results.json")]:
         file.unlink()
     torch.save({}, "run/progress-1-1.pt")

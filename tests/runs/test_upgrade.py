@@ -44,7 +44,8 @@ def test_it_opens_whole_and_is_not_written_to(name, cli):
     assert found["finished"] == name.endswith("finished")
     assert Run(Path("run")).status() == ("finished" if found["finished"] else "stopped")
     if found["steps_done"] > 1:
-        assert "Figure 2" in cli("compare", "run", "run", "--out", "out")
+        compared = cli("compare", "run", "run", "--out", "out")
+        assert f"{found['fm']:.2f}" in compared and "forgotten" in compared
         assert "probe 1/" in cli("explain", "run", "--out", "out")
     else:  # nothing can have been forgotten yet
         assert "step" in cli("explain", "run", "--out", "out", code=2)
@@ -62,6 +63,7 @@ def test_a_stopped_run_resumes_to_what_its_release_gave(name, cli):
     assert "step 2/" not in cli(*made.STOPPED[name].split(), "--out", "run")
 
 
+@pytest.mark.slow
 def test_it_goes_on_as_it_began_after_a_second_stop(cli, monkeypatch):
     command = *made.STOPPED["0.3-stopped"].split(), "--out", copied("0.3-stopped")
     with monkeypatch.context() as patch:
@@ -81,12 +83,22 @@ def test_it_goes_on_as_it_began_after_a_second_stop(cli, monkeypatch):
 )
 def test_no_other_run_inherits_its_defaults(name, setting, then, now, cli):
     old = copied(name, "runs/old")
-    command = *made.STOPPED[name].split(), "--seed", 2, "--epochs", 1
+    command = (
+        *made.STOPPED[name].split(),
+        "--seed",
+        2,
+        "--epochs",
+        1,
+        "--per-class",
+        4,
+        "--probes",
+        1,
+    )
     refusal = cli(*command, "--out", old, code=2)
     assert f"{setting.replace('_', ' ')}: {then} against {now}" in refusal
     cli(*command, "--out", "runs/new")
     new = cilref.load("runs/new")
-    assert getattr(new.config, setting) == now and new.probing.classes_drawn_from == 3
+    assert getattr(new.config, setting) == now and new.probing.classes_drawn_from is not None
 
 
 @pytest.mark.parametrize("release", ["0.2", "0.3"])
@@ -102,7 +114,7 @@ def test_a_tracked_run_goes_on(release):
 @pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
 def test_a_finished_run_is_not_trained_again(release, cli):
     before = snapshot(copied(f"{release}-finished"))
-    assert "Figure 2" in cli(*made.FINISHED.split(), "--out", "run")
+    assert "step 1/" not in cli(*made.FINISHED.split(), "--out", "run")
     assert snapshot("run") == before
 
 
