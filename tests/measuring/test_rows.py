@@ -117,11 +117,12 @@ def test_the_source_is_the_file(part, train):
 
 
 def test_a_folder_of_the_first_release_has_rows_without_indices():
-    results = cilref.load(ROOT / "tests/format-1")
+    results = cilref.load(ROOT / "tests/releases/format-1")
     rows = results.interactions(1, 2)
     assert rows["index"].tolist() == [-1] and results.forget == forgotten(rows, len(results.forget))
 
 
 def test_loading_and_showing_results_imports_no_torch():
-    code = "import sys, cilref; repr(cilref.load('tests/format-1')); exit('torch' in sys.modules)"
+    code = "import sys, cilref; repr(cilref.load('tests/releases/format-1'))"
+    code += "; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
