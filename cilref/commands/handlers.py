@@ -3,8 +3,11 @@
 A handler takes the parsed arguments and a console. It may return the command's exit status.
 """
 
+import atexit
+import gc
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -91,6 +94,18 @@ def _analyze(arguments: Namespace, console: Console) -> None:
     _show_run(prepared.plan.run, console)
 
 
+@contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """For a short command. Searching torch's and matplotlib's objects takes a fifth of its time."""
+    gc.disable()
+    atexit.register(gc.freeze)  # or Python searches them once more as it exits
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collecting_garbage()
 def _compare(arguments: Namespace, console: Console) -> None:
     from cilref.reports.comparison import compare
 

@@ -307,4 +307,6 @@ def _words_of(title: str) -> str:
 
 def _sd(samples: Values | None) -> float | None:
     known = [sample for sample in samples or () if sample is not None]
-    return stdev(known) if samples and len(known) == len(samples) > 1 else None
+    if len(known) < 2 or None in (samples or ()):
+        return None
+    return stdev(known)

@@ -36,7 +36,7 @@ _REMEDIES = {
     "outvoted": "comes back if only a step's own classes compete",
     "stale head": "comes back if the head is also fitted anew",
     "lost features": "does not come back with a new head",
-    UNSPLIT: "stays lost when only a step's own classes compete",
+    UNSPLIT: "stays lost among a step's own classes",
 }
 
 
@@ -84,7 +84,7 @@ def what_happened(seeds: Sequence[Causes]) -> str:
         return f"{verb} {change}, so there is no fall to explain"
     if len(main) == 1:
         return f"fell {change}, mainly because {main[0]}"
-    return f"fell {change}, and no one cause clearly leads: {'; '.join(main)}"
+    return f"fell {change}, and no cause clearly leads: {'; and '.join(main)}"
 
 
 def in_short(main: Sequence[str]) -> str:

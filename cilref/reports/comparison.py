@@ -192,7 +192,6 @@ def _notes_of_runs(pools: Sequence[Pool]) -> Iterator[str]:
     """Each begins with the runs that it is about, unless it is about all that were trained here."""
     every = (each for pool in pools for each in zip(pool.runs, pool.results, strict=True))
     scored = {run: results for run, results in every if results}
-    names = run_names([*scored])
     trained_here = all(results.config.trained_here for results in scored.values())
     for note in dict.fromkeys(note for results in scored.values() for note in results.notes):
         about = [run for run, results in scored.items() if note in results.notes]
@@ -201,4 +200,15 @@ def _notes_of_runs(pools: Sequence[Pool]) -> Iterator[str]:
             continue
         if all(scored[run].config.tracked for run in about):
             note = _FLAGS.sub("", note)
-        yield f"{', '.join(names[run] for run in about)}: {note}"
+        yield f"{', '.join(_names_of(about, pools))}: {note}"
+
+
+def _names_of(runs: Sequence[Run], pools: Sequence[Pool]) -> Iterator[str]:
+    """A model's name stands for all its seeds."""
+    names = run_names([run for pool in pools for run in pool.runs])
+    for pool in pools:
+        own = [run for run in pool.runs if run in runs]
+        if len(own) == len(pool.runs) > 1:
+            yield pool.name
+        else:
+            yield from (names[run] for run in own)

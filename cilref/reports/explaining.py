@@ -207,7 +207,10 @@ class Explanation:
 
         means = parts_by_order(*self.normalised)[:, : self.probing.orders]
         own = replace(results, **vars(as_parts(means)), **vars(Intervals()))
-        bars = replace(forgetting_chart(own, {}), title="Eq. 4 on this image")
+        bars = replace(
+            forgetting_chart(own, {}),
+            title=f"Eq. 4 for this image, on {results.probing.variables_name}",
+        )
 
         notes = [*self.verdict_lines(visible), self.unit()]
         if self.image is None and results.config.backbone == "audiovisual":

@@ -3,12 +3,14 @@
 import textwrap
 from io import BytesIO
 from itertools import cycle
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from cilref.data.storage import replacing
@@ -25,16 +27,16 @@ STYLE: Any = {
     "font.size": 9,
 }
 
-_COLUMN_STYLE: Any = STYLE | {"font.size": 7, "axes.titlesize": 7, "pdf.fonttype": 42}
+_COLUMN_STYLE: Any = STYLE | {"font.size": 7, "axes.titlesize": 7}
 _BELOW: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.24)}
 _CHANCE_LINE: Any = {"linestyle": (0, (3, 2)), "linewidth": 0.7}
 _AXES = {"order": "order (how many variables interact)", "rank": "rank (strongest first)"}
-_QUANTITIES = {
-    "delta_forget": "forgotten less than the baseline",
-    "delta_learn": "learned more than the baseline",
-    "strength": "strength",
-    "sparsity": "strength",
-    "forgotten_share": "forgotten",
+_QUANTITIES = {  # by topic, with a place for the unit
+    "delta_forget": "less forgotten,\n{}",
+    "delta_learn": "more learned,\n{}",
+    "strength": "strength, {}",
+    "sparsity": "strength, {}",
+    "forgotten_share": "forgotten {}",
 }
 _Legend = dict[str, Any]  # each label, and what is drawn beside it
 
@@ -50,7 +52,7 @@ def save_all(report: Report, folder: Path, picture: Any = None) -> None:
         save(report, png, picture)
     for block, path in report.pieces(folder):
         if isinstance(block, Chart):
-            save_alone(block, path.with_suffix(".pdf"))
+            save_alone(block, path.with_suffix(".pdf"), truetype=block in printed)
 
 
 def save(report: Report, path: Path, picture: Any = None) -> None:
@@ -75,8 +77,10 @@ def save(report: Report, path: Path, picture: Any = None) -> None:
             figure.savefig(stream, format="png", dpi=min(110, 30000 / sum(heights)))
 
 
-def save_alone(chart: Chart, path: Path) -> None:
-    with rc_context(_COLUMN_STYLE), replacing(path) as stream:
+def save_alone(chart: Chart, path: Path, truetype: bool) -> None:
+    """Publishers ask for TrueType fonts, but embedding one doubles the time that a chart takes."""
+    style = _COLUMN_STYLE | {"pdf.fonttype": 42} if truetype else _COLUMN_STYLE
+    with rc_context(style), replacing(path) as stream:
         alone(chart).savefig(stream, format="pdf", metadata={"CreationDate": None})
 
 
@@ -89,11 +93,13 @@ def as_png(chart: Chart) -> bytes:
 
 def alone(chart: Chart) -> Figure:
     """As wide as a column of a paper."""
-    figure = Figure(layout="constrained")
+    figure = Figure(layout="none")
     drawn = _chart(figure.add_subplot(), chart, letters=52)
-    legend = _legend(drawn, letters=58)
+    legend = _legend(drawn, letters=62)
     figure.legend(**legend, loc="outside lower center", columnspacing=1.2, handletextpad=0.5)
-    figure.set_size_inches(3.3, 2.5 + 0.15 * len(drawn) / legend["ncols"])
+    lines_below = ceil(len(drawn) / legend["ncols"]) + len(_remarks(chart))
+    figure.set_size_inches(3.3, 2.4 + 0.13 * lines_below)
+    ConstrainedLayoutEngine().execute(figure)  # or saving would draw it and embed its font twice
     return figure
 
 
@@ -125,17 +131,30 @@ def _chart(axes: Any, chart: Chart, letters: int) -> _Legend:
         drawn = _abreast(axes, chart)
     if chart.axis == "order":
         orders = range(1, chart.length + 1)
-        axes.set_xticks(orders, [f"{m}\n~" if m in chart.rounded else m for m in orders])
+        axes.set_xticks(
+            orders, [f"{m}\n~" if m in chart.rounded else m for m in orders], linespacing=0.6
+        )
     _scale(axes, chart)
-    remarks = [
-        f"Error bars: {chart.spread_name}" if chart.spread_name else "",
-        f"~ {UNRELIABLE}" if chart.rounded else "",
-        chart.left_out.capitalize(),
-    ]
-    axes.set_title(textwrap.fill(chart.title, letters))
-    axes.set_xlabel("\n".join([_AXES[chart.axis], *filter(None, remarks)]))
-    axes.set_ylabel("\n".join(filter(None, [_QUANTITIES.get(chart.topic), chart.unit])))
+    axes.set_title(_wrapped(chart.title, letters), y=None if chart.whole else 1)
+    axes.set_xlabel("\n".join([_AXES[chart.axis], *_remarks(chart)]))
+    quantity = _QUANTITIES.get(chart.topic)
+    axes.set_ylabel(quantity.format(chart.unit) if quantity else chart.unit)
     return drawn
+
+
+def _wrapped(title: str, letters: int) -> str:
+    """A long title gives its variables a line of their own."""
+    lines = title.replace(", on ", ",\non ").splitlines() if len(title) > letters else [title]
+    return "\n".join(textwrap.fill(line, letters) for line in lines)
+
+
+def _remarks(chart: Chart) -> list[str]:
+    remarks = {
+        f"Error bars: {chart.spread_name}": chart.spread_name,
+        f"~ {UNRELIABLE}": chart.rounded,
+        chart.left_out.capitalize(): chart.unmeasured,
+    }
+    return [remark for remark, applies in remarks.items() if applies]
 
 
 def _scale(axes: Any, chart: Chart) -> None:
@@ -178,7 +197,8 @@ def _lines(axes: Any, chart: Chart) -> _Legend:
         _error_bars(axes, x, chart, name, colour)
         if name in chart.chances:
             tick = "_" if chart.length == 1 else ""  # a line of one point would not show
-            axes.plot(x, _array(chart.chances[name], chart), tick, color=colour, **_CHANCE_LINE)
+            level = _array(chart.chances[name], chart)
+            axes.plot(x, level, marker=tick, color=colour, **_CHANCE_LINE)
     if chart.chances:
         drawn["by chance"] = Line2D([], [], color="black", **_CHANCE_LINE)
     axes.set_xlim(0.5, chart.length + 0.5)

@@ -1,7 +1,9 @@
 """A report's tables in LaTeX. They are ASCII, and need only the booktabs package."""
 
 import re
+import textwrap
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from cilref.data.storage import replacing
@@ -37,23 +39,36 @@ def save(report: Report, folder: Path) -> None:
 
 
 def tabular(table: Table) -> str:
-    def line(cells: list[str]) -> str:
-        signed = (re.sub(r"^-(?=\d)", "−", cell) for cell in cells)
-        return " & ".join(map(_escaped, signed)) + r" \\"
-
     alignment = "".join("l" if table.is_text(j) else "r" for j in range(len(table.columns)))
     return "\n".join(
         [
             f"% {table.title}",
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
-            line(table.columns),
+            _line(map(_heading, table.columns, alignment)),
             r"\midrule",
-            *map(line, table.texts()),
+            *(_line(map(_cell, row)) for row in table.texts()),
             r"\bottomrule",
             "\\end{tabular}\n",
         ]
     )
+
+
+def _line(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _heading(text: str, side: str) -> str:
+    """A long one takes several lines, so that it does not widen its column."""
+    lines = textwrap.wrap(text, 12, break_long_words=False, break_on_hyphens=False)
+    if len(lines) < 2:
+        return _escaped(text)
+    stacked = r"\\".join(map(_escaped, lines))
+    return rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{stacked}\end{{tabular}}"
+
+
+def _cell(text: str) -> str:
+    return _escaped(re.sub(r"^-(?=\d)", "−", text))
 
 
 def _escaped(text: str) -> str:

@@ -46,6 +46,7 @@ def check_alike(one: Member, other: Member, paired: bool) -> None:
     """Paired runs must be measured on the same images. Seeds may have their own class orders."""
     a, b = one.results, other.results
     shared = min(a.steps, b.steps, key=len)
+    probing = differences(_probed(a.probing, shared), _probed(b.probing, shared))
     if a.config.tracked != b.config.tracked:
         reason = "how they were recorded, since only one is a tracker's. Track both, or neither"
     elif not _agree(a.steps, b.steps, a.config.tracked):
@@ -55,7 +56,7 @@ def check_alike(one: Member, other: Member, paired: bool) -> None:
         reason = "class order. Give each order a seed of its own, the same for every model"
     elif data := _other_data(one, other, paired):
         reason = f"data: {data}. Compare the runs of one data set at a time"
-    elif probing := differences(_probed(a.probing, shared), _probed(b.probing, shared)):
+    elif probing:
         reason = f"how they are probed: {probing}. Measure both in the same way"
         if _DRAWN in probing:
             reason += ", and with a new probe seed"
@@ -109,7 +110,8 @@ def _is_another_order(one: Member, other: Member) -> bool:
         return _is_another_tracked_order(one, other)
     if a.classes == b.classes or a.size != b.size:
         return False
-    if baselines := _baselines(one, other):  # the mean training image is the same in any order
+    baselines = _baselines(one, other)
+    if baselines:  # the mean training image is the same in any order
         first, second = baselines
         return first.shape == second.shape and torch.allclose(first, second, atol=1e-4)
     return one.saved.options.data == other.saved.options.data

@@ -219,7 +219,7 @@ def strengths_both_ways(pools: Sequence[Pool]) -> Blocks:
     for others in ("visible", "masked"):
         read_so = [paper_claims.under(pool, {"other cells": others}) for pool in pools]
         for chart in pool_charts.strengths(read_so):
-            yield replace(chart, title=f"{chart.title}, other cells {others}")
+            yield replace(chart, title=f"Other cells {others}. {chart.title}")
 
 
 def _parts_by_learner(pools: Sequence[Pool]) -> Blocks:

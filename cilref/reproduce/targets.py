@@ -174,33 +174,54 @@ class Request:
 
 def runs_of(request: Request, out: Path) -> tuple[list[Plan], list[str]]:
     """The runs of a table or figure, and notes on what they leave out."""
-    target, options, source = request.target, request.options, open_source(request.options)
-    suits = isinstance(source, Folder) and (len(source.classes) <= 100 or options.class_list)
-    if target.data == "imagenet" and not suits:
-        raise InputError(f"{request.name.capitalize()} needs {_NEEDS['imagenet']}")
-    if (target.data == "ave") != isinstance(source, Ave):
-        raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
-
+    source = open_source(request.options)
+    _check_data(request, source)
     options = _sized(request, source)
-    usual = SCALES[options.scale].backbones
-    backbones = request.backbones or (usual if target.data == "cifar100" else usual[:1])
-    columns, notes = (request.splits, []) if request.splits else _columns(request, options, source)
-    seeds, plans = range(options.seed, options.seed + request.seeds), []
+    columns, notes = _columns(request, options, source)
+    seeds = range(options.seed, options.seed + request.seeds)
     claims = claim_models(request) if request.name == "claims" else {}
     models = [model for each in claims.values() for model in each] or _models(request)
-    measured = {model for number, each in claims.items() if number != 7 for model in each}
-    for seed, backbone, split, model in product(seeds, backbones, columns, dict.fromkeys(models)):
-        own = replace(_trained_as(model, options), backbone=backbone, split=split, seed=seed)
-        if options.probes is None and (request.is_table or (claims and model not in measured)):
-            own = replace(own, probes=0)
-        plans.append(
-            replace(planning.plan(own, source, out), both_maskings=model in claims.get(6, ()))
-        )
-    theirs = {name for name in request.learners if name not in LEARNERS}
+    unmeasured = _unmeasured(request, models) if options.probes is None else set()
+    plans = {}
+    for seed, backbone, split in product(seeds, _backbones(request), columns):
+        for model in dict.fromkeys(models):
+            own = replace(_trained_as(model, options), backbone=backbone, split=split, seed=seed)
+            if model in unmeasured:
+                own = replace(own, probes=0)
+            plan = planning.plan(own, source, out)
+            plans[plan.run] = replace(plan, both_maskings=model in claims.get(6, ()))
+    _check_own_learners(request.learners)
+    return list(plans.values()), notes
+
+
+def _check_data(request: Request, source: Source) -> None:
+    needed = request.target.data
+    class_list = request.options.class_list
+    suits = isinstance(source, Folder) and (len(source.classes) <= 100 or class_list)
+    if needed == "imagenet" and not suits:
+        raise InputError(f"{request.name.capitalize()} needs {_NEEDS['imagenet']}")
+    if (needed == "ave") != isinstance(source, Ave):
+        raise InputError(f"Figure 6, and no other target, needs {_NEEDS['ave']}")
+
+
+def _check_own_learners(learners: Sequence[str]) -> None:
+    theirs = {name for name in learners if name not in LEARNERS}
     sources = {(own_learner.name(name), own_learner.code(name)) for name in theirs}
     if len(sources) > len(dict(sources)):
         raise InputError("two of --learner have the same file name and class name: rename one")
-    return list({plan.run: plan for plan in plans}.values()), notes
+
+
+def _backbones(request: Request) -> Sequence[str]:
+    usual = SCALES[request.options.scale].backbones
+    return request.backbones or (usual if request.target.data == "cifar100" else usual[:1])
+
+
+def _unmeasured(request: Request, models: Sequence[Model]) -> set[Model]:
+    """The tables and claim 7 read only accuracies."""
+    if request.name != "claims":
+        return set(models) if request.is_table else set()
+    claims = claim_models(request)
+    return set(models).difference(*(claims[number] for number in claims if number != 7))
 
 
 def heading(request: Request, plans: Sequence[Plan]) -> Report:
@@ -222,7 +243,8 @@ def heading(request: Request, plans: Sequence[Plan]) -> Report:
 
 def _sized(request: Request, source: Source) -> Options:
     """Table 1's splits need more classes than the demo takes, so there each class gets less."""
-    options, by_sizes = request.options, any(split[:1].isdigit() for split in request.splits)
+    options = request.options
+    by_sizes = any(split[:1].isdigit() for split in request.splits)
     if request.name != "table 1" or options.scale != "demo" or by_sizes:
         return options
     available = len(chosen_classes(replace(options, scale="paper"), source))
@@ -283,11 +305,16 @@ def _trained_as(model: Model, options: Options) -> Options:
 
 def _columns(request: Request, options: Options, source: Source) -> tuple[list[str], list[str]]:
     """The target's splits that the scale has time for, and the data has classes for."""
-    classes, notes, kept = len(chosen_classes(options, source)), [], []
+    if request.splits:
+        return list(request.splits), []
+    classes = len(chosen_classes(options, source))
+    kept = []
+    notes = []
     wanted = request.target.splits
-    if options.scale == "demo" and request.name != "table 1" and (cut := wanted[1:]):
+    if options.scale == "demo" and request.name != "table 1" and len(wanted) > 1:
+        cut = ", ".join(wanted[1:])
+        notes.append(f"To save time, the demo leaves out {cut}: add any with --split.")
         wanted = wanted[:1]
-        notes.append(f"To save time, the demo leaves out {', '.join(cut)}: add any with --split.")
     for split in wanted:
         try:
             splits.step_sizes(split, classes)

@@ -62,4 +62,5 @@ def test_a_report_is_a_png_and_each_chart_a_named_vector_as_wide_as_a_column():
     assert names == ["strength-b0-5-2.pdf", "strength-b0-5.pdf"]
     pdf = Path("report_data", names[0]).read_bytes()
     assert b"/Subtype /Image" not in pdf and re.search(rb"/MediaBox \[ 0 0 237.6 ", pdf)
+    assert b"/FontFile2" in pdf  # TrueType
     assert Path("report_data.png").read_bytes().startswith(b"\x89PNG")

@@ -31,7 +31,7 @@ def shown(drawing, width=80):
         (0.1, 0.2, 0.8, "fell from 0.80 to 0.10, mainly because the head is stale, and"),
         (0.1, 0.2, 0.3, "mainly because the features that told them apart are lost"),
         (0.1, 0.2, None, "mainly because the head is stale or the features are lost"),
-        (0.0, 0.41, 0.8, "no one cause clearly leads: they are outvoted by the classes of other"),
+        (0.0, 0.41, 0.8, "no cause clearly leads: they are outvoted by the classes of other"),
         (0.79, 0.5, 0.8, "hardly changed, from 0.80 to 0.79, so there is no fall to explain"),
         (0.9, 0.9, 0.7, "rose from 0.80 to 0.90, so there is no fall to explain"),
     ],
@@ -74,7 +74,7 @@ def test_a_summary_opens_with_the_causes_and_says_when_it_cannot_split_them():
     }
     report = one_run.run_report(planted(learner="finetune", **accuracies))
     assert causes.NOT_REFITTED in report.notes and "the expected collapse" in report.finding
-    report = one_run.run_report(planted(refitted_accuracy=[[0.9, 0.8], [None, 0.9]]))
+    report = one_run.run_report(planted(refitted_accuracy=[[0.9, 0.8], [None, 0.9]], **accuracies))
     lines = shown(terminal.draw_report(report), width=200)
     assert "fell from 0.90 to 0.00, mainly because the head is stale" in lines[2]
     assert [line[:19] for line in lines[5:8]] == [
@@ -122,9 +122,17 @@ def test_a_chart_has_the_intervals_of_the_steps_that_it_shows():
 def test_many_steps_of_accuracy_stay_readable_in_a_narrow_pane(steps):
     matrix = [[None] * k + [0.75] + [0.05] * (steps - k - 1) for k in range(steps)]
     scores = {"accuracy": matrix, "steps_done": steps, "fm": 0.7, "fm_within_step": -0.1}
-    text = " ".join(shown(terminal.Matrix(replace(cilref.load(STORED), **scores)), width=26))
+    results = replace(cilref.load(STORED), **scores)
+    text = " ".join(shown(terminal.Matrix(results), width=26))
     assert all(f"{k} 0.75→0.05" in text for k in range(1, steps))
-    assert "Accuracy fell by 0.70 (FM), and rose by 0.10 when only" in text
+    assert "fell by 0.70 (FM), and rose by 0.10 when only" in terminal.fm_sentence(results)
+
+
+def test_a_run_on_regions_says_so_and_can_be_explained(cli, npz, no_plots):
+    flags = "--size", 16, "--epochs", 1, "--probes", 1, "--split", "2+2", "--device", "cpu"
+    printed = cli("train", "--data", npz, *flags, "--regions", 2, "--out", "run")
+    assert "on 4 regions that cover the image" in printed
+    assert "ABCD visible" in cli("explain", "run")
 
 
 def test_a_finished_run_is_shown_without_torch():
