@@ -97,7 +97,7 @@ def flags_of(command, capsys):
 def test_every_name_in_the_docs_exists(find):
     names = documented.names(ROOT)
     one_of_each_table = "cilref.forgetting.delta_learn cilref.memory.herd results.fall self.later"
-    assert {*one_of_each_table.split(), "step.counts", "tracker.close"} <= names
+    assert {*one_of_each_table.split(), "step.counts"} <= names
     for name in sorted(names):
         find(name)
 

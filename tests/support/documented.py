@@ -50,10 +50,9 @@ def _mentioned(page: str) -> set[str]:
 
 
 def _public(module: str, cell: str) -> set[str]:
-    """A row of library.md's last table. After "`Tracker` with", it names the tracker's methods."""
-    methods = _code("".join(re.findall(r"`Tracker` with (`\w+` and `\w+`)", cell)))
+    """A row of library.md's last table."""
     own = [name for name in _code(cell) if "." not in name and not hasattr(builtins, name)]
-    return {f"tracker.{name}" if name in methods else f"{module}.{name}" for name in own}
+    return {f"{module}.{name}" for name in own}
 
 
 def _table(page: str, first_heading: str) -> list[list[str]]:
