@@ -46,7 +46,9 @@ def test_it_opens_whole_and_is_not_written_to(name, cli):
     if found["steps_done"] > 1:
         compared = cli("compare", "run", "run", "--out", "out")
         assert f"{found['fm']:.2f}" in compared and "forgotten" in compared
-        assert "probe 1/" in cli("explain", "run", "--out", "out")
+        cli("explain", "run", "--out", "explained")
+        (report,) = Path("explained").glob("*.json")
+        assert json.loads(report.read_text("utf-8"))["blocks"]
     else:  # nothing can have been forgotten yet
         assert "step" in cli("explain", "run", "--out", "out", code=2)
     assert snapshot("run") == before
