@@ -17,7 +17,7 @@ from cilref.evaluation import normalised_interactions, parts_by_order
 from cilref.forgetting import forgotten_and_preserved
 from cilref.interactions import GRID, harsanyi, orders, patch_cells, patch_variables
 from cilref.measuring.means import as_parts
-from cilref.reports.blocks import Report, Table, cell_text, printable
+from cilref.reports.blocks import Report, Table, cell_text, listed, printable
 from cilref.reports.one_run import forgetting_chart
 from cilref.reports.portrait import GREY, Term, pixels_of, signed
 from cilref.runs.outputs import SavedOutputs
@@ -154,7 +154,7 @@ class Explanation:
         if len(letters) == 1:
             meaning = f"I({letters}) is what {letters} adds by itself."
         else:
-            meaning = f"I({letters}) is what these {len(letters)} add only when they are together."
+            meaning = f"I({letters}) is what {listed(letters)} add only together."
         meaning += f" It went from {first} to {later}"
         if normalised:
             forgotten, preserved = self.split(subset)

@@ -1,7 +1,7 @@
 """One prediction in the terminal: its image, and its interactions adding up. No torch here."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from rich.style import Style
 from rich.text import Text
 
 from cilref.reports import colours
+from cilref.reports.bars import Bar
 
 GREY = 120  # stands for the mean image, which is what a masked cell shows
 _LIT = "#ffd75f"
@@ -19,7 +20,6 @@ _THIN = "┌─┐│ │└─┘"  # an outline, row by row
 _HEAVY = "┏━┓┃ ┃┗━┛"
 _NAME_WIDTH = 13
 _Place = tuple[int, int]  # the line and the column of a character
-_Span = tuple[float, float]  # where a bar starts, and where it ends
 
 
 class Term(NamedTuple):
@@ -106,57 +106,37 @@ def _ink_on(colour: np.ndarray, lit: bool) -> Style:
     return Style(color=ink, bgcolor=Color.from_rgb(*colour), bold=True)
 
 
-def waterfall(
+def term_bars(
     terms: Sequence[Term], heads: Sequence[str], width: int, chosen: int = -1, digits: int = 2
 ) -> Text:
-    """Each bar starts where the one above it ends. The last term is their sum, and starts at 0."""
-    columns = [_spans(terms, network) for network in range(len(heads))]
-    ends = [end for column in columns for span in column for end in span]
-    scale = min(ends), max(ends)
-    column_width = (width - _NAME_WIDTH) // len(heads)
-    number_width = digits + 5
-    room = max(column_width - number_width - 1, 2)
+    """A column for each network, on one scale. The last term is the sum of the others.
 
-    heading = "".join(f"  {head}".ljust(column_width) for head in heads)
+    Only single interactions get a bar, since I(∅) can be a hundred times as large.
+    """
+    effects = [value or 0 for term in terms if term.letters for value in term.values]
+    scale = min([*effects, 0]), max([*effects, 0])
+    number_width = 1 + max(len(signed(value, digits)) for term in terms for value in term.values)
+    column_width = (width - _NAME_WIDTH) // len(heads)
+    room = max(column_width - number_width - 2, 2)
+
+    heading = "".join(f" {head}".ljust(column_width) for head in heads)
     lines = [Text(" " * _NAME_WIDTH + heading, "bold")]
     for i, term in enumerate(terms):
         name = Text(term.name, CHOSEN if i == chosen else "")
         name.truncate(_NAME_WIDTH, overflow="ellipsis", pad=True)
         line = Text.assemble(name, style="bold" if term is terms[-1] else "")
-        for value, column in zip(term.values, columns, strict=True):
+        for value in term.values:
             line += signed(value, digits).rjust(number_width) + " "
-            line += _floating_bar(column[i], scale, room)
+            if term.letters:
+                line += Bar(value or 0, sign_colour(value or 0)).draw(scale, room)
+            else:
+                line += " " * (room + 1)
         lines.append(line)
     return Text("\n", no_wrap=True, overflow="crop").join(lines)
 
 
 def signed(value: float | None, digits: int) -> str:
     return "–" if value is None else f"{value:+z.{digits}f}"
-
-
-def _spans(terms: Sequence[Term], network: int) -> list[_Span]:
-    *parts, total = (term.values[network] or 0 for term in terms)
-    return [*pairwise(accumulate(parts, initial=0)), (0, total)]
-
-
-def _floating_bar(span: _Span, scale: _Span, room: int) -> Text:
-    """`room` characters cover the scale, in halves. A bar is never too short to see."""
-    low, high = scale
-
-    def half_of(value: float) -> int:
-        return round((value - low) * (2 * room - 1) / (high - low or 1))
-
-    start, end = span
-    filled = range(half_of(min(span)), half_of(max(span)) + 1) if start != end else range(0)
-    blocks = {(True, True): "━", (True, False): "╸", (False, True): "╺"}
-    bar = Text()
-    for i in range(room):
-        halves = 2 * i in filled, 2 * i + 1 in filled
-        if halves in blocks:
-            bar.append(blocks[halves], sign_colour(end - start))
-        else:
-            bar.append("│" if i == half_of(0) // 2 else " ", "dim")
-    return bar
 
 
 def sign_colour(effect: float) -> str:

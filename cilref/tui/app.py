@@ -162,6 +162,6 @@ class CilrefApp(Launcher):
         active = screen.active_bindings
         keys: dict[str, tuple[Any, Binding]] = {}
         for binding in Binding.make_bindings([*screen.BINDINGS, *self.BINDINGS]):
-            if binding.key in active:
+            if binding.key in active and binding.description:
                 keys.setdefault(binding.action, (active[binding.key].node, binding))
         return list(keys.values())

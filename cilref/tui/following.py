@@ -10,6 +10,7 @@ from cilref.runs.naming import title
 from cilref.runs.results import Results
 from cilref.runs.store import Run
 from cilref.tui import jobs, variables
+from cilref.tui.listing import stamp_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Follower:
         self._jobs = started
         self._offset = 0  # in the file of events
         self._state = State()
-        self._stored: Results | None = None
+        self._stamp: tuple[int, int] | None = None  # of the results that it has read
         self._controls_are_old = False
 
     @property
@@ -113,11 +114,12 @@ class Follower:
 
     def _with_results(self, state: State) -> State:
         """The seed control may import torch, so it waits until the results have been drawn."""
-        stored = self._run.results()
-        if stored != self._stored:
-            self._stored = stored
-            self._controls_are_old = True
+        stamp = stamp_of(self._run.folder / "results.json")
+        if stamp != self._stamp:
+            stored = self._run.results()
             results = stored and one_run.with_chance(self._run, stored)
+            self._stamp = stamp
+            self._controls_are_old = True
             same_orders = results and state.results and results.probing == state.results.probing
             return replace(state, results=results, controls=state.controls if same_orders else {})
         if self._controls_are_old and state.results:

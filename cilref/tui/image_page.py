@@ -13,7 +13,7 @@ from textual.widgets import Static
 
 from cilref.config import InputError, Probing
 from cilref.reports import colours
-from cilref.reports.portrait import Term, portrait, waterfall
+from cilref.reports.portrait import Term, portrait, term_bars
 from cilref.runs.store import Run
 from cilref.tui import jobs, variables, worked
 from cilref.tui.page import BACK, EQUATION, Page
@@ -36,16 +36,21 @@ class _Choice:
 
 class ImagePage(Page):
     ABOUT = (
-        "Each bar starts where the one above it ends, so the interactions add up to the network's "
-        "output. A red bar speaks against the image's class. To mask a patch, click it or type "
-        "its capital letter. The "
-        "interactions that need it then drop out, and the others still add up to the output."
+        "Each column adds up to one network's output, which is its log-odds for the image's class. "
+        "A red bar speaks against that class. To mask a patch, click it or type its capital "
+        "letter. The interactions that need it then drop out, and the others still add up."
     )
     BINDINGS: ClassVar = [
-        Binding("right", "network(1)", "Step", key_display="←→", tooltip="The later network"),
-        Binding("left", "network(-1)", "Earlier step", show=False),
+        Binding(
+            "right",
+            "network(1)",
+            "Step",
+            key_display="←→",
+            tooltip="Step through the later networks",
+        ),
+        Binding("left", "network(-1)", show=False),
         Binding("down,j", "move(1)", "Term", key_display="↑↓", tooltip="Choose an interaction"),
-        Binding("up,k", "move(-1)", "Previous term", show=False),
+        Binding("up,k", "move(-1)", show=False),
         Binding("v", "values", "Values", show=False, tooltip="Raw or normalised values"),
         Binding("g", "variables", "Regions", tooltip="Nine regions, or the patches again"),
         Binding("n", "probe(1)", "Next", tooltip="The next image of this step"),
@@ -126,7 +131,7 @@ class ImagePage(Page):
             width -= 8 * self._cell + 1
         heads = [f"after step {step}" for step in found.steps]
         digits = found.digits(self._normalised)
-        self.show("#sum", waterfall(self._terms, heads, width, self._chosen, digits))
+        self.show("#sum", term_bars(self._terms, heads, width, self._chosen, digits))
         masking = f"Visible: {found.letters(visible) or 'no patch'}." if self._masked else _MASKING
         self.show("#verdicts", "\n".join([*found.verdict_lines(visible), masking]))
         offer = " Press v for raw values." if self._normalised else " Press v to see that."

@@ -57,7 +57,7 @@ class Listing:
 
     def _run(self, run: Run) -> Row:
         names = "config.json", "results.json", "events.jsonl"
-        stamps = [_stamp(run.folder / name) for name in names]
+        stamps = [stamp_of(run.folder / name) for name in names]
         seen, row = self._known.get(run.folder, (None, None))
         if row is None or seen != stamps or row.status == "running":
             row = _run_row(run)
@@ -65,7 +65,7 @@ class Listing:
         return row
 
     def _report(self, file: Path) -> Row | None:
-        stamp = _stamp(file)
+        stamp = stamp_of(file)
         if file not in self._known or self._known[file][0] != stamp:
             self._known[file] = stamp, _report_row(file)
         return self._known[file][1]
@@ -110,7 +110,8 @@ def _told_apart(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _stamp(file: Path) -> tuple[int, int] | None:
+def stamp_of(file: Path) -> tuple[int, int] | None:
+    """It changes when the file does."""
     try:
         stat = file.stat()
     except OSError:

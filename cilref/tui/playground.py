@@ -42,7 +42,7 @@ class Playground(TabbedPage):
     BINDINGS: ClassVar = [
         *TAB_KEYS,
         Binding("down,j", "move(1)", "Term", key_display="↑↓", tooltip="Choose an interaction"),
-        Binding("up,k", "move(-1)", "Previous term", show=False),
+        Binding("up,k", "move(-1)", show=False),
         *(
             Binding(str(i + 1), f"switch({i})", f"Switch the rule {rule.name}", show=False)
             for i, rule in enumerate(toy.RULES)

@@ -7,7 +7,6 @@ from rich.table import Table
 from rich.text import Text
 
 from cilref.reports import causes, colours, one_run
-from cilref.reports.bands import orders_in
 from cilref.reports.blocks import Chart, at, printable
 from cilref.reports.terminal import Bars, Matrix, fm_sentence
 from cilref.runs.naming import model_name
@@ -17,11 +16,17 @@ from cilref.tui.following import State
 from cilref.tui.topics import LEARNER_LINES
 
 _ORDER = "An interaction of order m is an effect that needs m patches of an image together."
+_LOW_ORDERS = [
+    "order 1: what one patch adds by itself",
+    "order 2: what two patches add only together",
+    "order 3: what three patches add only together",
+]
+_FEW_STEPS = 5  # with more, the orders stand side by side, under short names
 _BEFORE_STEP_2 = (
     "The network learns a few classes at each step. From step 2 on, you will see here what that "
     "costs the earlier ones."
 )
-_HEAD = "A network turns an image into features, and its head turns those into a class."
+_HEAD = "The head is the last layer, which turns features into a class."
 
 
 class Part(NamedTuple):
@@ -64,57 +69,60 @@ def _causes(state: State) -> Part:
 
 
 def _accuracy(state: State) -> Part:
-    waiting = Text("It appears once the first step is learned.")
-    return Part(
-        "Accuracy on each step's classes", [Matrix(state.results) if state.results else waiting]
-    )
+    title = "Accuracy on each step's classes"
+    if state.results:
+        return Part(title, [Matrix(state.results)])
+    return Part(title, [Text("It appears once the first step is learned.")])
 
 
 class _Fading(Chart):
-    """It has a line for each step, and every series is a share that is preserved."""
+    """Its lines are the steps from the second on, and every series is a preserved share."""
 
     @property
     def is_part_of_one(self) -> bool:
         return True
+
+    def label(self, order: int) -> str:
+        return str(order + 1)
 
     def colour(self, name: str) -> str:
         return colours.PRESERVED
 
 
 def _fading(results: Results) -> Part:
-    """Step 1's low orders, under each later network. Its own network has all of them."""
+    """Step 1's low orders, under each later network."""
     later = sorted(t for k, t in results.later_pairs if k == 1)
     charts = [one_run.forgetting_chart(results, {}, (1, t)) for t in later]
-    low = orders_in("low", len(results.probing.patches)) or [1]
     chart = _Fading("", {}, "forgetting", VIEWS["share"], axis="step")
-    for order in low[: min(results.probing.orders, 3)]:
-        name = f"order {order}"
+    for order, meaning in enumerate(_LOW_ORDERS[: results.probing.orders], 1):
+        name = meaning if len(results.steps) <= _FEW_STEPS else f"order {order}"
         spans = [each.span("preserved", order) for each in charts]
-        chart.series[name] = [1.0, *(at(each.series["preserved"], order) for each in charts)]
-        chart.chances[name] = [None, *(at(each.chance, order) for each in charts)]
+        chart.series[name] = [at(each.series["preserved"], order) for each in charts]
+        chart.chances[name] = [at(each.chance, order) for each in charts]
         if any(spans):
-            chart.intervals[name] = [[*(span or ())] for span in [None, *spans]]
+            chart.intervals[name] = [[*(span or ())] for span in spans]
     title = "How much of step 1's interactions each later network keeps"
-    return Part(title, [Text(f"{_ORDER} {_fading_sentence(chart)}"), Bars(chart)])
+    return Part(title, [Text(_fading_sentence(chart)), Bars(chart)])
 
 
 def _fading_sentence(chart: Chart) -> str:
+    order_1 = next(iter(chart.series))
     last = chart.length
-    first_kept, last_kept = (at(chart.series["order 1"], step) for step in (2, last))
+    first_kept, last_kept = (at(chart.series[order_1], line) for line in (1, last))
     if first_kept is None or last_kept is None:
         return ""
     said = f"Order 1 kept {first_kept:.0%} of its strength after step 2"
-    if last == 2:
+    if last == 1:
         return f"{said}."
-    said += f", and {last_kept:.0%} after step {last}."
-    first_span, last_span = (chart.span("order 1", step) for step in (2, last))
+    said += f", and {last_kept:.0%} after step {chart.label(last)}."
+    first_span, last_span = (chart.span(order_1, line) for line in (1, last))
     if not (first_span and last_span):
         return said
     if last_span[1] < first_span[0]:
-        return f"{said} The two intervals lie apart, so it went on fading."
+        return f"{said} The intervals lie apart, so it went on fading."
     if first_span[1] < last_span[0]:
-        return f"{said} The two intervals lie apart, so some of it came back."
-    return f"{said} The two intervals overlap, so this run does not show that they differ."
+        return f"{said} The intervals lie apart, so some of it came back."
+    return f"{said} The intervals overlap, so this may be no real difference."
 
 
 def _shares(results: Results, controls: one_run.Controls) -> Part:
@@ -135,7 +143,7 @@ def _amounts_sentence(chart: Chart) -> str:
     said = f"On average, an interaction of order 1 lost {forgotten:.5f} of strength"
     own, *others = (chart.span("forgotten", order) for order in range(1, chart.length + 1))
     if own and others and all(other and other[1] < own[0] for other in others):
-        said += ", which is more than one of any other order"
+        said += ". That is more than at any other order"
     return f"{said}. A strong order has more to lose, so read the shares too."
 
 
@@ -154,6 +162,4 @@ def _notes(state: State) -> Part:
         other = "its patches" if variables.are_regions(results.probing) else "nine regions"
         measured = f"This run is measured on {results.probing.variables_name}."
         content.append(Text(f"{measured} Press g to measure it on {other}."))
-    if state.command:
-        content.append(Text(f"$ {printable(state.command)}", "dim"))
     return Part("Notes", content)

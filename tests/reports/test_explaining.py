@@ -13,7 +13,7 @@ from rich.console import Console
 import cilref
 from cilref.config import InputError
 from cilref.reports.explaining import Explanation
-from cilref.reports.portrait import GREY, Term, portrait, waterfall
+from cilref.reports.portrait import GREY, Term, portrait, term_bars
 from cilref.runs.store import Run
 
 
@@ -98,10 +98,20 @@ def test_explain_prints_and_saves_the_sum_on_a_masked_image(cli, no_plots):
     assert "'Z' is not one" in cli("explain", "run", "--visible", "z", code=2)
 
 
-def test_each_bar_starts_where_the_last_one_ended():
-    terms = [Term(name, [value], "") for name, value in {"a": 3.0, "b": -5.0, "sum": -2.0}.items()]
-    _, *lines = waterfall(terms, ["f"], width=27).plain.split("\n")
-    assert [line[21:] for line in lines] == ["  ━━━━", "━━━━━━", "━━╸   "]
+def test_interactions_share_a_scale_that_a_large_offset_does_not_flatten():
+    terms = [
+        Term("offset", [90.0, 9.0], ""),
+        Term("a", [4.0, 1.0], "", "A"),
+        Term("b", [-2.0, 0.0], "", "B"),
+        Term("sum", [92.0, 10.0], ""),
+    ]
+    _, *lines = term_bars(terms, ["f", "g"], width=41, digits=1).plain.split("\n")
+    assert [line[13:].rstrip() for line in lines] == [
+        " +90.0          +9.0",
+        "  +4.0   │━━━━  +1.0   │━",
+        "  -2.0 ━━│      +0.0   │",
+        " +92.0         +10.0",
+    ]
 
 
 @pytest.mark.parametrize(("shade", "ink"), [(230, 0), (20, 255)])

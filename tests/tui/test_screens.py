@@ -61,7 +61,7 @@ async def test_the_run_screen_opens_with_why_it_forgot(size, out):
         await d.press("right")
         await d.sees(f"step 3 {', '.join(found['classes'][6:])}")
         await d.press("question_mark")
-        await d.sees("The next tab")
+        await d.sees("Move between the tabs")
 
 
 @in_a_loop
@@ -83,7 +83,7 @@ async def test_fading_is_claimed_only_where_the_intervals_lie_apart(out):
         await d.sees("50% of its strength after step 2, and 25% after step 3", "went on fading")
         await d.sees("2 50% 40–60", "3 25% 15–35")
         plant_kept(out / "a", {2: 0.5, 3: 0.25}, margin=0.2)
-        await d.sees("does not show that they differ")
+        await d.sees("may be no real difference")
 
 
 @in_a_loop
