@@ -150,7 +150,10 @@ def _conclusion(pools: Sequence[Pool]) -> str:
 
 
 def _causes_of_others(pools: Sequence[Pool]) -> Iterator[str]:
-    """Models that have the same main cause share a sentence."""
+    """A single one is told in full. Several that have the same main cause share a sentence."""
+    if len(pools) == 1 and pools[0].causes:
+        yield f"With {pools[0].name}, it {causes.what_happened(pools[0].causes)}."
+        return
     groups: dict[tuple[str, ...], list[str]] = {}
     for pool in pools:
         if pool.causes:

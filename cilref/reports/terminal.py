@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, floor, log10
+from textwrap import fill
 
 from rich.box import SIMPLE_HEAD
 from rich.cells import cell_len, set_cell_size
@@ -51,12 +52,24 @@ class _Grid:
         if width > options.max_width:
             rows = [self._on_two_lines(row) for row in rows]
         grid = RichTable(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for j, name in enumerate(table.columns):
+        for j, name in enumerate(self._headings(rows, options.max_width)):
             side: JustifyMethod = "left" if table.is_text(j) else "right"
             grid.add_column(Text(name), justify=side, overflow="fold")
         for row in rows:
             grid.add_row(*map(Text, row))
         yield grid
+
+    def _headings(self, rows: list[list[str]], room: int) -> list[str]:
+        """Where they would not fit, they wrap between words. Rich would break a long word."""
+        names = self.table.columns
+        cells = [max((cell_len(row[j]) for row in rows), default=1) for j in range(len(names))]
+        columns = list(zip(names, cells, strict=True))
+        if sum(max(cell_len(name), width) + 2 for name, width in columns) - 2 <= room:
+            return names
+        return [
+            fill(name, max([width, 1, *map(len, name.split())]), break_on_hyphens=False)
+            for name, width in columns
+        ]
 
     def _on_two_lines(self, row: list[str]) -> list[str]:
         is_text = self.table.is_text
