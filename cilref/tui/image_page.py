@@ -157,9 +157,9 @@ class ImagePage(Page):
         normalised_style = f".{found.digits(True)}f"
         divisions = []
         for row, normaliser in enumerate(found.normalisers.tolist()):
-            raw = worked.number(float(found.raw[row, S]), style)
+            raw = worked.number(float(found.raw[row, S]), ".3g")
             quotient = worked.number(float(found.normalised[row, S]), normalised_style)
-            divisions.append(f"{raw} / {normaliser:.3f} = {quotient}")
+            divisions.append(f"{raw} / {normaliser:.3g} = {quotient}")
         lines.append(f"normalised: {', and '.join(divisions)}")
         before, after = found.normalised[:, S].tolist()
         lines.append(worked.eq_4(before, after, *found.split(S), normalised_style))
@@ -191,10 +191,15 @@ class ImagePage(Page):
         """Show the same image measured in the other way, and first measure it if need be."""
         if not self._found:
             return
-        wanted = self._run.saved().probing
-        if wanted == self._found.probing:
-            wanted = variables.other_probing(self._run)
-        if variables.is_measured(self._run, wanted):
+        try:
+            wanted = self._run.saved().probing
+            if wanted == self._found.probing:
+                wanted = variables.other_probing(self._run)
+            is_measured = variables.is_measured(self._run, wanted)
+        except Exception as error:  # the folder is damaged or gone
+            self.failed(error)
+            return
+        if is_measured:
             self._switch_to(wanted)
             return
         job = await self.ui.start(lambda: jobs.other_variables(self._run))

@@ -78,6 +78,10 @@ class Launcher(App[None]):
 
 class Page(Screen[None]):
     ABOUT = ""  # for the help screen
+    BINDINGS: ClassVar = [
+        Binding("pagedown", "scroll(10)", show=False),
+        Binding("pageup", "scroll(-10)", show=False),
+    ]
 
     @property
     def ui(self) -> Launcher:
@@ -98,6 +102,10 @@ class Page(Screen[None]):
 
     def body(self) -> ComposeResult:
         yield from ()
+
+    def action_scroll(self, lines: int) -> None:
+        for pane in self.query(VerticalScroll):
+            pane.scroll_relative(y=lines, animate=False)
 
     def heading(self, title: str, context: str = "") -> None:
         self.show("#heading", Text.assemble((printable(title), "bold"), "  ", printable(context)))

@@ -151,9 +151,6 @@ class RunPage(TabbedPage):
                 return not state.tracked and state.status in ("stopped", "failed")
         return True
 
-    def action_scroll(self, lines: int) -> None:
-        self.query_one("#story").scroll_relative(y=lines, animate=False)
-
     def action_inspect(self) -> None:
         can_switch = self.check_action("variables", ())
         self.app.push_screen(ImagePage(self._run, self._state.pairs, can_switch))
