@@ -55,8 +55,13 @@ class Driver:
 
     @property
     def words(self):
-        """The text with single spaces, however it wraps."""
-        return " ".join(self.text.split())
+        """The text with single spaces, however it wraps. That of each panel follows by itself."""
+        lines = self.text.splitlines()
+        parts = list(lines)
+        for panel in self.app.screen.query("Panel"):
+            box = panel.content_region
+            parts += [line[box.x : box.right] for line in lines[max(box.y, 0) : box.bottom]]
+        return " ".join(" ".join(parts).split())
 
     async def until(self, condition):
         deadline = time.monotonic() + 30

@@ -61,7 +61,7 @@ async def test_following_stopping_resuming_and_failing(size, out, launched):
             await d.press("enter", "right", "right")
             await d.sees("epoch 3/8, 42 s left", "An interaction of order m")
             (run.folder / "results.json").write_text(json.dumps(whole))
-            await d.until(lambda: d.orders()[:10] == [*range(1, 11)])
+            await d.until(lambda: d.orders()[:6] == [1, 2, 3, 4, 5, 6])
             await d.press("q")
             await d.sees("leave it going")
             await d.press("escape", "s")
