@@ -47,7 +47,7 @@ class Resampling:
 
     def _rescaling(self, ends: Tensor) -> Tensor:
         """By how much each resample's normaliser multiplies the normalised interactions."""
-        of_each_probe = torch.vmap(interactions.normaliser)(ends)
+        of_each_probe = torch.stack([interactions.normaliser(probe) for probe in ends])
         return interactions.normaliser(ends) / self._mean(of_each_probe)
 
     def _mean(self, of_each_probe: Tensor) -> Tensor:

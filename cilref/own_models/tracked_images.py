@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -56,7 +57,8 @@ class DataPass:
             new_names = [_name(image) for image in x]
             names += new_names
             sample = _few(sample | dict(zip(new_names, x, strict=True)))
-            total = total + x.sum(dim=0, dtype=torch.float64)
+            # torch would first copy the whole batch as float64.
+            total = total + torch.from_numpy(x.numpy().sum(axis=0, dtype=np.float64))
             labels.append(y.clone())
             logits.append(f(x.clone()).to("cpu", copy=True))
             ranges.append(_ranges(x))
@@ -157,8 +159,8 @@ class TrackedImages:
                 yield Probe(torch.from_numpy(saved["input"]), int(saved["label"]), dict)
             return
         for x, row, index in zip(found.images(rows), rows, self._indices(k, rows), strict=True):
-            saved = {"image": found.picture(x, own), "input": x, "index": index}
-            yield Probe(x, labels_of(self.steps).index(int(found.labels[row])), saved.copy)
+            label = labels_of(self.steps).index(int(found.labels[row]))
+            yield Probe(x, label, partial(dict, image=found.picture(x, own), input=x, index=index))
 
     def renumber(self, probing: Probing) -> None:
         """Save the newest step's indices anew, since a repeated step may order its data anew."""

@@ -183,7 +183,8 @@ def _predictions(logits: Tensor) -> dict[str, np.ndarray]:
     """The top class and its softmax probability. Sums over few classes are fastest as rows."""
     z = logits.float().numpy()
     by_class = np.ascontiguousarray(z.T)
-    p = 1 / np.exp(by_class - by_class.max(axis=0)).sum(axis=0)
+    with np.errstate(all="ignore"):  # whatever the user has set, an underflow is no error here
+        p = 1 / np.exp(by_class - by_class.max(axis=0)).sum(axis=0)
     return {
         "top": z.argmax(axis=1).astype(np.min_scalar_type(z.shape[1])),
         "percent": np.nan_to_num(100 * p).round().astype(np.uint8),

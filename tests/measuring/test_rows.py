@@ -116,13 +116,15 @@ def test_the_source_is_the_file(part, train):
         assert np.array_equal(Image.open(file[rows["index"][i]]), image)
 
 
-def test_a_folder_of_the_first_release_has_rows_without_indices():
-    results = cilref.load(ROOT / "tests/releases/format-1")
+@pytest.mark.parametrize("name", ["format-1", "0.2-tracked", "0.3-finished"])
+def test_a_folder_of_an_earlier_release_has_rows_without_indices(name):
+    results = cilref.load(ROOT / "tests/releases" / name)
     rows = results.interactions(1, 2)
-    assert rows["index"].tolist() == [-1] and results.forget == forgotten(rows, len(results.forget))
+    assert set(rows["index"]) == {-1}
+    assert results.later_pairs[1, 2].forget == forgotten(rows, results.probing.orders)
 
 
 def test_loading_and_showing_results_imports_no_torch():
-    code = "import sys, cilref; repr(cilref.load('tests/releases/format-1'))"
-    code += "; exit('torch' in sys.modules)"
+    folder = "tests/releases/format-1"
+    code = f"import sys, cilref; repr(cilref.load('{folder}')); exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -19,6 +19,8 @@ BUILD = """
 from torch import nn
 from cilref.networks import Network, resnet
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 class Mine(Network):
     def forward(self, x):
         return {"logits": super().forward(x), "features": None}

@@ -307,7 +307,7 @@ def test_explain_and_compare_open_it_and_names_stay_text(cli):
     name, classes = "=[b]a/b $x$", ["zero", 1, "[red]two", 3, 4, "five", "six"]
     track("one", name=name, classes=classes)
     track("two", name=None, model=lambda t: network(t + 1), data=so_far, classes=classes)
-    assert "[red]two: probe 1/2, step 1 → 3" in cli("explain", "one")
+    assert "[red]two: image 1 of 2 from step 1" in cli("explain", "one")
     assert f"Compared with {name}" in cli("compare", "one", "two")
     assert f"'{name}" in next(Path().glob("compare*.csv")).read_text("utf-8")
     assert cilref.load("two").config.name == "two"

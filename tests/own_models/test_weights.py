@@ -20,6 +20,8 @@ from cilref.data.checkpoint_order import in_order
 from cilref.data.storage import Damaged, read_tensors
 from cilref.data.weights import load_weights
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 def net(classes=4):
     convnet = nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))
