@@ -78,7 +78,7 @@ def test_spread_seed_control_and_rounding_floor(cli, npz):
     assert "◆" in cli("train", "--data", npz, *SMALL, "--split", "b0-3")
 
 
-@pytest.mark.parametrize("other_cells", ["visible", "masked"])
+@pytest.mark.parametrize("other_cells", ["visible", pytest.param("masked", marks=pytest.mark.slow)])
 def test_the_floor_from_a_few_patches_is_near_that_from_all(other_cells, train):
     flags = "--split", "4+4", "--variables", 10, "--other-cells", other_cells
     train("run", *flags)

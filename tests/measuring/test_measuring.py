@@ -18,7 +18,7 @@ from cilref.runs.store import Run
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-@pytest.mark.parametrize("learner", ["der", "memo"])
+@pytest.mark.parametrize("learner", ["der", pytest.param("memo", marks=pytest.mark.slow)])
 def test_results_equal_the_equations_applied_by_hand(learner, train):
     train("run", "--learner", learner, "--split", "4+2+2", "--epochs", 3, "--precision", "float64")
     found, (nets, (data, *_)) = results("run"), zip(*networks("run"), strict=True)
@@ -104,9 +104,9 @@ def test_one_step_has_no_forgetting_and_two_steps_have(train):
     "change",
     [
         ("--probes", 3),
-        ("--patches", 9, 10),
-        ("--other-cells", "masked"),
-        ("--probe-images", "train"),
+        pytest.param(("--patches", 9, 10), marks=pytest.mark.slow),
+        pytest.param(("--other-cells", "masked"), marks=pytest.mark.slow),
+        pytest.param(("--probe-images", "train"), marks=pytest.mark.slow),
     ],
 )
 def test_other_probes_measure_again_and_never_retrain(change, train):

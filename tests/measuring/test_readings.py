@@ -1,6 +1,7 @@
 """The other readings, against plain loops over a run's saved outputs."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -35,11 +36,13 @@ def test_every_reading_equals_its_definition(tracked):
     results = readings.completed(run, run.scored())
     store = SavedOutputs.of(run, results.probing)
 
+    @cache
     def scale(ruling, k, t):
         steps = {"step": [k], "seen": range(1, t + 1), "newest": [t]}[ruling]
         values = [store.values(step, i, t) for step in steps for i in range(18)]
         return np.mean([abs(f[-1] - f[0]) for f in values])
 
+    @cache
     def correct(k, i):
         probe = store.probe(k, i)
         return models[k - 1](torch.tensor(probe["input"])[None]).argmax() == int(probe["label"])

@@ -15,11 +15,10 @@ import cilref
 from cilref.cli import main
 from cilref.config import InputError
 
+pytestmark = pytest.mark.usefixtures("no_plots")
 BUILD = """
 from torch import nn
 from cilref.networks import Network, resnet
-
-pytestmark = pytest.mark.usefixtures("no_plots")
 
 class Mine(Network):
     def forward(self, x):
