@@ -219,6 +219,12 @@ class Report(_Printable):
     printed: int | None = None  # a command prints only so many blocks, and saves them all
     finding: str = ""  # it comes before everything else
 
+    def __post_init__(self) -> None:
+        """Only the finding may have several lines."""
+        lines = self.finding.split("\n")
+        super().__post_init__()
+        self.finding = "\n".join(printable(lines))
+
     @property
     def context(self) -> str:
         parts = self.data, self.scale and f"{self.scale} scale", self.settings
