@@ -130,7 +130,7 @@ class RunPage(TabbedPage):
 
     def _draw_loss(self, state: State) -> None:
         losses = [loss for _, loss in sorted(state.losses.items())]
-        self.query("#loss, #loss-now").set(display=bool(losses) and state.is_live)
+        self.query_one("#state").set_class(bool(losses) and state.is_live, "learning")
         if losses:
             self.query_one(Sparkline).data = losses
             self.show("#loss-now", f"loss {losses[-1]:z.2f}")

@@ -73,8 +73,8 @@ class Driver:
         await self.until(lambda: all(text in self.words for text in texts))
 
     def orders(self):
-        """Those that the charts on the screen have a line for."""
-        return [int(m) for m in re.findall(r"(?:^|││) +~?(\d+) +\d\.\d+\S* .*│", self.text, re.M)]
+        """Those that the chart of shares has a line for."""
+        return [int(m) for m in re.findall(r"(?:^|│) +~?(\d+) +\d\.\d+\S* +\d+%", self.text, re.M)]
 
 
 @asynccontextmanager

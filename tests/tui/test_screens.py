@@ -101,7 +101,7 @@ async def test_a_penalised_run_says_whether_its_penalty_took_hold(out):
 
 def columns_of(text):
     """Each line of the sum on the image screen, with its two numbers."""
-    lines = re.findall(r"(I\(\w+\)|[a-z =_(S)]+?) +([+-]\d+\.\d+) [^\d]*([+-]\d+\.\d+) ", text)
+    lines = re.findall(r"(I\(\w+[)…]|[a-z =_(S)]+?) +([+-]\d+\.\d+) [^\d]*([+-]\d+\.\d+) ", text)
     return [(name, float(a), float(b)) for name, a, b in lines if "from" not in name]
 
 
@@ -241,7 +241,7 @@ async def test_a_saved_figure_opens(cli, npz, no_plots):
     async with ui("out") as d:
         await d.sees("Figure 7")
         await d.press("enter")
-        await d.sees("ΔI_learn", "memo")
+        await d.sees("Eq. 22", "order memo", "the baseline. Claim 5")
 
 
 @pytest.mark.slow
