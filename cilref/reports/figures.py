@@ -93,7 +93,7 @@ def as_png(chart: Chart) -> bytes:
 
 def alone(chart: Chart) -> Figure:
     """As wide as a column of a paper."""
-    figure = Figure(layout="none")
+    figure = Figure()
     drawn = _chart(figure.add_subplot(), chart, letters=52)
     legend = _legend(drawn, letters=62)
     figure.legend(**legend, loc="outside lower center", columnspacing=1.2, handletextpad=0.5)

@@ -25,7 +25,7 @@ _CONDITIONS = {  # each choice of a ruling, to follow "if"
     ("normaliser", "newest"): "the normaliser is taken over the newest step's images",
     ("probes", "correct"): "only correctly classified images count",
     ("interactions", "salient"): "only salient interactions count",
-    ("measure", "share"): "forgetting is a share of each order's strength, and not an amount",
+    ("measure", "share"): "forgetting is taken as a share of each order's strength",
     ("cross-entropy", "all"): "the baseline's loss covers all classes",
     ("cross-entropy", "new"): "the baseline's loss covers only the new classes",
     ("other cells", "masked"): "the image outside the patches is masked",
@@ -136,7 +136,7 @@ def _other_readings(statistics: Sequence[Statistic]) -> Iterator[str]:
     for changed, found in others:
         is_another_example = len(changed) > 1 and found in conditions
         if list(changed) != ["batchnorm"] and not is_another_example:
-            condition = " and ".join(_CONDITIONS[choice] for choice in changed.items())
+            condition = listed([_CONDITIONS[choice] for choice in changed.items()])
             conditions.setdefault(found, []).append(condition)
     for found, each in conditions.items():
         yield f"The claim {VERBS[found]} if {'; or if '.join(each)}."
