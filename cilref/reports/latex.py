@@ -43,7 +43,7 @@ def tabular(table: Table) -> str:
     return "\n".join(
         [
             f"% {table.title}",
-            rf"\begin{{tabular}}{{{alignment}}}",
+            rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
             r"\toprule",
             _line(map(_heading, table.columns, alignment)),
             r"\midrule",
@@ -60,7 +60,7 @@ def _line(cells: Iterable[str]) -> str:
 
 def _heading(text: str, side: str) -> str:
     """A long one takes several lines, so that it does not widen its column."""
-    lines = textwrap.wrap(text, 12, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(text, 10, break_long_words=False, break_on_hyphens=False)
     if len(lines) < 2:
         return _escaped(text)
     stacked = r"\\".join(map(_escaped, lines))

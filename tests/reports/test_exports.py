@@ -26,7 +26,7 @@ def saved_rows(report):
 def test_a_table_by_hand():
     assert latex.tabular(TABLE).splitlines() == [
         r"% A\n\end",
-        r"\begin{tabular}{lr}",
+        r"\begin{tabular}{@{}lr@{}}",
         r"\toprule",
         r"model & $\Delta$FM \\",
         r"\midrule",
