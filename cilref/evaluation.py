@@ -1,7 +1,8 @@
 """From trained networks to the paper's numbers: the accuracies behind FM, and Figure 2.
 
-Everything here takes and gives tensors. Steps count from 0, as the rows of a matrix do. The
-commands add speed and files, and call these functions for the arithmetic.
+Everything here takes and gives tensors, and steps count from 0. `accuracy_matrix` and `figure_2`
+are the plain loops. The commands do the same from saved files, in `measuring/scores.py` and
+`measuring/means.py`, with the smaller functions here.
 """
 
 from collections.abc import Callable, Sequence

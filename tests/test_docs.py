@@ -64,12 +64,14 @@ def test_the_library_examples(monkeypatch):
         assert picture.format == "PNG"
 
 
-def test_the_loop_in_the_readme():
+@pytest.mark.filterwarnings("error")
+def test_the_loop_in_the_readme_forgets_and_runs_twice_without_a_warning():
     scope = {}
-    exec(next(code for code in blocks(PAGES[0], "python") if "Tracker" in code), scope)
+    for _ in range(2):
+        exec(next(code for code in blocks(PAGES[0], "python") if "Tracker" in code), scope)
     found, x, y = scope["results"], scope["x"][scope["test"]], scope["y"][scope["test"]]
     assert found.accuracy[2][2] == (scope["model"](x).argmax(1) == y).sum().item() / len(y)
-    assert found.steps == [2, 2, 2] and len(found.forget) == 12
+    assert found.fm > 0.3 and found.steps == [2, 2, 2] and len(found.forget) == 12
 
 
 @pytest.fixture(scope="module")

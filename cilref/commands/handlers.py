@@ -16,7 +16,7 @@ from rich.console import Console
 from cilref.commands import grammar
 from cilref.commands.meter import Meter
 from cilref.commands.options import RUNS
-from cilref.commands.showing import say, show, with_data
+from cilref.commands.showing import needs_download, say, show, with_data
 from cilref.config import InputError
 from cilref.data import cifar
 from cilref.data.choosing import open_source
@@ -28,9 +28,10 @@ from cilref.runs.store import Run
 
 def _train(arguments: Namespace, console: Console) -> None:
     options = grammar.options(arguments)
-    planning.plan(options, open_source(options), RUNS, arguments.out)  # refuse before downloading
-    options = with_data(options, console)
     planned = planning.plan(options, open_source(options), RUNS, arguments.out)
+    if needs_download(options):  # bad input has been refused by now
+        options = with_data(options, console)
+        planned = planning.plan(options, open_source(options), RUNS, arguments.out)
     from cilref.commands import workers
 
     workers.run_one(planned, console)
@@ -41,7 +42,7 @@ def _reproduce(arguments: Namespace, console: Console) -> int:
     request = grammar.request(arguments)
     out = arguments.out or RUNS
     plans, notes = targets.runs_of(request, out)  # bad input is refused before any download
-    if not arguments.dry_run:
+    if needs_download(request.options) and not arguments.dry_run:
         request = replace(request, options=with_data(request.options, console))
         plans, notes = targets.runs_of(request, out)
     from cilref.commands import capacity, dry_run, workers

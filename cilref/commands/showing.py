@@ -20,9 +20,13 @@ def say(console: Console, text: str) -> None:
     console.print(*printable(text.split("\n")), sep="\n", soft_wrap=True)
 
 
+def needs_download(options: Options) -> bool:
+    return options.data in (None, "cifar100") and not cifar.on_disk()
+
+
 def with_data(options: Options, console: Console) -> Options:
     """Fetch CIFAR-100 if it is wanted. A demo that didn't ask for it by name can do without."""
-    if options.data in (None, "cifar100") and not cifar.on_disk():
+    if needs_download(options):
         console.print("Downloading CIFAR-100 (169 MB). --data shapes needs no download.")
         try:
             cifar.download()

@@ -71,7 +71,8 @@ def _check_arguments(image: Tensor, n: int, max_order: int | None) -> None:
 
 
 def _finite_log_odds(logits: Tensor, label: int) -> Tensor:
-    values = log_odds(logits, label)
+    # In parts, the float64 copies stay in the processor's cache.
+    values = torch.cat([log_odds(part, label) for part in logits.split(512)])
     if values.isinf().any():
         raise InputError(
             f"the log-odds of label {label} are not all finite: the model gives −inf to that "

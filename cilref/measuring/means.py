@@ -1,4 +1,8 @@
-"""From a run's saved outputs to what results.json says of interactions: Eq. 4, 5, 21 and 22."""
+"""From a run's saved outputs to what results.json says of interactions: Eq. 4, 5, 21 and 22.
+
+A pair (k, t) is step k's probes under network t, and both count from 1. Eq. 4 applies where t > k.
+Where t = k − 1, the network is the extended one of Eq. 21.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

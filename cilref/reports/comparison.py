@@ -92,8 +92,8 @@ def _title(pools: Sequence[Pool]) -> str:
 def _summary(pools: Sequence[Pool], is_measured: bool) -> Table:
     """A row for each model. One that learns less has less to lose, so FM never stands alone."""
     columns: dict[str, list[np.ndarray | None]] = {
-        "accuracy when learned": [pool.number(ACCURACIES["just learned"]) for pool in pools],
-        "accuracy at the end": [pool.number(ACCURACIES["last"]) for pool in pools],
+        "new classes when learned": [pool.number(ACCURACIES["just learned"]) for pool in pools],
+        "all classes at the end": [pool.number(ACCURACIES["last"]) for pool in pools],
         "fall (FM)": [pool.number(ACCURACIES["FM"]) for pool in pools],
     }
     amounts = [causes.amounts(pool.causes) if pool.causes else {} for pool in pools]

@@ -108,7 +108,22 @@ def outcome(results: Results) -> str:
     said = causes.sentence(results.causes)
     if said and results.learner == "finetune" and _has_collapsed(results):
         said += " This is the expected collapse of finetuning."
+    missed = _steps_not_learned(results)
+    if said and missed:
+        said += (
+            f" But it did no better than guessing on the new classes of step {', '.join(missed)}, "
+            "and a network that learns little has little to forget."
+        )
     return said
+
+
+def _steps_not_learned(results: Results) -> list[str]:
+    missed = []
+    for k in range(results.steps_done):
+        chance = 1 / sum(results.steps[: k + 1])
+        if (results.accuracy[k][k] or 0) <= chance:
+            missed.append(str(k + 1))
+    return missed
 
 
 def _has_collapsed(results: Results) -> bool:

@@ -40,10 +40,10 @@ _MEASURED = {  # a sentence, with a place for each statistic of one reading
     "where we required 4 to 9.",
     3: "On average, a low-order interaction loses {0:.3f} more than one of middle or high order, "
     "in normalised log-odds.",
-    4: "{0.about} forgets {0:.4f} less per subset, and gains {1:.4f} more at low orders than at "
-    "the others.",
-    5: "At high orders, MEMO forgets {0:.4f} more per subset than the baseline, and learns "
-    "{1:.4f} more.",
+    4: "With {0.about}, ΔI_forget is {0:.4f} per subset, and the low orders' lead in it is "
+    "{1:.4f}.",
+    5: "At high orders, MEMO differs from the baseline by {0:.4f} per subset in what it forgets, "
+    "and by {1:.4f} in what it learns.",
     6: "A penalty on high orders leaves them {1.rest:.0%} of their strength, and the low ones "
     "{0.rest:.0%}. A penalty on low orders leaves them {2.rest:.0%}, and the high ones "
     "{3.rest:.0%}.",

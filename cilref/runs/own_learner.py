@@ -39,6 +39,23 @@ def code(spec: str) -> str:
     return code_digest.of_file(file(spec))
 
 
+def ancestors(spec: str) -> set[str]:
+    """The names of the classes that it extends, read from the user's code without running it."""
+    parents: dict[str, list[str]] = {}
+    for tree in code_digest.of_trees(file(spec)):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                bases = [ast.unparse(base).rpartition(".")[2] for base in node.bases]
+                parents.setdefault(node.name, []).extend(bases)
+            elif isinstance(node, ast.alias) and node.asname:
+                parents.setdefault(node.asname, []).append(node.name)
+    _, name = importing.python_file(_parse(spec)[0])
+    found = list(parents.get(name, []))
+    for each in found:  # it grows as parents are found
+        found += [parent for parent in parents.get(each, []) if parent not in found]
+    return set(found)
+
+
 def load(spec: str, planned: str | None = None) -> Any:
     """The class, or a subclass of it whose attributes have the settings' values.
 

@@ -157,10 +157,16 @@ def _with_settings_that_apply(options: Options, config: Config) -> Config:
     if options.learner == "finetune" or options.learner not in LEARNERS:
         config = replace(config, cross_entropy=options.cross_entropy)
     if config.epochs and options.learner not in ("dsal", *EXEMPLAR_FREE):  # no linear head learns
-        is_harmed = options.learner in ("lwf", "foster")  # docs/choices.md has the measurements
-        usual = "plain" if is_harmed else "matched"
-        config = replace(config, head_decay=options.head_decay or usual)
+        config = replace(
+            config, head_decay=options.head_decay or _usual_head_decay(options.learner)
+        )
     return config
+
+
+def _usual_head_decay(learner: str) -> str:
+    """The matched decay harms LwF and FOSTER (docs/choices.md), and so what extends them."""
+    kinds = {LEARNERS[learner]} if learner in LEARNERS else own_learner.ancestors(learner)
+    return "plain" if kinds & {"LwF", "FOSTER"} else "matched"
 
 
 def _probing(options: Options) -> Probing:

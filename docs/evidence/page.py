@@ -1,4 +1,4 @@
-"""Rebuild the recorded tables and charts of the docs and the README. It needs no data.
+"""Rebuild the recorded tables and charts of the results page. It needs no data.
 
     python docs/evidence/page.py [RUN…]
 
@@ -11,12 +11,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from math import comb
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
@@ -25,8 +25,9 @@ sys.path.insert(0, str(HERE.parents[1]))
 
 from cilref.commands.options import Options  # noqa: E402
 from cilref.config import BACKBONES, PENALTIES, Config  # noqa: E402
+from cilref.forgetting import forgotten_and_preserved  # noqa: E402
 from cilref.measuring import readings  # noqa: E402
-from cilref.reports import estimates, figures, pool_charts, seed_pools  # noqa: E402
+from cilref.reports import causes, estimates, figures, pool_charts, seed_pools  # noqa: E402
 from cilref.reports.blocks import ACCURACIES, Report, Table  # noqa: E402
 from cilref.reports.estimates import FAILS, HOLDS, OPEN  # noqa: E402
 from cilref.reports.one_run import share_of_maximum  # noqa: E402
@@ -36,10 +37,11 @@ from cilref.reproduce.findings import Estimate  # noqa: E402
 from cilref.reproduce.paper_claims import CLAIMS, Column  # noqa: E402
 from cilref.runs.naming import folder_name, model_name, other_rulings  # noqa: E402
 from cilref.runs.planning import Plan  # noqa: E402
+from cilref.runs.results import Results  # noqa: E402
 from cilref.runs.store import Run, find_runs  # noqa: E402
-from cilref.splits import class_order  # noqa: E402
+from cilref.splits import class_order, regions  # noqa: E402
 
-PAGES = HERE.parent / "results.md", HERE.parent / "learners.md", HERE.parents[1] / "README.md"
+PAGES = [HERE.parent / "results.md"]
 TABLE_1 = targets.Request("table 1", Options(scale="small"), seeds=3)
 KINDS = {  # the six models of a learner in Table 2: their penalty, ruling on BatchNorm and α
     "baseline": (None, None, 1),
@@ -50,28 +52,23 @@ KINDS = {  # the six models of a learner in Table 2: their penalty, ruling on Ba
     "control": (PENALTIES["high"], "update", 0),
 }
 PRETRAINED = "resnet18.a1_in1k", "resnet50.a1_in1k"
-LOSSES = {
-    "forgotten share": lambda r: share_of_all(r.forget, r.preserve),
-    "among old classes": lambda r: share_of_all(r.forget_among_old, r.preserve_among_old),
-    "fall in log-odds": lambda r: r.fall,
-    "fall of I(∅)": lambda r: r.fall_of_empty,
+AUCS = {
+    "now": "Wrong now, by Eq. 4",
+    "next": "Wrong next, by Eq. 4",
+    "next, by log-odds": "Wrong next, by log-odds",
 }
 EPOCHS = 2, 20, 200  # of the runs that tell depth from length of training
-
-
-def share_of_all(forget: list[float], preserve: list[float]) -> float:
-    """The forgotten share of the summed strength, in which every subset counts once."""
-    subsets = [comb(len(forget), m) for m in range(1, len(forget) + 1)]
-    return np.dot(subsets, forget) / np.dot(subsets, np.add(forget, preserve))
 
 
 def record(run: Run) -> None:
     saved = run.saved()
     results = readings.completed(run, run.scored())
     config = as_built_in(saved.config)
-    copy = Run(HERE / set_of(config) / folder_name(config))
+    on_regions = results.probing.patches == regions(3)
+    place = "regions" if on_regions else set_of(config)
+    copy = Run(HERE / place / folder_name(config))
     in_table_1 = copy in [plan.run for plan in table_1_plans()]
-    in_a_table = in_table_1 or set_of(config) == "table2"
+    in_a_table = in_table_1 or place == "table2"
     if not (run.status() == "finished" and (in_a_table or results.salient is not None)):
         sys.exit(f"{run.folder} is not finished, or is neither measured nor one of a table's runs")
     options = replace(saved.options, data="cifar100", class_order=None)
@@ -82,6 +79,34 @@ def record(run: Run) -> None:
     file.write_text(json.dumps(short, separators=(",", ":")) + "\n")
     if in_table_1 and copy.status() != "finished":
         copy.log("finished")
+    if place in ("demo", "regions"):
+        (copy.folder / "images.json").write_text(json.dumps(what_eq4_tells(results)) + "\n")
+
+
+def what_eq4_tells(results: Results) -> dict[str, list[float]]:
+    """For each pair of steps, the three AUCs of docs/rules.md, where both outcomes occur."""
+    found: dict[str, list[float]] = {name: [] for name in AUCS}
+    rows = {pair: results.interactions(*pair) for pair in results.later_pairs}
+    for (k, t), now in rows.items():
+        before = torch.from_numpy(now["before"][:, 1:])
+        after = torch.from_numpy(now["after"][:, 1:])
+        forget, _ = forgotten_and_preserved(before, after)
+        share = (forget.sum(dim=1) / before.abs().sum(dim=1)).numpy()
+        known = now["right_before"]
+        found["now"] += auc(share[known], ~now["right_after"][known])
+        if (k, t + 1) in rows:
+            still = known & now["right_after"]
+            wrong_next = ~rows[k, t + 1]["right_after"][still]
+            log_odds = now["after"].sum(axis=1)
+            found["next"] += auc(share[still], wrong_next)
+            found["next, by log-odds"] += auc(-log_odds[still], wrong_next)
+    return found
+
+
+def auc(scores: np.ndarray, is_wrong: np.ndarray) -> list[float]:
+    """How often a wrong image scores above a right one. It is empty if one kind is missing."""
+    gaps = scores[is_wrong][:, None] - scores[~is_wrong]
+    return [round((1 + np.sign(gaps).mean()) / 2, 4)] if gaps.size else []
 
 
 def as_built_in(config: Config) -> Config:
@@ -112,10 +137,11 @@ def table_1_plans() -> list[Plan]:
 
 
 def table_1() -> Table:
-    """Its title is the sentence that goes under it."""
+    """Without the rows that have no recorded run."""
     found = summaries.columns(table_1_plans(), TABLE_1.options)
     table = stability.delta_fm(found, "finetune", ["resnet8"], targets.CIFAR_SPLITS)
-    return replace(table, title=stability.finding(found))
+    rows = [row for row in table.texts() if set(row[2:]) != {"–"}]
+    return Table("", table.columns, rows)
 
 
 @cache
@@ -140,17 +166,6 @@ def settings_of(config: Config) -> tuple[Any, ...]:
     return config.learner, config.penalty, config.penalty and config.batchnorm, config.alpha
 
 
-def table_2() -> Table:
-    """The paper's rows are the means over its four splits and two backbones."""
-    rows = []
-    for learner, pools in six_models().items():
-        rises = [pool_charts.fm_rise(pools["baseline"], pools[kind]) for kind in list(KINDS)[1:]]
-        paper = [values for (name, _), values in targets.PUBLISHED.items() if name == learner]
-        means = np.array(paper).mean(axis=(0, 2)).tolist()
-        rows.append([learner, *rises, "{:.2f}, {:.2f}".format(*means)])
-    return estimates.table("", ["ΔFM", *list(KINDS)[1:], "the paper's low, high"], rows, "")
-
-
 def questions() -> Table:
     """The three questions of docs/rules.md, by FM and by FM within a step."""
     differences = {
@@ -158,7 +173,7 @@ def questions() -> Table:
         "`update`: high − low": ("`update` high", "`update` low"),
         "control − baseline": ("control", "baseline"),
     }
-    answers = {HOLDS: "yes", FAILS: "no, the reverse", OPEN: "cannot tell"}
+    answers = {HOLDS: "yes", FAILS: "the reverse", OPEN: "cannot tell"}
     rows = []
     for learner, pools in six_models().items():
         for measure in ("FM", "FM within step"):
@@ -176,9 +191,10 @@ def behind_table_2() -> Table:
     rows = []
     for learner, pools in six_models().items():
         for kind, pool in pools.items():
-            accuracies = map(pool.number, (stability.when_learned, stability.at_the_end))
+            readers = stability.when_learned, stability.at_the_end, ACCURACIES["FM"]
+            means = [float(pool.number(read).mean()) for read in readers]
             met = pool.penalty_entropy and share_of_maximum(pool.penalty_entropy)
-            rows.append([learner, kind, met, *accuracies, pool.number(ACCURACIES["FM"])])
+            rows.append([learner, kind, met, *means])
     names = ["Learner", "Model", "`penalty_entropy`", "When learned", "At the end", "FM"]
     return estimates.table("", names, rows, "")
 
@@ -220,31 +236,46 @@ def tables() -> Iterator[tuple[str, Table]]:
     headlines = Table("", ["The paper says", "Verdict", "What we found"], rows)
     yield "headlines", headlines
     yield "table 1", table_1()
-    yield "table 2", table_2()
     yield "questions", questions()
     yield "behind table 2", behind_table_2()
+    yield "causes", why_accuracy_falls()
+    yield "images", one_image()
     yield "photos", photos()
     yield "depth", depth()
-    for claim in (1, 2, 3, 5, 6):
-        distinct = [part for part in parts[claim] if part.about != "about 6"]  # the same numbers
-        yield f"claim {claim}", summaries.estimates("", distinct)
-    yield "claim 4", each_learner(parts[4])
-    for name in ("resnet18", "recipe"):
-        yield f"{name} accuracy", step_accuracy(name)
-        yield name, one_seed(name)
-    losses = [[p.name, *map(p.number, LOSSES.values())] for p in column("demo").values()]
-    yield "losses", estimates.table("", ["Model", *LOSSES], losses, "")
+    yield "larger", larger_networks()
 
-    for name in ("long", "learners"):
-        scores = [[p.name, *map(p.number, ACCURACIES.values())] for p in column(name).values()]
-        yield f"{name} accuracy", estimates.table("", ["Model", *ACCURACIES], scores, "")
-    shares = []
-    for pool in models_of(2).values():
-        _, kept, chance = 100 * pool.parts("share")
-        shares.append([pool.name, "preserved", *kept.T[:6]])
-        shares.append(["", "beyond chance", *(kept - chance).T[:6]])
-    names = ["Model", "% of the strength", "Order 1", *"23456"]
-    yield "chance", estimates.table("", names, shares, "", ".1f")
+
+def why_accuracy_falls() -> Table:
+    """The three causes, beside the forgotten share of the low orders on patches and on regions."""
+    rows = []
+    for model, pool in column("demo").items():
+        accuracies = [pool.number(read) for read in (stability.when_learned, stability.at_the_end)]
+        amounts = causes.amounts(pool.causes).values()
+        both = pool, column("regions")[model]
+        shares = [estimates.band(each.parts("share")[0], "low") for each in both]
+        rows.append([pool.name, *(float(a.mean()) for a in accuracies), *amounts, *shares])
+    names = ["When learned", "At the end", "Outvoted", "Stale head", "Lost features"]
+    return estimates.table("", ["Model", *names, "Eq. 4, patches", "Eq. 4, regions"], rows, "")
+
+
+def one_image() -> Table:
+    rows = []
+    for place, name in ("demo", "12 patches"), ("regions", "9 regions"):
+        runs = [json.loads(file.read_bytes()) for file in HERE.glob(f"{place}/*/images.json")]
+        rows.append([name, *(fmean(auc for run in runs for auc in run[key]) for key in AUCS)])
+    return Table("", ["AUC", *AUCS.values()], rows)
+
+
+def larger_networks() -> Table:
+    """Claims 1 to 3 under our reading, on single runs, which have no interval."""
+    rows = []
+    for place, name in ("resnet18", "ResNet-18"), ("recipe", "ResNet-32"):
+        salient, error = CLAIMS[1].statistics(column(place))
+        ratio = CLAIMS[2].statistics(column(place))[0]
+        lead = CLAIMS[3].statistics(column(place))[0]
+        rows.append([name, *(float(each.values[0]) for each in (salient, error, ratio, lead))])
+    names = ["Salient share", "Matching error", "Forgotten ÷ preserved", "Low orders' lead"]
+    return Table("", ["Network", *names], rows, style=".3f")
 
 
 def sparsity(small: list[verdicts.Statistic]) -> list[str]:
@@ -293,40 +324,6 @@ def depth() -> Table:
     rows = [[name, *(cells.get((name, epochs), "–") for epochs in EPOCHS)] for name in BACKBONES]
     rows = [row for row in rows if set(row[1:]) != {"–"}]
     return Table("", ["Backbone", *(f"{epochs} epochs" for epochs in EPOCHS)], rows)
-
-
-def each_learner(parts: list[verdicts.Statistic]) -> Table:
-    """Claim 4 under our reading, as an amount and as a share, and over all the readings."""
-    rows, ours = [], parts[0].reading
-    for learner, own in verdicts.by_subject(parts).items():
-        amounts = [1000 * part.values for part in own if part.reading == ours]
-        shares = [100 * part.values for part in own if part.reading == ours | {"measure": "share"}]
-        each = [verdict for _, verdict in verdicts.by_reading(own)]
-        agree = f"{each.count(each[0])} of {len(each)}"
-        rows.append([learner, *amounts, *shares, each[0], agree])
-    names = ["ΔI_forget × 1000", "Low orders' lead", "As a share, %", "Low orders' lead, %"]
-    headings = ["Learner", *names, "Verdict", "Readings that agree"]
-    return estimates.table("", headings, rows, "", ".1f")
-
-
-def step_accuracy(name: str) -> Table:
-    """A single run's accuracy on each step's classes, just after that step and after the last."""
-    accuracy = column(name)[targets.BASELINE].results[0].accuracy
-    names = ["Accuracy", *(f"Step {step + 1}" for step in range(len(accuracy)))]
-    learned = [row[step] for step, row in enumerate(accuracy)]
-    kept = [row[-1] for row in accuracy]
-    return Table("", names, [["just learned", *learned], ["at the end", *kept]], style=".3f")
-
-
-def one_seed(name: str) -> Table:
-    """Claims 1 to 3 on a single run, which has no interval: each part over all the readings."""
-    rows = []
-    for claim in (1, 2, 3):
-        parts = CLAIMS[claim].statistics(column(name))
-        for label in dict.fromkeys(part.name for part in parts):
-            values = [float(part.values[0]) for part in parts if part.name == label]
-            rows.append([str(claim), label, values[0], min(values), max(values)])
-    return Table("", ["Claim", "Part", "Our reading", "Least", "Most"], rows, style=".3g")
 
 
 def rebuilt(page: Path, found: dict[str, Table]) -> str:

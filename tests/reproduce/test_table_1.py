@@ -148,6 +148,9 @@ def plans_of(command, out):
 def test_the_results_pages_commands_repeat_its_recorded_runs():
     page = (ROOT / "docs/results.md").read_text("utf-8")
     commands = re.findall(r"^python run\.py .*", page, re.M)
+    (table_2,) = [line for line in commands if "--table 2" in line]
+    commands += [f"{table_2} --batchnorm update --alpha {alpha}" for alpha in (1, 0)]
+    commands += [f"{commands[8]} --epochs {epochs}" for epochs in (20, 200)]
     names = {plan.run.folder.name for line in commands for plan in plans_of(line, Path("runs"))}
     recorded = {run.folder.name for run in find_runs(ROOT / "docs/evidence")}
     assert recorded and recorded <= names

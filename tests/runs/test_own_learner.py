@@ -27,6 +27,19 @@ def plan(settings="", code=CODE, folder=None):
     return planning.plan(options, open_source(options), Path("runs"), folder)
 
 
+@pytest.mark.parametrize(
+    ("code", "decay"),
+    [
+        (CODE, "matched"),
+        ("from cilref import learners\nclass Mine(learners.LwF): pass", "plain"),
+        ("from cilref.learners import FOSTER as F\nclass A(F): pass\nclass Mine(A): pass", "plain"),
+        ("from cilref.learners import *\nclass A(LwF): pass\nclass Mine(DER): pass", "matched"),
+    ],
+)
+def test_it_gets_the_head_decay_of_the_learner_that_it_extends(code, decay):
+    assert plan(code=code).config.head_decay == decay
+
+
 def test_settings_become_attributes_and_name_the_run():
     found = plan(",mode=b:c,lam=3,band=0.7,1")
     assert found.config.learner == "mine.py:Mine,band=(0.7, 1),lam=3,mode='b:c'"
