@@ -145,6 +145,8 @@ def _conclusion(pools: Sequence[Pool]) -> str:
         happened = causes.what_happened(base.causes)
         said.append(f"With {base.name}, accuracy on the old classes {happened}.")
     said += _causes_of_others(others)
+    if len(others) == 1:
+        said += _widest_gap(base, others[0])
     said += _who_forgets_less(base, others)
     return " ".join(said)
 
@@ -161,6 +163,20 @@ def _causes_of_others(pools: Sequence[Pool]) -> Iterator[str]:
             groups.setdefault(tuple(main if len(main) < 2 else sorted(main)), []).append(pool.name)
     for shared, names in groups.items():
         yield f"With {listed(names)}, {causes.in_short(shared)}."
+
+
+def _widest_gap(base: Pool, other: Pool) -> Iterator[str]:
+    """Two models can have the same main cause, and differ in another."""
+    if not (base.causes and other.causes):
+        return
+    first = causes.amounts(base.causes)
+    second = causes.amounts(other.causes)
+    if first.keys() != second.keys():
+        return
+    cause = max(first, key=lambda name: abs(first[name].mean() - second[name].mean()))
+    one, two = first[cause].mean(), second[cause].mean()
+    if abs(one - two) >= causes.NEGLIGIBLE:
+        yield f"The widest gap in these runs is “{cause}”: {one:z.2f} against {two:z.2f}."
 
 
 def _who_forgets_less(base: Pool, others: Sequence[Pool]) -> Iterator[str]:

@@ -42,7 +42,7 @@ def code(spec: str) -> str:
 def ancestors(spec: str) -> set[str]:
     """The names of the classes that it extends, read from the user's code without running it."""
     parents: dict[str, list[str]] = {}
-    for tree in code_digest.of_trees(file(spec)):
+    for tree in code_digest.syntax_trees(file(spec)):
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
                 bases = [ast.unparse(base).rpartition(".")[2] for base in node.bases]

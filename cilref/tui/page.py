@@ -24,7 +24,7 @@ Target = Run | Job | Path  # what a page shows; a Path is a saved report
 BACK = Binding("escape", "app.pop_screen", "Back", tooltip="Go back; runs keep going")
 EQUATION = Binding("e", "app.equation", "Equation", tooltip="This chart's equation, and its code")
 TAB_KEYS = [
-    Binding("right,tab", "next_tab(1)", "Tab", key_display="←→", tooltip="Move between the tabs"),
+    Binding("right,tab", "next_tab(1)", "View", key_display="←→", tooltip="Move between the tabs"),
     Binding("left,shift+tab", "next_tab(-1)", show=False),
 ]
 STATUS_STYLES = {"running": "bold", "failed": "bold reverse", "damaged": "bold reverse"}

@@ -123,7 +123,7 @@ class RunPage(TabbedPage):
                 f": step {now['step']}/{state.steps}, {now['doing']}, {duration(now['left'])} left"
             )
         if self.check_action("remedy", ()):
-            return ". Press i to follow one image, or m to see what DER does differently."
+            return ". Press i to follow one image, or m to train DER, which forgets less."
         if state.status == "finished" and state.pairs:
             return ". Press i to follow one image."
         return f" on {state.device}" if state.device else ""

@@ -26,7 +26,11 @@ _BEFORE_STEP_2 = (
     "The network learns a few classes at each step. From step 2 on, you will see here what that "
     "costs the earlier ones."
 )
-_HEAD = "The head is the last layer, which turns features into a class."
+_HEAD = "A step adds classes. The head is the last layer, from features to a class."
+_READING = (
+    "Probes are the test images measured. Chance is what random signs would keep. Any of the three "
+    "causes changes interactions, so even frozen features seem to forget."
+)
 
 
 class Part(NamedTuple):
@@ -128,7 +132,7 @@ def _fading_sentence(chart: Chart) -> str:
 def _shares(results: Results, controls: one_run.Controls) -> Part:
     chart = one_run.forgetting_chart(results, controls, view="share")
     said = f"{_ORDER} {one_run.kept_sentence(results)}"
-    return Part(chart.title, [Text(said), Bars(chart)])
+    return Part(chart.title, [Text(said), Bars(chart), Text(_READING, "dim")])
 
 
 def _amounts(results: Results, controls: one_run.Controls) -> Part:

@@ -131,7 +131,7 @@ LEARNER_LINES = {
     "lwf": "LwF stores no image, and tries to keep the old classes' outputs.",
     "icarl": "iCaRL replays stored images, and tries to keep the old outputs.",
     "wa": "WA does as iCaRL does, then rescales the new classes' weights.",
-    "der": "DER freezes its old features, adds new ones, and replays images.",
+    "der": "DER freezes old features, adds new ones, and replays a few images.",
     "memo": "MEMO does as DER does, but adds only a backbone's last stage.",
     "foster": "FOSTER adds a second backbone, then compresses the two into one.",
     "tagfex": "TagFex is DER, helped by a backbone that learns without labels.",
