@@ -188,7 +188,8 @@ class TabbedPage(Page):
 
     def action_next_tab(self, by: int) -> None:
         tabs = list(self.TABS)
-        self.open_tab(tabs[(tabs.index(self.tab) + by) % len(tabs)])
+        active = self.query_one(Tabs).active.removeprefix("tab-")  # `self.tab` lags a quick key
+        self.open_tab(tabs[(tabs.index(active or self.tab) + by) % len(tabs)])
 
     def on_tabs_tab_activated(self, event: Tabs.TabActivated) -> None:
         self.tab = str(event.tab.id).removeprefix("tab-")
