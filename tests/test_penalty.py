@@ -145,7 +145,7 @@ def test_in_a_users_loop_the_penalty_binds_the_evaluated_network_and_it_still_le
 @pytest.mark.parametrize("learner", ["finetune", "lwf", "wa", "der", "memo", "foster", "tagfex"])
 def test_by_default_the_penalty_takes_hold_in_every_learner(learner, cli):
     flags = "--data", write_npz("d.npz", each=40), "--learner", learner, "--split", "4+4"
-    flags += "--size", 16, "--epochs", 8, "--batch-size", 16, "--probes", 0
+    flags += "--size", 16, "--epochs", 12, "--batch-size", 16, "--probes", 0
     cli("train", *flags, "--out", "plain")
     printed = cli("train", *flags, "--penalty", 0, 0.3, "--out", "penalised")
     plain, penalised = cilref.load("plain"), cilref.load("penalised")

@@ -163,7 +163,7 @@ def _scale(axes: Any, chart: Chart) -> None:
     elif chart.is_logarithmic and any(chart.values):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.minorticks_off()
+        axes.minorticks_off()
     else:
         axes.axhline(0, color="black", linewidth=0.6)
 

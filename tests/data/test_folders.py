@@ -151,7 +151,7 @@ def test_odd_names_stay_text(cli, no_plots):
     write_test_part(root, [unicodedata.normalize("NFD", name) for name in names])
     printed = cli("train", "--data", root, *SMALL, "--out", "run [b]")
     assert all(name in printed for name in [*names, str(root), "run [b]"])
-    assert "$x_$ [b: probe 1/2" in cli("explain", "run [b]")
+    assert "$x_$ [b: image 1 of 2" in cli("explain", "run [b]")
     assert (
         next(Path("run [b]").glob("*.csv"))
         .read_text("utf-8")

@@ -74,7 +74,7 @@ def test_a_stop_while_an_archive_is_half_written_is_a_stop(
 ):
     def interrupted(archive, name, *args, real=zipfile.ZipFile.open, **kwargs):
         handle = real(archive, name, *args, **kwargs)
-        if name == member and archive.mode == "w":
+        if getattr(name, "filename", name) == member and archive.mode == "w":
             os.kill(os.getpid(), signal.SIGTERM)
         return handle
 
