@@ -28,6 +28,7 @@ from cilref.config import BACKBONES, PENALTIES, Config  # noqa: E402
 from cilref.forgetting import forgotten_and_preserved  # noqa: E402
 from cilref.measuring import readings  # noqa: E402
 from cilref.reports import causes, estimates, figures, pool_charts, seed_pools  # noqa: E402
+from cilref.reports.bands import band  # noqa: E402
 from cilref.reports.blocks import ACCURACIES, Report, Table  # noqa: E402
 from cilref.reports.estimates import FAILS, HOLDS, OPEN  # noqa: E402
 from cilref.reports.one_run import share_of_maximum  # noqa: E402
@@ -252,7 +253,7 @@ def why_accuracy_falls() -> Table:
         accuracies = [pool.number(read) for read in (stability.when_learned, stability.at_the_end)]
         amounts = causes.amounts(pool.causes).values()
         both = pool, column("regions")[model]
-        shares = [estimates.band(each.parts("share")[0], "low") for each in both]
+        shares = [band(each.parts("share")[0], "low") for each in both]
         rows.append([pool.name, *(float(a.mean()) for a in accuracies), *amounts, *shares])
     names = ["When learned", "At the end", "Outvoted", "Stale head", "Lost features"]
     return estimates.table("", ["Model", *names, "Eq. 4, patches", "Eq. 4, regions"], rows, "")
