@@ -1,5 +1,6 @@
 """The entry point: it runs a command, and turns the way it ended into an exit status."""
 
+import gc
 import io
 import os
 import signal
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="replace")
     console = Console(markup=False, highlight=False, emoji=False)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20_000)  # by default, the collector walks torch's many objects far too often
     try:
         return _run(argv, console)
     except BAD_INPUT as error:
@@ -41,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("stopped. The same command resumes.", 130)
     finally:
         signal.signal(signal.SIGTERM, handler)
+        gc.set_threshold(*thresholds)
 
 
 def _run(argv: Sequence[str] | None, console: Console) -> int:
