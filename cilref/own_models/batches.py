@@ -19,11 +19,11 @@ CAUSE = (
 def depends_on_batch(f: Callable[[Tensor], Tensor], images: Tensor) -> bool:
     """Do these images get other logits together than apart?"""
     together = _logits(f, images)
-    if not _close(_logits(f, images), together):
-        return False  # the model is random, which is another fault
     # Each image goes with a copy of itself, since BatchNorm may refuse a batch of one.
     apart = [_logits(f, torch.stack([image, image]))[0] for image in images]
-    return not _close(torch.stack(apart), together)
+    if _close(torch.stack(apart), together):
+        return False
+    return _close(_logits(f, images), together)  # if not, the model is random: another fault
 
 
 def _logits(f: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:

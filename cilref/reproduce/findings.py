@@ -19,7 +19,7 @@ from cilref.reproduce.verdicts import (
 from cilref.runs.results import for_json
 
 VERBS = {HOLDS: "holds", OPEN: "is inconclusive", FAILS: "does not hold"}
-_TITLES = LEARNERS | {"dsal": "DS-AL", "icarl": "iCaRL"}
+_TITLES = LEARNERS | {"finetune": "finetuning", "dsal": "DS-AL", "icarl": "iCaRL"}
 _CONDITIONS = {  # each choice of a ruling, to follow "if"
     ("normaliser", "seen"): "the normaliser is taken over the images of all steps so far",
     ("normaliser", "newest"): "the normaliser is taken over the newest step's images",
@@ -117,11 +117,12 @@ def _by_learner(learners: Mapping[str, Sequence[Statistic]], claimed: str, oppos
         return [name for name, own in titled.items() if verdict(own) == found]
 
     bear_it_out = those_where_it(HOLDS)
-    said = f"{len(bear_it_out)} of the {len(titled)} learners {claimed}"
+    said = f"{len(bear_it_out) or 'None'} of the {len(titled)} learners {claimed}"
     said += f": {', '.join(bear_it_out)}." if bear_it_out else "."
     for name in those_where_it(FAILS):
         is_opposite = titled[name][0].verdict() == FAILS
-        said += f" {name} {opposite}." if is_opposite else f" This is not so for {name}."
+        subject = "Finetuning" if name == "finetuning" else name
+        said += f" {subject} {opposite}." if is_opposite else f" This is not so for {name}."
     if unknown := those_where_it(OPEN):
         said += f" We cannot tell for {', '.join(unknown)}."
     return said
