@@ -86,10 +86,6 @@ def forgetting_chart(
     return replace(chart, title=heading)
 
 
-def strength_chart(results: Results) -> Chart:
-    return charts.strength([Pool.of_one(results)])
-
-
 def _between(results: Results, pair: Steps) -> Results:
     """With the values of this pair of steps in place of the means over all pairs."""
     if pair is None:

@@ -10,10 +10,10 @@ from cilref.reports import pool_charts
 from cilref.reports.blocks import Table
 from cilref.reports.estimates import FAILS, HOLDS, judge, table
 from cilref.reports.one_run import NEAR_ZERO, share_of_maximum
-from cilref.reports.pool import Pool, array
+from cilref.reports.pool import Pool
 from cilref.reproduce.paper_claims import Column
 from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model
-from cilref.runs.results import Results, for_json
+from cilref.runs.results import Results
 
 Columns = dict[tuple[str, str], Column]  # by backbone and split
 
@@ -71,12 +71,12 @@ def trios(found: Columns) -> Iterator[tuple[tuple[str, str], Trio]]:
 
 def when_learned(results: Results) -> float | None:
     """The accuracy on the old steps' classes, each just after its own step."""
-    return _mean([row[k] for k, row in enumerate(results.accuracy[:-1])])
+    return results.old_accuracy[0] if results.old_accuracy else None
 
 
 def at_the_end(results: Results) -> float | None:
     """The accuracy on the old steps' classes, after the last step."""
-    return _mean([row[-1] for row in results.accuracy[:-1]])
+    return results.old_accuracy[1] if results.old_accuracy else None
 
 
 def delta_fm(
@@ -159,7 +159,3 @@ def _took_hold(pools: Sequence[Pool]) -> str:
     held = len([entropy for entropy in entropies if entropy >= TOOK_HOLD])
     answer = {len(pools): "yes", 0: "no"}.get(held, f"in {held} of {len(pools)}")
     return f"{answer} ({share_of_maximum(min(entropies))})"
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    return for_json(array(values).mean()) if values else None

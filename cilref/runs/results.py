@@ -215,9 +215,14 @@ class Results(PartsByOrder, Fall, Intervals):
         return not self.chance or (has_enough and not self.forget_interval)
 
     @property
+    def old_accuracy(self) -> tuple[float, float] | None:
+        """The mean accuracy on the old steps' classes: when each was learned, and now."""
+        return _then_and_now(self.accuracy, self.steps_done)
+
+    @property
     def causes(self) -> Causes | None:
         """None until there is an old step."""
-        among_all = _then_and_now(self.accuracy, self.steps_done)
+        among_all = self.old_accuracy
         within_step = _then_and_now(self.within_step_accuracy, self.steps_done)
         if not (among_all and within_step):
             return None
