@@ -5,16 +5,17 @@ would then go through another function than an unmasked one, and the network cou
 in training and ignore it in eval mode. So masked images get the unmasked batch's statistics.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from cilref.networks import uncompiled
 
 Model = Callable[[Tensor], Tensor]
 # For each layer, known by its weight: the mean and the 1/σ at each of its calls.
@@ -64,7 +65,8 @@ def normalised_like(x: Tensor, model: Model, statistics: Statistics) -> Model:
 
     def held(images: Tensor) -> Tensor:
         calls.clear()
-        with running_statistics_kept() as paused, _InPlaceOfBatchNorm(normalise), _uncompiled():
+        # A compiled model would be compiled anew for each layer's statistics.
+        with running_statistics_kept() as paused, _InPlaceOfBatchNorm(normalise), uncompiled():
             logits = model(images)
         if paused and not calls:
             raise ValueError(
@@ -139,12 +141,6 @@ def _per_channel(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """x · scale + shift, by BatchNorm's own fast kernel, with a mean of 0 and a variance of 1."""
     zeros = torch.zeros_like(scale)
     return torch.native_batch_norm(x, scale, shift, zeros, zeros, False, 0, 1)[0]
-
-
-def _uncompiled() -> AbstractContextManager[Any]:
-    """A compiled model would be compiled anew for each layer's statistics."""
-    is_loaded = "torch._dynamo" in sys.modules  # otherwise nothing is compiled
-    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
 def _hides_batchnorm(module: nn.Module) -> bool:

@@ -1,9 +1,11 @@
 """Backbones, and the network that every learner uses: a list of branches under one head."""
 
 import copy
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -75,6 +77,13 @@ def move(module: nn.Module, device: torch.device) -> None:
 def is_frozen(module: nn.Module) -> bool:
     learns = [parameter.requires_grad for parameter in module.parameters()]
     return bool(learns) and not any(learns)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Within this, a compiled model runs as plain Python."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and it is slow to load
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def resnet(name: str, size: int = 32) -> tuple[nn.Sequential, int]:

@@ -1,7 +1,6 @@
 """The state of torch in which a model is measured. Each mode is undone when it ends."""
 
 import random
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from cilref.networks import uncompiled
 
 HALF = (torch.float16, torch.bfloat16)
 TURNS = threading.RLock()  # backend flags belong to the process, so threads measure in turn
@@ -39,12 +40,15 @@ def cpu_by_default() -> Iterator[None]:
 @contextmanager
 def exact_mode(model: nn.Module) -> Iterator[None]:
     """Eval mode and true float32: no gradients, autocast, TF32 or compiled code."""
-    with TURNS, torch.no_grad(), _without_autocast(), eval_mode(model), _true_float32():
-        if "torch._dynamo" not in sys.modules:  # nothing is compiled, and it is slow to load
-            yield
-            return
-        with torch.compiler.set_stance("force_eager"):
-            yield
+    with (
+        TURNS,
+        torch.no_grad(),
+        _without_autocast(),
+        eval_mode(model),
+        _true_float32(),
+        uncompiled(),
+    ):
+        yield
 
 
 @contextmanager
