@@ -10,7 +10,7 @@ from math import floor
 
 from cilref.config import TOOK_HOLD, InputError
 from cilref.reports import causes, charts
-from cilref.reports.blocks import Chart, Report, Table
+from cilref.reports.blocks import Chart, Report, Table, listed
 from cilref.reports.pool import Pool, rounded_orders
 from cilref.reports.terminal import fm_sentence
 from cilref.runs.naming import model_name, title
@@ -172,8 +172,12 @@ def penalty_sentence(entropies: Mapping[str, float | None]) -> str:
     share = f"{share_of_maximum(min(known.values()))} of its maximum"
     missed = [name for name in known if known[name] < TOOK_HOLD]
     if missed:
-        said = f"The penalty did not take hold in {', '.join(missed)}"
-        return f"{said}: on test images Eq. 9 reaches only {share}, and we require {TOOK_HOLD}."
+        where = listed(missed) if len(missed) < 3 else f"{len(missed)} of the {len(known)} models"
+        little = "only" if len(missed) == 1 else "as little as"
+        return (
+            f"The penalty did not take hold in {where}: on test images Eq. 9 reaches {little} "
+            f"{share}, and we require {TOOK_HOLD}."
+        )
     if len(known) == 1:
         return f"The penalty took hold: on test images Eq. 9 reaches {share}."
     return f"The penalties took hold: on test images Eq. 9 reaches at least {share}."

@@ -16,6 +16,7 @@ from cilref.reproduce.verdicts import (
     dissent,
     verdict,
 )
+from cilref.runs.naming import model_name
 from cilref.runs.results import for_json
 
 VERBS = {HOLDS: "holds", OPEN: "is inconclusive", FAILS: "does not hold"}
@@ -50,9 +51,9 @@ _MEASURED = {  # a sentence, with a place for each statistic of one reading
     7: "With {0.about}, the high-order model's FM minus the low-order model's is {0:.3f}, which "
     "the paper has above 0.",
 }
-_OF_LEARNERS = {  # what learners do that bear a claim out, and what one does that contradicts it
-    4: ("forget less than finetuning, most at low orders", "forgets more"),
-    7: ("forget more when held to high orders", "forgets less"),
+_OF_LEARNERS = {  # how a learner forgets if it bears a claim out, and if it shows the opposite
+    4: ("less than finetuning, most at low orders", "more"),
+    7: ("more when held to high orders", "less"),
 }
 
 
@@ -79,8 +80,7 @@ class Estimate:
 def finding(claim: int, statistics: Sequence[Statistic]) -> str:
     """What our reading gives, and then what would change the verdict."""
     ours = _under(statistics[0].reading, statistics)
-    entropies = {pool.name: pool.penalty_entropy for each in ours for pool in each.penalised}
-    said = [_measured(claim, ours), penalty_sentence(entropies)]
+    said = [_measured(claim, ours), _took_hold(ours)]
     said += _other_readings(statistics)
     said += _other_batchnorm(claim, statistics)
     return " ".join(filter(None, said))
@@ -110,22 +110,31 @@ def _measured(claim: int, statistics: Sequence[Statistic]) -> str:
     return _MEASURED[claim].format(*map(Estimate, statistics))
 
 
+def _took_hold(statistics: Sequence[Statistic]) -> str:
+    pools = [pool for statistic in statistics for pool in statistic.penalised]
+    return penalty_sentence({model_name(pool.config): pool.penalty_entropy for pool in pools})
+
+
 def _by_learner(learners: Mapping[str, Sequence[Statistic]], claimed: str, opposite: str) -> str:
     titled = {_TITLES.get(name, name): own for name, own in learners.items()}
 
     def those_where_it(found: str) -> list[str]:
         return [name for name, own in titled.items() if verdict(own) == found]
 
-    bear_it_out = those_where_it(HOLDS)
-    said = f"{len(bear_it_out) or 'None'} of the {len(titled)} learners {claimed}"
-    said += f": {', '.join(bear_it_out)}." if bear_it_out else "."
-    for name in those_where_it(FAILS):
-        is_opposite = titled[name][0].verdict() == FAILS
-        subject = "Finetuning" if name == "finetuning" else name
-        said += f" {subject} {opposite}." if is_opposite else f" This is not so for {name}."
+    against = those_where_it(FAILS)
+    contrary = [name for name in against if titled[name][0].verdict() == FAILS]
+    said = f"Of the {len(titled)} learners, {_who_forgets(those_where_it(HOLDS))} {claimed}"
+    said += f", and {_who_forgets(contrary)} {opposite}." if contrary else "."
+    if others := [name for name in against if name not in contrary]:
+        said += f" This is not so for {listed(others)}."
     if unknown := those_where_it(OPEN):
-        said += f" We cannot tell for {', '.join(unknown)}."
+        said += f" We cannot tell for {listed(unknown, 'or')}."
     return said
+
+
+def _who_forgets(names: Sequence[str]) -> str:
+    verb = "forget" if len(names) > 1 else "forgets"
+    return f"{listed(names or ['none'])} {verb}"
 
 
 def _other_readings(statistics: Sequence[Statistic]) -> Iterator[str]:
@@ -149,3 +158,4 @@ def _other_batchnorm(claim: int, statistics: Sequence[Statistic]) -> Iterator[st
         if list(changes(statistics[0].reading, reading)) == ["batchnorm"]:
             yield f"Under --batchnorm {reading['batchnorm']}, the claim {VERBS[found]}."
             yield _measured(claim, _under(reading, statistics))
+            yield _took_hold(_under(reading, statistics))

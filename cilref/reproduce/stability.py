@@ -13,6 +13,7 @@ from cilref.reports.one_run import NEAR_ZERO, share_of_maximum
 from cilref.reports.pool import Pool
 from cilref.reproduce.paper_claims import Column
 from cilref.reproduce.targets import CIFAR_SPLITS, PUBLISHED, Model
+from cilref.runs.naming import model_name
 from cilref.runs.results import Results
 
 Columns = dict[tuple[str, str], Column]  # by backbone and split
@@ -107,8 +108,7 @@ def models(found: Columns) -> Table:
         if not trio.is_complete:
             continue
         for pool in trio:
-            model, _, _ = pool.name.partition(", batchnorm")
-            by_name.setdefault(model, []).append(pool)
+            by_name.setdefault(model_name(pool.config), []).append(pool)
     rows = []
     for name, pools in by_name.items():
         readers = when_learned, at_the_end, lambda results: results.fm

@@ -189,15 +189,16 @@ def questions() -> Table:
 
 
 def behind_table_2() -> Table:
-    rows = []
-    for learner, pools in six_models().items():
-        for kind, pool in pools.items():
-            readers = stability.when_learned, stability.at_the_end, ACCURACIES["FM"]
-            means = [float(pool.number(read).mean()) for read in readers]
-            met = pool.penalty_entropy and share_of_maximum(pool.penalty_entropy)
-            rows.append([learner, kind, met, *means])
-    names = ["Learner", "Model", "`penalty_entropy`", "When learned", "At the end", "FM"]
-    return estimates.table("", names, rows, "")
+    rows = [[learner, *map(behind, pools.values())] for learner, pools in six_models().items()]
+    return Table("", ["Learner", *KINDS], rows)
+
+
+def behind(pool: Pool) -> str:
+    """Accuracy on old classes when learned and at the end, and `penalty_entropy` in brackets."""
+    before = pool.number(stability.when_learned).mean()
+    after = pool.number(stability.at_the_end).mean()
+    met = f" ({share_of_maximum(pool.penalty_entropy)})" if pool.penalty_entropy else ""
+    return f"{before:.2f}→{after:.2f}{met}"
 
 
 @cache
@@ -240,7 +241,7 @@ def tables() -> Iterator[tuple[str, Table]]:
     yield "questions", questions()
     yield "behind table 2", behind_table_2()
     yield "causes", why_accuracy_falls()
-    yield "images", one_image()
+    yield "variables", by_variables()
     yield "photos", photos()
     yield "depth", depth()
     yield "larger", larger_networks()
@@ -259,12 +260,17 @@ def why_accuracy_falls() -> Table:
     return estimates.table("", ["Model", *names, "Eq. 4, patches", "Eq. 4, regions"], rows, "")
 
 
-def one_image() -> Table:
+def by_variables() -> Table:
+    """The share of the baseline's fall in log-odds that lies in I(∅), and the three AUCs."""
     rows = []
     for place, name in ("demo", "12 patches"), ("regions", "9 regions"):
         runs = [json.loads(file.read_bytes()) for file in HERE.glob(f"{place}/*/images.json")]
-        rows.append([name, *(fmean(auc for run in runs for auc in run[key]) for key in AUCS)])
-    return Table("", ["AUC", *AUCS.values()], rows)
+        aucs = [fmean(auc for run in runs for auc in run[key]) for key in AUCS]
+        baseline = column(place)[targets.BASELINE]
+        of_empty = baseline.number(lambda results: results.fall_of_empty).mean()
+        whole = baseline.number(lambda results: results.fall).mean()
+        rows.append([name, float(of_empty / whole), *aucs])
+    return Table("", ["Variables", "Fall in I(∅)", *AUCS.values()], rows)
 
 
 def larger_networks() -> Table:

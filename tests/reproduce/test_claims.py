@@ -190,11 +190,14 @@ def test_a_finding_gives_our_number_and_then_the_other_readings():
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(1.2)}})
     assert finding(4, parts) == (
-        "1 of the 2 learners forget less than finetuning, most at low orders: LwF. MEMO forgets "
+        "Of the 2 learners, LwF forgets less than finetuning, most at low orders, and MEMO forgets "
         "more. The other readings that we ran agree."
     )
     parts = parts_of(4, {LWF: {"forget": low(0.8)}, MEMO: {"forget": high(0.8)}})
-    assert "LwF. This is not so for MEMO. " in finding(4, parts)
+    assert "most at low orders. This is not so for MEMO. " in finding(4, parts)
+    parts = parts_of(4, {LWF: {"forget": high(1.2)}, MEMO: {"forget": high(1.2)}})
+    said = finding(4, parts)
+    assert "none forgets less" in said and "and LwF and MEMO forget more." in said
 
 
 def test_claim_7_says_what_the_other_batchnorm_gives():
@@ -202,11 +205,14 @@ def test_claim_7_says_what_the_other_batchnorm_gives():
     for batchnorm, fms in ("clean", (0.58, 0.55)), ("update", (0.55, 0.75)):
         for penalty, fm in zip((LOW, HIGH), fms, strict=True):
             model = Model(penalty=penalty, other_ruling=batchnorm == "update")
-            column[model] = planted(model, fm=fm)
+            entropy = 0.72 if model.other_ruling and penalty == HIGH else 0.99
+            column[model] = planted(model, fm=fm, penalty_entropy=entropy)
             column[model].config = replace(column[model].config, batchnorm=batchnorm)
     ours, other = finding(7, CLAIMS[7].statistics(column)).split("Under --batchnorm update, ")
     assert "is -0.0" in ours and "agree" not in ours
     assert re.match(r"the claim holds\. .* is 0\.(19|20)", other)
+    assert "The penalties took hold" in ours
+    assert re.search(r"not take hold in finetune high-order: .* only 0\.7", other)
 
 
 @pytest.mark.parametrize("claim", [6, 7])
@@ -214,12 +220,10 @@ def test_a_verdict_on_the_penalty_says_whether_it_took_hold(claim):
     def said(entropy):
         models = {KEEPS_LOW: {"penalty_entropy": 0.99}, KEEPS_HIGH: {"penalty_entropy": entropy}}
         column = {model: planted(model, **v) for model, v in ({BASELINE: {}} | models).items()}
-        for model, pool in column.items():
-            pool.name = f"model {model.penalty}"
         return finding(claim, CLAIMS[claim].statistics(column))
 
     assert "The penalties took hold: on test images Eq. 9 reaches at least 0.97" in said(0.975)
-    assert re.search(r"not take hold in model \(0.0, 0.3\): .* only 0.76 of", said(0.765))
+    assert re.search(r"not take hold in finetune high-order: .* only 0.76 of", said(0.765))
 
 
 def test_claims_that_read_every_order_refuse_fewer(cli):
