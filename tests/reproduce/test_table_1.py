@@ -154,3 +154,13 @@ def test_the_results_pages_commands_repeat_its_recorded_runs():
     names = {plan.run.folder.name for line in commands for plan in plans_of(line, Path("runs"))}
     recorded = {run.folder.name for run in find_runs(ROOT / "docs/evidence")}
     assert recorded and recorded <= names
+
+
+def test_the_recorded_baselines_learn_and_then_collapse():
+    recorded = [run.scored() for run in find_runs(ROOT / "docs/evidence/table1")]
+    baselines = [results for results in recorded if not results.config.penalty]
+    assert len(baselines) == 5 * 3
+    for results in baselines:
+        within = [row[k] for k, row in enumerate(results.within_step_accuracy)]
+        assert results.just_learned == pytest.approx(sum(within) / len(within), abs=0.1)
+        assert max(row[-1] for row in results.accuracy[:-1]) < 0.1
