@@ -164,3 +164,16 @@ def test_the_recorded_baselines_learn_and_then_collapse():
         within = [row[k] for k, row in enumerate(results.within_step_accuracy)]
         assert results.just_learned == pytest.approx(sum(within) / len(within), abs=0.1)
         assert max(row[-1] for row in results.accuracy[:-1]) < 0.1
+
+
+def test_table_2_has_six_recorded_models_of_five_learners_on_three_seeds():
+    configs = [run.saved().config for run in find_runs(ROOT / "docs/evidence/table2")]
+    kinds = {(c.learner, c.penalty, c.batchnorm, c.alpha, c.seed) for c in configs}
+    assert len(kinds) == len(configs) == 5 * 6 * 3
+
+
+@pytest.mark.parametrize("table", ["table2"])
+def test_every_recorded_clean_penalty_took_hold(table):
+    recorded = [run.scored() for run in find_runs(ROOT / "docs/evidence" / table)]
+    clean = [r for r in recorded if r.config.penalty and r.config.batchnorm == "clean"]
+    assert clean and min(results.penalty_entropy for results in clean) >= 0.95
