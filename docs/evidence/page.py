@@ -137,12 +137,12 @@ def table_1_plans() -> list[Plan]:
     return targets.runs_of(TABLE_1, HERE / "table1")[0]
 
 
-def table_1() -> Table:
-    """Without the rows that have no recorded run."""
+def table_1() -> Iterator[tuple[str, Table]]:
+    """The paper's layout with its finding, and the three models behind it."""
     found = summaries.columns(table_1_plans(), TABLE_1.options)
-    table = stability.delta_fm(found, "finetune", ["resnet8"], targets.CIFAR_SPLITS)
-    rows = [row for row in table.texts() if set(row[2:]) != {"–"}]
-    return Table("", table.columns, rows)
+    layout = stability.delta_fm(found, "finetune", ["resnet8"], targets.CIFAR_SPLITS)
+    yield "table 1", replace(layout, title=stability.finding(found))
+    yield "behind table 1", replace(stability.models(found), title="")
 
 
 @cache
@@ -237,7 +237,7 @@ def tables() -> Iterator[tuple[str, Table]]:
     rows[0][1:] = sparsity(parts[1])
     headlines = Table("", ["The paper says", "Verdict", "What we found"], rows)
     yield "headlines", headlines
-    yield "table 1", table_1()
+    yield from table_1()
     yield "questions", questions()
     yield "behind table 2", behind_table_2()
     yield "causes", why_accuracy_falls()

@@ -172,7 +172,7 @@ def test_table_2_has_six_recorded_models_of_five_learners_on_three_seeds():
     assert len(kinds) == len(configs) == 5 * 6 * 3
 
 
-@pytest.mark.parametrize("table", ["table2"])
+@pytest.mark.parametrize("table", ["table1", "table2"])
 def test_every_recorded_clean_penalty_took_hold(table):
     recorded = [run.scored() for run in find_runs(ROOT / "docs/evidence" / table)]
     clean = [r for r in recorded if r.config.penalty and r.config.batchnorm == "clean"]
