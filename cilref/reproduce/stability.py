@@ -8,7 +8,7 @@ import numpy as np
 from cilref.config import PENALTIES, TOOK_HOLD
 from cilref.reports import pool_charts
 from cilref.reports.blocks import Table
-from cilref.reports.estimates import FAILS, HOLDS, judge, table
+from cilref.reports.estimates import FAILS, HOLDS, OPEN, judge, table
 from cilref.reports.one_run import NEAR_ZERO, share_of_maximum
 from cilref.reports.pool import Pool
 from cilref.reproduce.paper_claims import Column
@@ -143,6 +143,8 @@ def _how_often(complete: Sequence[Trio]) -> str:
     if len(complete[0].excess) == 1:
         return f"{said}, but one seed cannot tell that from chance (--seeds 3 adds intervals)."
     verdicts = [judge(trio.excess) for trio in complete]
+    if set(verdicts) == {OPEN}:
+        return f"{said}, but in no column can the seeds tell the difference from chance."
     return (
         f"{said}; the seeds' 95% interval confirms it in {verdicts.count(HOLDS)} and rules it out "
         f"in {verdicts.count(FAILS)}."

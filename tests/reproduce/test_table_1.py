@@ -107,6 +107,9 @@ def test_seeds_give_intervals_that_fit_80_columns():
         ["0.30", "-0.20", "0.00", "0.00", "0.00"],
         ["±0.01", "±0.01", "±2.54", "±2.54", "±2.54"],
     ]
+    plant(plans, lambda p: (0.5, 0.6, (0.6, 0.7)[p.config.seed - 1]))
+    finding = summaries.report(request, plans, []).notes[-3]
+    assert "in 5 of 5 columns, but in no column can the seeds tell" in finding
 
 
 def test_the_table_fills_in_and_a_failed_runs_cell_stays_empty_in_every_export():
