@@ -169,10 +169,11 @@ def test_the_recorded_baselines_learn_and_then_collapse():
         assert max(row[-1] for row in results.accuracy[:-1]) < 0.1
 
 
-def test_table_2_has_six_recorded_models_of_five_learners_on_three_seeds():
-    configs = [run.saved().config for run in find_runs(ROOT / "docs/evidence/table2")]
-    kinds = {(c.learner, c.penalty, c.batchnorm, c.alpha, c.seed) for c in configs}
-    assert len(kinds) == len(configs) == 5 * 6 * 3
+@pytest.mark.parametrize(("table", "models"), [("table1", 3), ("table2", 6)])
+def test_each_of_five_splits_or_learners_has_all_its_models_on_three_seeds(table, models):
+    configs = [run.saved().config for run in find_runs(ROOT / "docs/evidence" / table)]
+    kinds = {(c.learner, c.steps, c.penalty, c.batchnorm, c.alpha, c.seed) for c in configs}
+    assert len(kinds) == len(configs) == 5 * models * 3
 
 
 @pytest.mark.parametrize("table", ["table1", "table2"])
