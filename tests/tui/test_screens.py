@@ -227,11 +227,11 @@ async def test_a_finished_run_says_what_it_showed_and_offers_a_method(out, launc
     async with ui(out) as d:
         await d.sees("seed 1, in a ", "seed 1, in a2")
         await d.press("enter")
-        await d.sees("m to see what DER does")
+        await d.sees("m to train DER")
         await d.press("m")
         await d.sees("der, resnet8w8")
         assert main(launched[0]) == 0
-        await d.sees("Compared with finetune", "DER freezes its old features")
+        await d.sees("Compared with finetune", "DER freezes old features")
 
 
 @pytest.mark.slow
