@@ -44,8 +44,8 @@ def test_the_roots_numbers_are_the_commands(cli):
     found = cilref.load("run")
     np.testing.assert_array_equal(np.array(found.accuracy, float), root["accuracy"])
     assert found.fm == root["fm"]
-    for name in ("forget", "preserve", "chance"):
-        assert getattr(found, name) == pytest.approx(root[name].tolist(), rel=1e-3, abs=1e-5)
+    for name in ("forget", "preserve", "chance"):  # float32 leaves about 1e-5 at order 6
+        assert getattr(found, name) == pytest.approx(root[name].tolist(), rel=1e-3, abs=5e-5)
 
 
 def test_the_two_accuracies_by_hand():

@@ -54,11 +54,15 @@ def track(folder, steps, interrupted=False):
 
 
 def outcome(folder):
-    """The results that depend on training, and the loss of each epoch after the first step."""
+    """The accuracies, the loss of each epoch after the first step, and what step 2 forgets.
+
+    What a third step forgets is left out: under one release, it differs fivefold between CPUs.
+    """
     found = json.loads(Path(folder, "results.json").read_text("utf-8"))
     epochs = [event for event in Run(Path(folder)).events()[0] if event["event"] == "epoch"]
     losses = {f"{e['step']}-{e['epoch']}": e["loss"] for e in epochs if e["step"] > 1}
-    return {"accuracy": found["accuracy"], "forget": found["forget"], "losses": losses}
+    (pair,) = [pair for pair in found["pairs"] if (pair["k"], pair["t"]) == (1, 2)]
+    return {"accuracy": found["accuracy"], "forget": pair["forget"], "losses": losses}
 
 
 def log_until_step_2(run, event, log=Run.log, **fields):
