@@ -26,10 +26,7 @@ def copied(name, to="run"):
 def assert_ends_as_its_release_did(name, folder):
     expected = json.loads((RELEASES / f"{name}.json").read_text())
     found = made.outcome(folder)
-    assert found["losses"].keys() == expected["losses"].keys()
-    for epoch, loss in expected["losses"].items():
-        allowed = 1e-3 if epoch.startswith("2-") else 5e-3  # CPUs drift apart as training goes on
-        assert found["losses"][epoch] == pytest.approx(loss, rel=allowed)
+    assert found["losses"] == pytest.approx(expected["losses"], rel=1e-3)
     assert found["forget"] == pytest.approx(expected["forget"], rel=0.02)
     for row, expected_row in zip(found["accuracy"], expected["accuracy"], strict=True):
         assert row == pytest.approx(expected_row, abs=0.03)  # another CPU may tip one image
